@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint types
+
+demo: .venv/installed
+	$(BIN)/featcache demo
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy needs the packages nested as the wheel nests them, so it runs in a folder of links.
+types: .venv/installed
+	rm -rf build/types && mkdir -p build/types/featcache
+	ln -s "$(CURDIR)"/featcache/* "$(CURDIR)"/heads "$(CURDIR)"/cli build/types/featcache/
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p featcache
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

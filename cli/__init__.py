@@ -1,0 +1,25 @@
+"""The `featcache` command. It parses and prints; heavy imports wait inside the commands, so help is instant."""
+
+import sys
+
+import typer
+
+from featcache.cli import caches, training
+from featcache.errors import FeatcacheError
+
+app = typer.Typer(
+    help="Extract image and text features once, then train heads on them in seconds.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(caches.commands)
+app.add_typer(training.commands)
+
+
+def main() -> None:
+    try:
+        app(prog_name="featcache")
+    except FeatcacheError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,36 @@
+"""Extract image and text features once, then train heads on them in seconds.
+
+The public names load on first use, so that importing the package costs neither torch nor pandas.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from featcache.errors import FeatcacheError
+
+if TYPE_CHECKING:
+    from featcache.extraction import extract, import_features
+    from featcache.heads.model import load_model
+    from featcache.heads.sweep import train_heads
+    from featcache.store import Cache, open_cache
+
+__all__ = ["Cache", "FeatcacheError", "extract", "import_features", "load_model", "open_cache", "train_heads"]
+
+_HOMES = {
+    "Cache": "featcache.store",
+    "extract": "featcache.extraction",
+    "import_features": "featcache.extraction",
+    "load_model": "featcache.heads.model",
+    "open_cache": "featcache.store",
+    "train_heads": "featcache.heads.sweep",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'featcache' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

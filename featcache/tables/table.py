@@ -1,0 +1,34 @@
+"""The one table type. Every reader produces it, and nothing downstream knows the source."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+Task = Literal["single", "multi", "pairs"]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A user's rows, in the user's order, with a 0-based index.
+
+    Every cell of `frame` is a string, and "" is the only missing value. These columns always exist:
+
+    - `image`: the picture as the user wrote it.
+    - `label`: class names joined by "|"; "YES" or "NO" for pairs; "" when unlabelled.
+    - `words`: privileged words joined by "|".
+    - `text`: a caption or passage.
+    - `split`: "train", "val" or "test"; "" where the user gave none and `assign_splits` has not run.
+
+    The user's other columns follow.
+    """
+
+    frame: pd.DataFrame
+    task: Task
+    root: Path
+    """The absolute folder that `files` are relative to."""
+    files: list[str]
+    """Each row's picture file, with forward slashes: below `root`, or absolute."""
+    bounds: tuple[int, int] | None = None
+    """Training counts (low, high) that part tail, medium and head classes, where the data set has its own."""
