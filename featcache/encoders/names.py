@@ -1,0 +1,69 @@
+"""What an encoder's name stands for. Needs neither torch nor the network."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from featcache.errors import FeatcacheError, unknown
+
+Family = Literal["open_clip", "timm", "hf"]
+FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
+
+DEFAULT_BACKBONE = "clip-b32"
+SHORT_NAMES = {
+    "clip-b32": "open_clip:ViT-B-32/openai",
+    "resnet18": "timm:resnet18.a1_in1k",
+    "resnet34": "timm:resnet34.a1_in1k",
+    "resnet50": "timm:resnet50.a1_in1k",
+    "wrn50": "timm:wide_resnet50_2.tv_in1k",
+    "vgg16": "timm:vgg16.tv_in1k",
+    "vit-b16": "timm:vit_base_patch16_224.augreg2_in21k_ft_in1k",
+    "swin-t": "timm:swin_tiny_patch4_window7_224.ms_in1k",
+    "dinov2-s": "hf:facebook/dinov2-small",
+    "mbert": "hf:google-bert/bert-base-multilingual-cased",
+    "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "minilm-multilingual": "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an encoder comes from."""
+
+    name: str  # what a cache calls it: the name as written, or a folder's own name
+    source: str  # gives the same encoder when parsed again, from any working directory
+    family: Family
+    location: str | Path  # the family's own name for the model, or a local folder
+
+
+def parse_name(name: str) -> Source:
+    """Read a short name, `open_clip:ARCH/TAG`, `timm:NAME`, `hf:REPO`, or the path of a folder of weights."""
+    prefix, _, location = SHORT_NAMES.get(name, name).partition(":")
+    for family in FAMILIES:
+        if prefix == family and location:
+            return Source(name, name, family, location)
+    folder = Path(name).expanduser().resolve()
+    if name and folder.is_dir():
+        return Source(folder.name, str(folder), _folder_family(folder), folder)
+    if folder.is_file():
+        raise FeatcacheError(f"The encoder {name!r} is a file; give the folder that holds the weights and their config.")
+    if any(mark in name for mark in ":/\\"):
+        raise FeatcacheError(
+            f"The encoder {name!r} is not a folder here; name a model on a hub as hf:REPO, timm:NAME "
+            "or open_clip:ARCH/TAG."
+        )
+    raise unknown("encoder", name, SHORT_NAMES)
+
+
+def _folder_family(folder: Path) -> Family:
+    if (folder / "open_clip_config.json").is_file():
+        return "open_clip"
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        raise FeatcacheError(
+            f"The folder {folder} has no readable config.json or open_clip_config.json; give a folder in which "
+            "timm, transformers or open_clip saved a model."
+        ) from None
+    return "timm" if "architecture" in config else "hf"
