@@ -1,0 +1,53 @@
+"""Settings that all heads share. A head's own config adds to them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class WordsConfig(Config):
+    """For heads that learn from words."""
+
+    words: Literal["real", "shuffled", "none"] = "real"
+    """The controls: shuffled between the training rows, or taken away with the head's size unchanged."""
+    vocabulary: PositiveInt = 1000
+    """How many of the training rows' commonest words are kept."""
+
+
+class TrainingConfig(Config):
+    """For heads that learn by gradient. `None` means chosen from the data."""
+
+    loss: Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asymmetric"] = "logit-adjusted"
+    sampler: Literal["shuffle", "cb-resample"] = "shuffle"
+    tau: NonNegativeFloat | None = None
+    """Logit adjustment's strength; by default what the metric asks for."""
+    gamma: NonNegativeFloat = 2.0
+    """Focal loss's exponent."""
+    alpha: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Focal loss's weight of positives, against 1 - alpha for negatives; multi-label and pairs only."""
+    beta: Fraction = 0.999
+    """Class-balanced weights go from equal at 0 to inverse frequency near 1."""
+
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    schedule: Literal["one-cycle", "step"] = "one-cycle"
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    lr: PositiveFloat = 3e-3
+    weight_decay: NonNegativeFloat = 0.05
+    keep: Literal["last", "best"] = "last"
+    """Which epoch's weights: the last, or the best on validation with the starting point as a candidate."""
+
+    noise: NonNegativeFloat = 0.5
+    """Gaussian noise on the image vectors, relative to their spread."""
+    dropout: Fraction = 0.2
+    """Dropout on the image vectors."""
+    views: bool = True
+    """Whether to draw on the cache's augmented views."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""

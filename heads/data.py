@@ -1,0 +1,138 @@
+"""The tensors that a head sees. Nothing here knows whether they came from a cache or a live backbone."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from featcache.heads.metrics import Metric
+from featcache.tables.table import Task
+
+Need = Literal["words", "texts", "grid", "tokens"]
+"""Something beyond image vectors and labels that a head may ask for."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a head's shape may depend on. It comes from training rows alone, and is stored with the weights."""
+
+    task: Task
+    metric: Metric
+    classes: tuple[str, ...]
+    """One for each score that the head gives. Pairs have only "YES"."""
+    counts: tuple[int, ...]
+    """Training rows of each class."""
+    rows: int
+    """Training rows in all."""
+    backbones: tuple[str, ...]
+    widths: tuple[int, ...]
+    """`Batch.image` is the backbones' vectors side by side, with these widths."""
+    vocabulary: tuple[str, ...] = ()
+    words_per_row: int = 0
+    """The mean over the training rows that have words, rounded."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The last dimension of each of `Batch.extra`, and of each text encoder's vectors as "text:NAME"."""
+
+    @property
+    def width(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def prior_removal(self) -> float:
+        """How much of the log class prior the metric wants taken out of the scores."""
+        return {"balanced-accuracy": 1.0, "macro-f1": 0.5}.get(self.metric, 0.0) if self.task == "single" else 0.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A few rows, as floats. Labels and words are empty when a head predicts."""
+
+    image: Tensor
+    """[rows, width]"""
+    labels: Tensor = field(default_factory=lambda: torch.empty(0))
+    """[rows, classes] of 0 and 1, with one 1 a row when single-label."""
+    words: Tensor = field(default_factory=lambda: torch.empty(0))
+    """[rows, vocabulary] of 0 and 1. A row may have none."""
+    extra: Mapping[str, Tensor] = field(default_factory=dict)
+    """Other inputs by name, such as "grid": [rows, cells, channels]."""
+
+
+class Column(Protocol):
+    """Anything that gives one tensor for some row numbers: a tensor does."""
+
+    def __getitem__(self, index: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One split, held compactly: features in their stored type, labels and words as booleans."""
+
+    image: Tensor
+    """[rows, width], raw."""
+    pictures: Tensor
+    """[rows] numbers, equal where rows show the same picture."""
+    labels: Tensor | None = None
+    """[rows, classes]. A validation row of a class that training lacks is all false."""
+    words: Tensor | None = None
+    """[rows, vocabulary]; training rows only."""
+    views: Tensor | None = None
+    """[rows, views, width]: augmented views of `image`; training rows only."""
+    extra: Mapping[str, Column] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    @property
+    def device(self) -> torch.device:
+        return self.pictures.device
+
+    def take(self, index: Tensor, *, augment: bool = False) -> Batch:
+        """The rows at `index`. With `augment`, each shows its picture or one of its views, at random."""
+        image = self.image.index_select(0, index)
+        if augment and self.views is not None:
+            view = torch.randint(-1, self.views.shape[1], index.shape, device=self.device)
+            image = torch.where(view[:, None] < 0, image, self.views[index, view])
+        answers = {"labels": self.labels, "words": self.words}
+        known = {name: _floats(column.index_select(0, index)) for name, column in answers.items() if column is not None}
+        extra = {name: column[index] for name, column in self.extra.items()}
+        extra = {name: value.float() if value.dtype == torch.half else value for name, value in extra.items()}
+        return Batch(image.float(), extra=extra, **known)
+
+    def batches(self, size: int, *, augment: bool = False) -> Iterator[Batch]:
+        for index in torch.arange(len(self), device=self.device).split(size):
+            yield self.take(index, augment=augment)
+
+    def blind(self) -> Self:
+        """The same rows without their answers."""
+        return replace(self, labels=None, words=None)
+
+
+def _floats(flags: Tensor) -> Tensor:
+    return flags.view(torch.uint8).float()  # several times faster than from bool
+
+
+@dataclass(frozen=True)
+class TextSpace:
+    """One text encoder's vectors, raw. A string that the cache never encoded, or an absent one, has zeros."""
+
+    backbone: int | None
+    """The position in `Problem.backbones` of the backbone whose image vectors share this space, if any."""
+    classes: Tensor
+    """[classes, width]"""
+    words: Tensor
+    """[vocabulary, width]"""
+    captions: Tensor | None
+    """[training rows, width], if the table has texts."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that a head may learn from. Test rows are not here, nor the words of validation rows."""
+
+    problem: Problem
+    train: Rows
+    val: Rows
+    texts: Mapping[str, TextSpace] = field(default_factory=dict)
+    """By text encoder, for heads that use "texts"."""

@@ -1,0 +1,119 @@
+"""What a head is: a frozen config and a function from a batch to class scores.
+
+A `TrainedHead` learns by gradient, in one stage or several; a `ClosedFormHead` solves for its weights.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from featcache.heads.config import Config, TrainingConfig
+from featcache.heads.data import Batch, Data, Need, Problem
+from featcache.heads.losses import CosineClassifier, Criterion
+from featcache.tables.table import Task
+
+
+class Head(nn.Module):
+    Config: ClassVar[type[Config]] = Config
+    tasks: ClassVar[Collection[Task]] = ("single", "multi")
+    needs: ClassVar[Collection[Need]] = ()
+    """What the head cannot do without."""
+    uses: ClassVar[Collection[Need]] = ()
+    """What it takes if the cache has it."""
+    paper: ClassVar[Mapping[str, Any]] = {}
+    """The settings of `--recipe paper`."""
+
+    def __init__(self, config: Any, problem: Problem) -> None:
+        super().__init__()
+        self.config = config
+        self.problem = problem
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits, [rows, classes]."""
+        raise NotImplementedError
+
+    def scores(self, batch: Batch) -> Tensor:
+        """Logits from raw features."""
+        return self(batch)
+
+
+class ClosedFormHead(Head):
+    """Deterministic, so a sweep fits it once whatever the seeds. `forward` gets raw features, and reads `fitted`."""
+
+    def __init__(self, config: Any, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.fitted: dict[str, Tensor] = {}
+
+    def fit(self, data: Data) -> dict[str, Tensor]:
+        """Return all that `forward` needs. It is stored with the run, and comes back as `fitted`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One round of gradient descent. Whatever is not in `modules` stays frozen."""
+
+    name: str
+    modules: Collection[nn.Module]
+    loss: Callable[[Batch, Criterion], Tensor]
+    logits: Callable[[Batch], Tensor] | None
+    """The stage's class scores, to follow on validation rows, if it has any."""
+    frozen: Callable[[Batch], Mapping[str, Tensor]] | None = None
+    """What earlier stages compute for this one. If given, `loss` and `logits` get its result as `Batch.extra`,
+    with the labels and nothing else, so that it can be computed ahead instead of at every step."""
+    ignores: Collection[str] = ()
+    """Settings that cannot affect this stage. Variants that differ only in these share it."""
+    start: Callable[[Data], None] | None = None
+    """Sets the stage's first weights from the data or from earlier stages."""
+    effort: float = 1.0
+    """Scales the automatic number of epochs."""
+
+
+class TrainedHead(Head):
+    """`forward` and `loss` get image vectors centred and scaled by the training rows."""
+
+    Config: ClassVar[type[Config]] = TrainingConfig
+    paper: ClassVar[Mapping[str, Any]] = {
+        "optimizer": "adam",
+        "schedule": "step",
+        "epochs": 13,
+        "batch_size": 64,
+        "lr": 1e-3,
+        "weight_decay": 1e-4,
+        "loss": "ce",
+        "noise": 0.0,
+        "dropout": 0.0,
+        "keep": "last",
+    }
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, config: Any, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.register_buffer("mean", torch.zeros(problem.width))
+        self.register_buffer("scale", torch.ones(problem.width))
+
+    def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
+        """`criterion(logits, labels)` is the classification loss that the user chose."""
+        return criterion(self(batch), batch.labels)
+
+    def stages(self) -> list[Stage]:
+        return [Stage("all", [self], self.loss, self.forward)]
+
+    def classifier(self, width: int) -> nn.Module:
+        """A last layer from `width` to the classes, of the kind that the chosen loss expects."""
+        if self.config.loss == "ldam-drw":
+            return CosineClassifier(width, len(self.problem.classes))
+        layer = nn.Linear(width, len(self.problem.classes))
+        if self.problem.task != "single":  # start rare labels at their base rate, not at one half
+            layer.bias.data = (torch.tensor(self.problem.counts) / self.problem.rows).logit(1e-4)
+        return layer
+
+    def standardise(self, batch: Batch) -> Batch:
+        return replace(batch, image=torch.addcmul(-self.mean * self.scale, batch.image, self.scale))
+
+    def scores(self, batch: Batch) -> Tensor:
+        return self(self.standardise(batch))

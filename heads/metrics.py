@@ -1,0 +1,162 @@
+"""Scores of predictions, equal to scikit-learn's, for many resamplings of the rows at once.
+
+Rows fall into units (pictures, or groups of them), and a resampling says how often it drew each unit. The plain
+score is the resampling that draws every unit once, so estimates and their intervals come from the same code.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from featcache.tables.table import Task
+
+Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
+METRICS: dict[Task, tuple[Metric, ...]] = {
+    "single": ("balanced-accuracy", "accuracy", "macro-f1"),
+    "multi": ("map", "macro-f1"),
+    "pairs": ("macro-f1", "accuracy", "map", "roc-auc"),
+}
+"""Each task's metrics, the default first."""
+RESAMPLINGS = 1000
+
+
+@dataclass(frozen=True)
+class Resampling:
+    units: np.ndarray
+    """[rows] each row's unit."""
+    draws: np.ndarray
+    """[resamplings, units] how often each unit was drawn."""
+
+    @classmethod
+    def whole(cls, rows: int) -> Self:
+        return cls(np.zeros(rows, np.intp), np.ones((1, 1)))
+
+    @classmethod
+    def bootstrap(cls, pictures: np.ndarray, positives: int) -> Self:
+        """Draw pictures with replacement. Large sets are dealt into random groups first, which bounds the work."""
+        random = np.random.default_rng(0)
+        distinct, numbers = np.unique(pictures, return_inverse=True)
+        count = min(len(distinct), int(np.clip(5e6 / max(positives, 1), 100, 2000)))
+        draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLINGS if positives < 50_000 else 400)
+        return cls(random.permutation(len(distinct))[numbers] % count, draws.astype(np.float32))
+
+    def count(self, rows: np.ndarray, bins: np.ndarray, size: int, *, cumulative: bool = False) -> np.ndarray:
+        """[resamplings, size]: how many drawn `rows` lie in each bin, or in it and the bins before."""
+        units = self.draws.shape[1]
+        table = np.bincount(self.units[rows] * size + bins, minlength=units * size).reshape(units, size)
+        return self.draws @ (table.cumsum(1) if cumulative else table).astype(self.draws.dtype)
+
+    def total(self, flags: np.ndarray) -> np.ndarray:
+        """[resamplings, classes]: the column sums of `flags` [rows, classes]."""
+        rows, columns = np.nonzero(flags)
+        return self.count(rows, columns, flags.shape[1])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Answers beside predictions, each [rows, classes]. Pairs have the classes NO and YES."""
+
+    truth: np.ndarray
+    scores: np.ndarray
+    decisions: np.ndarray
+
+    @classmethod
+    def of(cls, task: Task, truth: np.ndarray, logits: np.ndarray, threshold: float = 0.0) -> Self:
+        """`truth` may have more columns than `logits`: classes that training lacked, which are never predicted."""
+        if task == "pairs":
+            yes = logits > threshold
+            return cls(np.hstack([~truth, truth]), np.hstack([-logits, logits]), np.hstack([~yes, yes]))
+        scores = np.pad(logits, [(0, 0), (0, truth.shape[1] - logits.shape[1])], constant_values=-np.inf)
+        return cls(truth, scores, decide(task, scores, threshold))
+
+    def subset(self, rows: np.ndarray) -> Self:
+        return type(self)(self.truth[rows], self.scores[rows], self.decisions[rows])
+
+    def by_class(self, metric: Metric, resampling: Resampling | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's score and its weight in the mean, both [resamplings, classes]. An absent class weighs 0."""
+        resampling = resampling or Resampling.whole(len(self.truth))
+        support = resampling.total(self.truth)
+        if metric in ("map", "roc-auc"):
+            measure = _average_precision if metric == "map" else _roc_auc
+            columns = zip(np.ascontiguousarray(self.truth.T), np.ascontiguousarray(self.scores.T), strict=True)
+            values = np.stack([measure(truth, scores, resampling) for truth, scores in columns], axis=1)
+            return np.nan_to_num(values), (support > 0) & ~np.isnan(values)
+        hits = resampling.total(self.truth & self.decisions)
+        if metric == "macro-f1":
+            both = support + resampling.total(self.decisions)
+            return _ratio(2 * hits, both), both > 0
+        return _ratio(hits, support), support if metric == "accuracy" else support > 0
+
+    def score(self, task: Task, metric: Metric, resampling: Resampling | None = None) -> np.ndarray:
+        """[resamplings] the metric over all classes."""
+        values, weights = self.by_class(metric, resampling)
+        ranked_pairs = task == "pairs" and metric == "map"  # precision is asked of YES alone
+        return mean_over(values, weights, np.array([1]) if ranked_pairs else slice(None))
+
+
+def mean_over(values: np.ndarray, weights: np.ndarray, classes: np.ndarray | slice) -> np.ndarray:
+    """[resamplings] the weighted mean over some classes; NaN if none of them has rows."""
+    return _ratio((values * weights)[:, classes].sum(1), weights[:, classes].sum(1), np.nan)
+
+
+def decide(task: Task, logits: np.ndarray, threshold: float) -> np.ndarray:
+    """[rows, classes] booleans: the best class when single-label, else all above the threshold."""
+    if task == "single":
+        return logits.argmax(1)[:, None] == np.arange(logits.shape[1])
+    return logits > threshold
+
+
+def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.ndarray) -> float:
+    """The one cut on the logits with the best macro-F1 (or accuracy, if that is the metric) on these rows.
+
+    The curve is smoothed over neighbouring cuts first: on a few hundred rows, its highest spike is luck.
+    """
+    truth = truth[:, : logits.shape[1]]
+    if task == "single" or not truth.any():
+        return 0.0
+    ordered = np.sort(logits, axis=None)[::-1]
+    above = np.clip(np.geomspace(0.25, 4, 81) * truth.sum(), 1, max(len(ordered) - 1, 1)).round().astype(int)
+    cuts = (ordered[above - 1].astype(float) + ordered[np.minimum(above, len(ordered) - 1)]) / 2
+    columns = list(zip(logits.T, truth.T, strict=True))
+    said = np.array([len(z) - np.searchsorted(np.sort(z), cuts, "right") for z, _ in columns])  # [classes, cuts]
+    hits = np.array([y.sum() - np.searchsorted(np.sort(z[y]), cuts, "right") for z, y in columns])
+    positives = truth.sum(0)[:, None]
+    curve = _ratio(2 * hits, positives + said).mean(0)
+    if task == "pairs":
+        rejected = (len(truth) - positives - said + hits)[0]
+        f1_no = _ratio(2 * rejected, (2 * len(truth) - positives - said)[0])
+        curve = (hits[0] + rejected) / len(truth) if metric == "accuracy" else (curve + f1_no) / 2
+    if curve.max() < 1:  # a cut that makes no mistake is no spike
+        curve = np.convolve(np.pad(curve, 7, "edge"), np.hanning(15), "valid")
+    return float(cuts[curve.argmax()])
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:
+    return np.divide(top, bottom, out=np.full(top.shape, empty, np.result_type(top, np.float32)), where=bottom > 0)
+
+
+def _at_least(levels: np.ndarray, scores: np.ndarray, rows: np.ndarray, resampling: Resampling) -> np.ndarray:
+    """[resamplings, levels]: how many drawn `rows` score at least each of the descending `levels`."""
+    bins = np.searchsorted(-levels, -scores[rows])
+    return resampling.count(rows, bins, len(levels) + 1, cumulative=True)[:, :-1]
+
+
+def _average_precision(truth: np.ndarray, scores: np.ndarray, resampling: Resampling) -> np.ndarray:
+    if not truth.any():
+        return np.full(len(resampling.draws), np.nan)
+    levels = np.unique(scores[truth])[::-1]
+    hits = _at_least(levels, scores, np.flatnonzero(truth), resampling)
+    precision = hits / _at_least(levels, scores, np.arange(len(truth)), resampling).clip(min=1)
+    return _ratio((np.diff(hits, prepend=np.zeros_like(hits[:, :1])) * precision).sum(1), hits[:, -1], np.nan)
+
+
+def _roc_auc(truth: np.ndarray, scores: np.ndarray, resampling: Resampling) -> np.ndarray:
+    if not truth.any():
+        return np.full(len(resampling.draws), np.nan)
+    levels, negatives = np.unique(scores[truth])[::-1], np.flatnonzero(~truth)
+    hits = _at_least(levels, scores, np.flatnonzero(truth), resampling)
+    tied_or_above = _at_least(levels, scores, negatives, resampling)
+    above = _at_least(np.nextafter(levels, np.inf), scores, negatives, resampling)
+    mistakes = (np.diff(hits, prepend=0) * (tied_or_above + above) / 2).sum(1)
+    return 1 - _ratio(mistakes, hits[:, -1] * resampling.total(~truth[:, None])[:, 0], np.nan)
