@@ -1,0 +1,18 @@
+"""Users' tables, folders and public data sets, read into one table type. Imports pandas, never torch."""
+
+from featcache.tables.reading import read_table
+from featcache.tables.splits import assign_folds, assign_splits, splits_to_keep
+from featcache.tables.table import COLUMNS, Table, Task
+from featcache.tables.writing import write_musti, write_table
+
+__all__ = [
+    "COLUMNS",
+    "Table",
+    "Task",
+    "assign_folds",
+    "assign_splits",
+    "read_table",
+    "splits_to_keep",
+    "write_musti",
+    "write_table",
+]

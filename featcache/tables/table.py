@@ -7,6 +7,7 @@ from typing import Literal
 import pandas as pd
 
 Task = Literal["single", "multi", "pairs"]
+COLUMNS = ("image", "label", "words", "text", "split")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,69 @@
+"""Cells that hold several names joined by "|": labels and words. Python sees each distinct name only once."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_STOP_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """a an and are as at be been being but by for from had has have he her his i in into is it its of on onto or
+        our s she so some than that the their them there these they this those to very was we were which while who
+        with you your""",
+    )
+)
+# Chinese and Japanese are written without spaces, so each ideograph counts as a word.
+_IDEOGRAPH = re.compile("([\u3400-\u9fff])")
+
+
+@dataclass(frozen=True)
+class Names:
+    """A column in long form: entry i says that row `rows[i]` holds `names[codes[i]]`. Rows ascend."""
+
+    rows: np.ndarray
+    codes: np.ndarray
+    names: list[str]
+
+    @classmethod
+    def split(cls, cells: pd.Series, separator: str = "|") -> "Names":
+        lists = pc.split_pattern(pa.chunked_array(pa.array(cells, pa.large_string())).combine_chunks(), separator)
+        encoded = lists.flatten().dictionary_encode()
+        return cls(lists.value_parent_indices().to_numpy(), encoded.indices.to_numpy(), encoded.dictionary.to_pylist())
+
+    def renamed(self, rename: Callable[[str], str]) -> "Names":
+        """With each name renamed, then without empty names and repeats within a row. `names` come sorted."""
+        new, names = pd.factorize(np.array(["", *map(rename, self.names)], dtype=object), sort=True)
+        codes = new[1:][self.codes] - 1
+        keep = np.zeros(len(codes), bool)
+        keep[np.unique(self.rows * len(names) + codes, return_index=True)[1]] = True
+        keep &= codes >= 0
+        return Names(self.rows[keep], codes[keep], list(names[1:]))
+
+    def joined(self, index: pd.Index) -> pd.Series:
+        """One cell for each entry of `index`."""
+        offsets = np.concatenate([[0], np.bincount(self.rows, minlength=len(index)).cumsum()])
+        lists = pa.LargeListArray.from_arrays(offsets, pa.array(self.names, pa.large_string()).take(self.codes))
+        return pc.binary_join(lists, pa.scalar("|", pa.large_string())).to_pandas().set_axis(index)
+
+
+def tidy(name: str) -> str:
+    """One spelling for names that look alike: single spaces, composed accents, no invisible marks."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").replace("\ufeff", "").split())
+
+
+def words_of(texts: pd.Series) -> pd.Series:
+    """The distinct lower-case words of each text, less English stop words. A row's words depend on that row alone."""
+    tokens = Names.split(texts, " ")
+    split = Names(tokens.rows, tokens.codes, [_words(token) for token in tokens.names]).joined(texts.index)
+    return Names.split(split).renamed(lambda word: "" if word in _STOP_WORDS else word).joined(texts.index)
+
+
+def _words(token: str) -> str:
+    letters = (char if unicodedata.category(char)[0] in "LMN" else " " for char in tidy(token).lower())
+    return "|".join(_IDEOGRAPH.sub(r" \1 ", "".join(letters)).split())
