@@ -1,0 +1,20 @@
+"""Pretrained picture and text encoders, and the engines that run them.
+
+Importing this package costs no torch: names and file stamps are enough to see that a cache is up to date.
+`picture_engine` and `text_engine` turn bytes and strings into arrays, and know nothing of caches.
+"""
+
+from featcache.encoders.files import Stamp, unchanged
+from featcache.encoders.loading import load_backbone, load_text_encoder
+from featcache.encoders.names import DEFAULT_BACKBONE, SHORT_NAMES, Source, parse_name
+
+__all__ = [
+    "DEFAULT_BACKBONE",
+    "SHORT_NAMES",
+    "Source",
+    "Stamp",
+    "load_backbone",
+    "load_text_encoder",
+    "parse_name",
+    "unchanged",
+]

@@ -45,9 +45,11 @@ def parse_name(name: str) -> Source:
             return Source(name, name, family, location)
     folder = Path(name).expanduser().resolve()
     if name and folder.is_dir():
-        return Source(folder.name, str(folder), _folder_family(folder), folder)
+        return Source(folder.name, str(folder), folder_family(folder), folder)
     if folder.is_file():
-        raise FeatcacheError(f"The encoder {name!r} is a file; give the folder that holds the weights and their config.")
+        raise FeatcacheError(
+            f"The encoder {name!r} is a file; give the folder that holds the weights and their config."
+        )
     if any(mark in name for mark in ":/\\"):
         raise FeatcacheError(
             f"The encoder {name!r} is not a folder here; name a model on a hub as hf:REPO, timm:NAME "
@@ -56,7 +58,8 @@ def parse_name(name: str) -> Source:
     raise unknown("encoder", name, SHORT_NAMES)
 
 
-def _folder_family(folder: Path) -> Family:
+def folder_family(folder: Path) -> Family:
+    """The library that saved the model in `folder`."""
     if (folder / "open_clip_config.json").is_file():
         return "open_clip"
     try:

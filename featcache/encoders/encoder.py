@@ -1,0 +1,103 @@
+"""What a loaded encoder is, whichever library it came from.
+
+`module` is the library's own model: float32, in eval mode, on the CPU. The engines run copies and leave it
+as it is, so it can be fine-tuned. `forward` takes the module as an argument so that it serves those copies too.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from featcache.encoders.files import Stamp, identify
+from featcache.encoders.names import Source
+from featcache.encoders.preprocessing import Preprocessing
+from featcache.encoders.windows import Windows
+from featcache.errors import FeatcacheError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Encoder:
+    name: str
+    source: str
+    identity: str  # of the weights and all that decides how input reaches them; the same on any machine
+    files: tuple[Stamp, ...]  # while these are unchanged, so is the identity
+    module: nn.Module
+
+    @classmethod
+    def of(cls, source: Source, files: Sequence[Path], settings: dict[str, Any], **fields: Any) -> Self:
+        """`settings` holds whatever changes the features and is neither in `files` nor in `fields`."""
+        if "preprocessing" in fields:
+            settings = settings | {"preprocessing": asdict(fields["preprocessing"])}
+        else:
+            settings = settings | {"windows": fields["windows"].settings}
+        return cls(source.name, source.source, *identify(files, settings), **fields)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Backbone(Encoder):
+    """A picture encoder.
+
+    `forward(module, pixels [n, 3, h, w], grid)` gives the pooled vectors [n, width] and, if `grid`, the last
+    feature map [n, channels, rows, columns].
+    """
+
+    forward: Callable[[Any, Tensor, bool], tuple[Tensor, Tensor | None]]
+    preprocessing: Preprocessing
+    has_tower: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TextEncoder(Encoder):
+    """A BERT-like model, or a backbone's text tower, whose vectors share the space of its pictures.
+
+    `forward(module, ids [n, length], mask [n, length], layer)` gives the pooled vectors [n, width] and, unless
+    `layer` is None, the token states [n, length, hidden] after that many layers.
+    """
+
+    forward: Callable[[Any, Tensor, Tensor, int | None], tuple[Tensor, Tensor | None]]
+    windows: Windows
+    width: int
+    layers: int = 0  # a tower gives no token states
+
+    @property
+    def is_tower(self) -> bool:
+        return self.layers == 0
+
+    @property
+    def multilingual(self) -> bool:
+        """Whether the vocabulary has words, and not just letters or bytes, for each of several scripts."""
+        phrases = ("большой красный дом в городе", "ένα μεγάλο σπίτι στην πόλη", "منزل كبير في المدينة")
+        return all(4 <= len(set(ids)) <= len(ids) <= 10 for ids in self.windows.tokenize(phrases))
+
+    def remaining_layers(self, layer: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The config and weights of the layers after the first `layer`, as transformers' `BertEncoder` takes them."""
+        model: Any = self.module
+        if self.is_tower or model.config.model_type not in ("bert", "roberta", "xlm-roberta", "camembert"):
+            raise FeatcacheError(
+                f"The layers of {self.name!r} are not BERT's, so they cannot be resumed halfway; "
+                "take its last layer, or use mbert."
+            )
+        weights = nn.ModuleList(model.encoder.layer[layer:]).state_dict(prefix="layer.")
+        config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+        return config | {"num_hidden_layers": self.layers - layer}, {key: w.numpy() for key, w in weights.items()}
+
+
+def tokens_to_map(tokens: Tensor, pixels: Tensor) -> Tensor:
+    """[n, tokens, channels] to [n, channels, rows, columns], without the class and register tokens that lead."""
+    height, width = pixels.shape[-2:]
+    rows = math.isqrt(tokens.shape[1] * height // width)
+    columns = rows * width // height
+    return torch.unflatten(tokens[:, -rows * columns :], 1, (rows, columns)).permute(0, 3, 1, 2)
+
+
+def no_tower(source: Source) -> FeatcacheError:
+    return FeatcacheError(f"The encoder {source.name!r} reads pictures only; for text use mbert, minilm or clip-b32.")

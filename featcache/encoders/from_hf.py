@@ -1,0 +1,182 @@
+"""transformers' picture, text and two-tower models, from a folder written by `save_pretrained`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from featcache.encoders.encoder import Backbone, TextEncoder, no_tower, tokens_to_map
+from featcache.encoders.files import read_config, weight_files
+from featcache.encoders.names import Source
+from featcache.encoders.pooling import read_pooling
+from featcache.encoders.preprocessing import Fit, Preprocessing, sample_picture
+from featcache.encoders.windows import Windows
+from featcache.errors import FeatcacheError
+
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "*.model")
+
+
+def load_backbone(source: Source) -> Backbone:
+    folder = Path(source.location)
+    model, files = _load(folder)
+    has_tower = _has_towers(model)
+    if not has_tower and model.main_input_name != "pixel_values":
+        raise FeatcacheError(
+            f"The encoder {source.name!r} does not read pictures; if it reads text, give it to --text."
+        )
+    if has_tower:
+        del model.text_model
+    if model.config.model_type == "vit_mae":  # as saved, it hides three quarters of each picture at random
+        model.config.mask_ratio = 0.0
+    files += sorted(folder.glob("*processor_config.json"))
+    return Backbone.of(
+        source, files, {}, module=model, forward=_see, preprocessing=_preprocessing(folder), has_tower=has_tower
+    )
+
+
+def load_text_encoder(source: Source) -> TextEncoder:
+    folder = Path(source.location)
+    model, files = _load(folder)
+    is_tower = _has_towers(model)
+    if not is_tower and model.main_input_name != "input_ids":
+        raise no_tower(source)
+    vocabulary = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
+    if all(path.name == "tokenizer_config.json" for path in vocabulary):  # transformers would make up an empty one
+        raise FeatcacheError(f"The folder {folder} holds no tokenizer; save it there with save_pretrained.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, padding_side="right")
+    config = model.config.get_text_config()
+    if is_tower:
+        del model.vision_model
+        forward = partial(_read_aligned, masked="attention_mask" in tokenizer.model_input_names)
+        windows = _windows(tokenizer, config, {}, pad_fully=model.config.model_type != "clip")
+        layers = 0
+    else:
+        model.sentence_pooling, pooling_files = read_pooling(folder)
+        files += pooling_files
+        forward, layers = partial(_read), config.num_hidden_layers
+        windows = _windows(tokenizer, config, read_config(folder / "sentence_bert_config.json"), pad_fully=False)
+    ids = torch.tensor(windows.split(["a"])[0])
+    with torch.no_grad():
+        width = forward(model, ids, torch.ones_like(ids), None)[0].shape[1]
+    return TextEncoder.of(
+        source, files + vocabulary, {}, module=model, forward=forward, windows=windows, width=width, layers=layers
+    )
+
+
+def _load(folder: Path) -> tuple[Any, list[Path]]:
+    files = [*weight_files(folder, WEIGHTS), folder / "config.json"]
+    config = read_config(files[-1])
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise FeatcacheError(
+            f"The model in {folder} is not one that transformers knows, and code that comes with a model is "
+            "never run; upgrade transformers or choose another."
+        )
+    with _quietly():
+        model, report = transformers.AutoModel.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if model.config.is_encoder_decoder:
+        raise FeatcacheError(f"The model in {folder} has a decoder; choose one that is an encoder only.")
+    # transformers fills what a checkpoint lacks with random numbers. Classifiers are saved without the pooler.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise ValueError(f"it has no weights for {missing[0]}")
+    if report["missing_keys"]:
+        model.pooler = None
+    return model.eval(), files
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back transformers' progress bar and its report on unused weights."""
+    log = transformers.utils.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def _has_towers(model: Any) -> bool:
+    return hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
+
+
+def _preprocessing(folder: Path) -> Preprocessing:
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, backend="pil")
+    edge, crop = processor.size.get("shortest_edge"), getattr(processor, "crop_size", None)
+    fit: Fit = "shortest" if edge else "squash"
+    size = resize = (edge, edge) if edge else (processor.size["height"], processor.size["width"])
+    if crop and processor.do_center_crop:
+        size = crop["height"], crop["width"]
+    elif edge and getattr(processor, "crop_pct", None):  # ConvNeXt's rule, which the ResNets share
+        fit, resize = ("shortest", (int(edge / processor.crop_pct),) * 2) if edge < 384 else ("squash", size)
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0.0,) * 3, (1.0,) * 3)
+    interpolation = Image.Resampling(processor.resample).name.lower()
+    ours = Preprocessing(size, resize, fit, interpolation, tuple(mean), tuple(std), round_crop=False)
+    # Each processor is code of its own, so see that these settings say all that it does.
+    picture = sample_picture(0)
+    theirs = processor(picture, return_tensors="pt")["pixel_values"][0]
+    if theirs.shape[1:] != size or not torch.allclose(ours(picture), theirs.float(), atol=1e-4):
+        raise FeatcacheError(
+            f"The model in {folder} prepares pictures in another way than by resizing, cropping and normalising; "
+            "choose another, or its timm version."
+        )
+    return ours
+
+
+def _windows(tokenizer: Any, config: Any, sentence_config: dict[str, Any], pad_fully: bool) -> Windows:
+    positions = getattr(config, "max_position_embeddings", 512)
+    positions -= 2 * (positions == 514)  # RoBERTa's first two are reserved
+    length = min(sentence_config.get("max_seq_length") or tokenizer.model_max_length, positions, 8192)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    lower = sentence_config.get("do_lower_case", False)
+
+    def tokenize(texts: Sequence[str]) -> list[list[int]]:
+        texts = [text.lower() if lower else text for text in texts]
+        return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+
+    def upstream(text: str) -> list[int]:
+        return tokenizer(text, padding="max_length", truncation=True, max_length=length).input_ids
+
+    return Windows.like(upstream, tokenize, pad_fully)
+
+
+def _see(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
+    if _has_towers(model):
+        output = model.get_image_features(pixel_values=pixels)
+    elif model.config.model_type == "vit_mae":  # it sorts the patches by this noise
+        order = torch.arange(model.embeddings.patch_embeddings.num_patches, device=pixels.device)
+        output = model(pixel_values=pixels, noise=order.expand(len(pixels), -1))
+    else:
+        output = model(pixel_values=pixels)
+    states, vectors = output.last_hidden_state, output.get("pooler_output")
+    if vectors is None:  # the class token, if the model has one
+        cells = states if states.ndim == 4 else tokens_to_map(states, pixels)
+        has_class_token = states.ndim == 3 and states.shape[1] > cells.shape[2] * cells.shape[3]
+        vectors = states[:, 0] if has_class_token else cells.mean((2, 3))
+    if not grid:
+        return vectors.flatten(1), None
+    return vectors.flatten(1), states if states.ndim == 4 else tokens_to_map(states, pixels)
+
+
+def _read(model: Any, ids: Tensor, mask: Tensor, layer: int | None) -> tuple[Tensor, Tensor | None]:
+    inner = layer is not None and layer < model.config.num_hidden_layers
+    output = model(input_ids=ids, attention_mask=mask, output_hidden_states=inner)
+    vectors = model.sentence_pooling(output.last_hidden_state, mask)
+    if layer is None:
+        return vectors, None
+    return vectors, output.hidden_states[layer] if inner else output.last_hidden_state
+
+
+def _read_aligned(model: Any, ids: Tensor, mask: Tensor, layer: int | None, masked: bool) -> tuple[Tensor, None]:
+    return model.get_text_features(input_ids=ids, attention_mask=mask if masked else None).pooler_output, None

@@ -1,0 +1,164 @@
+"""Pictures in, features out: several backbones in one pass, with memory that does not grow with the pictures."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Event
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from featcache.encoders.encoder import Backbone
+from featcache.encoders.precision import LABELS, is_exact
+from featcache.encoders.runner import Runner, batch_size
+from featcache.encoders.workers import batched, in_threads, worker_count
+from featcache.errors import FeatcacheError
+from featcache.pictures import BadPicture, open_picture
+from featcache.progress import Progress
+
+DRAFT_MARGIN = 2  # a large JPEG is decoded at no less than twice the input size; at that size itself, features drift
+
+
+class Picture(NamedTuple):
+    key: str  # seeds the views
+    read: Callable[[], bytes]  # called in a worker thread; may raise BadPicture or OSError
+
+
+class Want(NamedTuple):
+    """What to get from one backbone."""
+
+    vector: bool = True
+    grid: bool = False
+    views: int = 0
+
+
+@dataclass
+class PictureBatch:
+    """Finite float32 arrays by backbone, with a row for each of `keys`."""
+
+    keys: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # the reason for each picture that could not be read
+    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [n, width]
+    grids: dict[str, np.ndarray] = field(default_factory=dict)  # [n, cells, channels], row by row
+    views: dict[str, np.ndarray] = field(default_factory=dict)  # [n, views, width]
+
+
+class Outputs:
+    """The shapes and precision of what a backbone gives, known before any picture is read."""
+
+    def __init__(self, backbone: Backbone, device: torch.device, exact: bool) -> None:
+        self._plain, self._gridded = Runner(backbone, device, exact), None
+        self._make_gridded = partial(Runner, backbone, device, exact, grid=True)
+        self.width: int = self._plain.expected[0].shape[1]
+        # "fp32" promises the upstream transform as well, which a drafted JPEG does not get.
+        self.precision = "fp32" if exact else LABELS[self._plain.dtype].replace("fp32", "fp32-fast")
+        self.reason = self._plain.reason
+
+    @property
+    def cells(self) -> int:
+        return self.runner(grid=True).expected[1].shape[1]
+
+    @property
+    def channels(self) -> int:
+        return self.runner(grid=True).expected[1].shape[2]
+
+    def runner(self, grid: bool) -> Runner:
+        if not grid:
+            return self._plain
+        if self._gridded is None:
+            try:
+                self._gridded = self._make_gridded()
+            except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+                name = self._plain.backbone.name
+                raise FeatcacheError(f"The backbone {name!r} gives no spatial grid; leave out --grid.") from error
+        return self._gridded
+
+
+class PictureEngine:
+    def __init__(
+        self,
+        backbones: Sequence[Backbone],
+        device: torch.device,
+        precision: str = "auto",
+        progress: Progress = Progress(),
+    ) -> None:
+        self._device, self._exact = device, is_exact(precision)
+        self._preprocessing = {backbone.name: backbone.preprocessing for backbone in backbones}
+        self.outputs = {backbone.name: Outputs(backbone, device, self._exact) for backbone in backbones}
+        self.seconds = {"reading": 0.0, "model": 0.0}  # wall time, shared out by what the threads were busy with
+        for name, outputs in self.outputs.items():
+            progress.note(f"Precision for {name}: {outputs.precision} ({outputs.reason}).")
+
+    def encode(
+        self, pictures: Iterable[Picture], wants: Mapping[str, Want] | None = None
+    ) -> Generator[PictureBatch, None, None]:
+        """Small batches in the order of `pictures`. By default, a vector from every backbone."""
+        wants = dict.fromkeys(self.outputs, Want()) if wants is None else wants
+        for name, want in wants.items():
+            self.outputs[name].runner(want.grid)  # made here, not by several threads at once
+        tasks = batched(pictures, batch_size(self._device))
+        busy, before, waited = np.zeros(2), np.array(list(self.seconds.values())), 0.0
+        with closing(in_threads(partial(self._encode_batch, wants), tasks, worker_count(self._device))) as results:
+            start = time.perf_counter()
+            for batch, seconds in results:
+                busy, waited = busy + seconds, waited + time.perf_counter() - start
+                self.seconds["reading"], self.seconds["model"] = (before + waited * busy / busy.sum()).tolist()
+                yield batch
+                start = time.perf_counter()
+
+    def _encode_batch(
+        self, wants: Mapping[str, Want], pictures: list[Picture], stop: Event
+    ) -> tuple[PictureBatch, tuple[float, float]]:
+        """The batch, and the seconds spent reading and in the models."""
+        start, batch = time.perf_counter(), PictureBatch()
+        inputs = defaultdict(list)
+        for picture in pictures:
+            if stop.is_set():
+                break
+            try:
+                for slot, pixels in self._prepare(picture, wants).items():
+                    inputs[slot].append(pixels)
+                batch.keys.append(picture.key)
+            except (BadPicture, OSError) as error:
+                batch.failures[picture.key] = getattr(error, "strerror", None) or str(error)
+        read = time.perf_counter()
+
+        def run(name: str, view: int | None, grid: bool) -> list[np.ndarray]:
+            runner = self.outputs[name].runner(grid)
+            if not batch.keys or stop.is_set():
+                return [output[:0] for output in runner.expected]
+            buffer = runner.buffer()
+            np.stack(inputs[name, view], out=buffer.numpy()[: len(batch.keys)])
+            return [output[: len(batch.keys)] for output in runner(buffer)]
+
+        for name, want in wants.items():
+            if want.vector or want.grid:
+                outputs = run(name, None, want.grid)
+                batch.vectors |= {name: outputs[0]} if want.vector else {}
+                batch.grids |= {name: outputs[1]} if want.grid else {}
+            if want.views:
+                views = [run(name, view, grid=False)[0] for view in range(want.views)]
+                if not stop.is_set():
+                    batch.views[name] = np.stack(views, axis=1)
+        return batch, (read - start, time.perf_counter() - read)
+
+    def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> dict[tuple[str, int | None], np.ndarray]:
+        """uint8 pixels by backbone and view; None is the plain picture."""
+        data, inputs = picture.read(), {}
+        decoded: dict[int | None, Image.Image] = {}
+        for name, want in wants.items():
+            preprocessing = self._preprocessing[name]
+            # Backbones of one input size share a decoding. Others get their own, so that none affects another.
+            at_least = None if self._exact else DRAFT_MARGIN * max(preprocessing.size)
+            if at_least not in decoded:
+                decoded[at_least] = open_picture(data, at_least)
+            if want.vector or want.grid:
+                inputs[name, None] = np.asarray(preprocessing.centre(decoded[at_least], self._exact))
+            for view in range(want.views):
+                inputs[name, view] = np.asarray(preprocessing.view(decoded[at_least], f"{picture.key}/{view}"))
+        return inputs

@@ -1,0 +1,144 @@
+"""One backbone made ready for one device: uint8 pixels in, float32 features out.
+
+Every batch is padded to one size. So the model can be recorded, and a picture meets the same kernels, and gets
+the same features, whatever its neighbours.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from threading import Lock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from featcache.encoders import precision
+from featcache.encoders.encoder import Backbone
+from featcache.encoders.fusion import fuse_for_cpu, simplify
+from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.recording import Program, record, replay
+
+GRID_SIDE = 7  # finer maps are averaged down to this
+CPU = torch.device("cpu")
+GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
+
+
+def batch_size(device: torch.device) -> int:
+    return 8 if device.type == "cpu" else 32
+
+
+class Runner:
+    """Calling it with pixels [batch, height, width, 3] gives vectors [batch, width] and, with `grid`, grids."""
+
+    def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
+        self.backbone, self.device, self.grid = backbone, device, grid
+        samples = self.buffer()
+        for index in range(2):
+            samples[index] = torch.from_numpy(np.array(backbone.preprocessing.centre(sample_picture(index))))
+        self.dtype, self.program = torch.float32, self._upstream(device)
+        self.expected = self._run(self.program, samples[:2])
+        if not all(np.isfinite(output).all() for output in self.expected):
+            raise precision.not_finite(backbone.name)
+        self.reason = "as asked"
+        if not exact:
+            found = precision.first_faithful(
+                self._ways(),
+                lambda way: self._run(way[1], samples)[-1][:2].reshape(2, -1),
+                self.expected[-1].reshape(2, -1),
+            )
+            (self.dtype, self.program), cosine = found or ((self.dtype, self.program), 1.0)
+            self.reason = precision.reason(device, self.dtype, cosine)
+
+    def buffer(self) -> Tensor:
+        """Room for one batch of pixels, from which the device can copy while it computes."""
+        shape = (batch_size(self.device), *self.backbone.preprocessing.size, 3)
+        return torch.zeros(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+
+    def __call__(self, pixels: Tensor) -> list[np.ndarray]:
+        outputs = self._run(self.program, pixels)
+        finite = np.all([np.isfinite(output).reshape(len(pixels), -1).all(1) for output in outputs], axis=0)
+        for row in np.flatnonzero(~finite):  # float16 can overflow on a picture unlike the samples
+            with torch.inference_mode():
+                for output, redone in zip(outputs, self._upstream(CPU)(pixels[row : row + 1]), strict=True):
+                    if not redone.isfinite().all():
+                        raise precision.not_finite(self.backbone.name)
+                    output[row] = redone[0].numpy()
+        return outputs
+
+    @torch.inference_mode()
+    def _run(self, program: Program, pixels: Tensor) -> list[np.ndarray]:
+        if self.device.type != "cuda":  # on MPS a non-blocking copy can deliver wrong values
+            with GPU_LOCK if self.device.type == "mps" else nullcontext():
+                return [output.cpu().numpy() for output in program(pixels.to(self.device))]
+        with torch.cuda.device(self.device):
+            with torch.cuda.stream(torch.cuda.Stream()):  # beside another thread's arithmetic
+                pixels = pixels.to(self.device, non_blocking=True)
+                arrived = torch.cuda.current_stream().record_event()
+            done = torch.cuda.Event(blocking=True)  # sleep, not spin: the cores are needed for decoding
+            with GPU_LOCK:
+                arrived.wait()
+                outputs = [output.to(CPU, non_blocking=True) for output in program(pixels)]
+                done.record()
+            done.synchronize()
+        return [output.numpy().copy() for output in outputs]  # out of pinned memory, which is scarce
+
+    def _features(self, module: nn.Module, inputs: Tensor) -> list[Tensor]:
+        vectors, maps = self.backbone.forward(module, inputs, self.grid)
+        if maps is None:
+            return [vectors.float()]
+        cells = nn.functional.adaptive_avg_pool2d(maps.float(), [min(side, GRID_SIDE) for side in maps.shape[2:]])
+        return [vectors.float(), cells.flatten(2).transpose(1, 2).contiguous()]
+
+    def _upstream(self, device: torch.device) -> Program:
+        module = precision.converted(self.backbone.module, device, torch.float32)
+
+        def program(pixels: Tensor) -> Sequence[Tensor]:
+            # cuDNN would round float32 convolutions to 10 bits.
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if device.type == "cuda" else nullcontext():
+                return self._features(module, self.backbone.preprocessing.normalise(pixels).contiguous())
+
+        return program
+
+    def _ways(self) -> Iterator[Callable[[], tuple[torch.dtype, Program]]]:
+        """Fastest first."""
+        if half := precision.half_precision(self.device):
+            yield partial(self._accelerated, half, rewrite=True)
+            yield partial(self._accelerated, half, rewrite=False)
+        yield partial(self._accelerated, torch.float32, rewrite=True)
+
+    def _accelerated(self, dtype: torch.dtype, rewrite: bool) -> tuple[torch.dtype, Program]:
+        model: Program = partial(self._features, precision.converted(self.backbone.module, self.device, dtype))
+        blank = self.buffer().to(self.device)
+
+        def prepare(pixels: Tensor) -> Tensor:
+            return self.backbone.preprocessing.normalise(pixels).to(dtype)
+
+        if rewrite:
+            graph = record(model, prepare(blank))
+            simplify(graph)
+            if precision.has_onednn(self.device):
+                fuse_for_cpu(graph)
+            model = replay(graph)
+
+        def program(pixels: Tensor) -> Sequence[Tensor]:
+            return model(prepare(pixels))
+
+        return dtype, _cuda_graph(program, blank) if rewrite and self.device.type == "cuda" else program
+
+
+@torch.inference_mode()
+def _cuda_graph(program: Program, held: Tensor) -> Program:
+    """`program` as a single launch, which leaves the GIL to the decoders. Each call overwrites the last's outputs."""
+    with torch.cuda.device(held.device):
+        program(held)  # libraries set themselves up on first use, which must not be captured
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            outputs = program(held)
+
+    def launch(pixels: Tensor, keep_weights_alive: Program = program) -> Sequence[Tensor]:
+        held.copy_(pixels)
+        graph.replay()
+        return outputs
+
+    return launch
