@@ -1,0 +1,93 @@
+"""Folders of pictures, whose paths give the labels and the splits."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from featcache.errors import FeatcacheError
+from featcache.progress import Progress
+from featcache.tables.columns import split_named
+from featcache.tables.files import read_text
+
+PICTURE_SUFFIXES = frozenset(
+    ".avif .bmp .gif .heic .heif .hif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pcx .pgm .png .pnm .ppm .psd .qoi "  # noqa: SIM905
+    ".tga .tif .tiff .webp".split()
+)
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder was left by an operating system, a notebook or version control."""
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def read_folder(root: Path, progress: Progress) -> pd.DataFrame:
+    """A frame of strings with a row for each picture below `root`, sorted by path and numbered from 1."""
+    files = sorted(_walk(root, "", frozenset()))
+    suffixes = ["." + file.rpartition("/")[2].rpartition(".")[2].lower() for file in files]
+    images = [file for file, suffix in zip(files, suffixes, strict=True) if suffix in PICTURE_SUFFIXES]
+    others = Counter(suffix for suffix in suffixes if suffix not in PICTURE_SUFFIXES and suffix != ".txt")
+    ignored = ", ".join(f"{count:,} {suffix}" for suffix, count in others.most_common(5))
+    if not images:
+        only = f" (only {ignored})" if ignored else ""
+        raise FeatcacheError(f"{root} holds no pictures{only}; give a folder of pictures, or a table file.")
+    if ignored:
+        progress.note(f"Ignoring files in {root} that are not pictures by their suffix: {ignored}.")
+
+    folders = [image.rpartition("/")[0] for image in images]
+    meaning = _meanings(root, set(folders))
+    columns = {"image": images, "label": [meaning[f][0] for f in folders], "split": [meaning[f][1] for f in folders]}
+    columns |= _sidecars(root, images, [file for file in files if file[-4:].lower() == ".txt"], progress)
+    return pd.DataFrame(columns, index=range(1, len(images) + 1), dtype=str)
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    """The files' paths below `folder`. Links are followed, except those back to a folder `above`."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if is_litter(entry.name):
+            continue
+        if not entry.name.isascii() and re.search("[\ud800-\udfff]", entry.name):
+            raise FeatcacheError(f"The name {entry.path!a} is not valid Unicode; rename it.")
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+        else:
+            yield prefix + entry.name
+
+
+def _meanings(root: Path, folders: set[str]) -> dict[str, tuple[str, str]]:
+    """Each folder's (label, split). Splits are a whole level of split names, so a class may be called "train"."""
+    paths = {folder: [*folder.split("/"), ""] for folder in folders}
+    tops = {parts[0] for parts in paths.values()} - {""}
+    splits = {top for top in tops if split_named(top)}
+    if splits == tops:
+        return {folder: (parts[1], parts[0]) for folder, parts in paths.items()}
+    if len(splits) > 1 or any(parts[0] in splits and parts[1] for parts in paths.values()):
+        raise FeatcacheError(
+            f"{root} holds the split folder {min(splits)!r} beside {min(tops - splits)!r}, which is not one; "
+            "move that away, or give the folder that holds only the splits or only the classes."
+        )
+    by_class = all(split_named(parts[1]) for parts in paths.values() if parts[0])
+    return {folder: (parts[0], parts[1] if by_class else "") for folder, parts in paths.items()}
+
+
+def _sidecars(root: Path, images: list[str], notes: list[str], progress: Progress) -> dict[str, list[str]]:
+    """A `words` or a `text` column from x.txt or x.jpg.txt beside x.jpg, or none."""
+    by_stem = {note[:-4]: note for note in notes}
+    beside = [by_stem.get(image) or by_stem.get(image.rpartition(".")[0]) for image in images]
+    if not any(beside):
+        return {}
+    texts = [read_text(root / note, progress).strip() if note else "" for note in beside]
+    if any("|" in text for text in texts):
+        return {"words": ["|".join(text.splitlines()) for text in texts]}
+    lists = [re.split(r"[\n,;]", text) for text in texts]
+    entries = [entry for listed in lists if len(listed) > 1 for entry in listed]
+    if sum(len(entry.split()) <= 3 for entry in entries) > 0.9 * len(entries):
+        progress.note(f"The .txt files in {root} list words, by line or by comma.")
+        return {"words": ["|".join(listed) for listed in lists]}
+    return {"text": [" ".join(text.split()) for text in texts]}
