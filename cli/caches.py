@@ -1,3 +1,241 @@
+"""The commands that make, show and tidy caches."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+from typer import Argument, Option
+
+from featcache.errors import FeatcacheError, unknown
 
 commands = typer.Typer()
+
+_SHOWN = 20
+_TASKS = {"single": "single-label", "multi": "multi-label", "pairs": "pairs"}
+
+CachePath = Annotated[Path, Argument(metavar="CACHE", help="A cache's folder.")]
+CacheOption = Annotated[Path | None, Option(metavar="DIR", help="The cache's folder [default: one under cache/].")]
+Columns = Annotated[list[str] | None, Option(metavar="NAME=YOURS", help="Use your column, as in image=file.")]
+TaskOption = Annotated[str | None, Option(metavar="single|multi|pairs", help="[default: follows from the data]")]
+Replace = Annotated[bool, Option("--replace", help="Take the cache over: forget its table, splits and encoders.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@commands.command()
+def extract(
+    data: Annotated[Path, Argument(help="A table, a folder of class folders, or a public data set as downloaded.")],
+    cache: CacheOption = None,
+    backbone: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="A short name such as resnet50, open_clip:ARCH/TAG, timm:NAME, hf:REPO or a folder of weights; "
+            "may be repeated [default: those in the cache, or clip-b32].",
+        ),
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        Option(metavar="NAME|none", help="A text encoder beside the backbone's own tower; may be repeated."),
+    ] = None,
+    precision: Annotated[
+        str, Option(metavar="auto|fp32", help="fp32 is exact, and redoes rows that are not.")
+    ] = "auto",
+    device: Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]")] = "auto",
+    grid: Annotated[bool, Option("--grid", help="Also store each picture's spatial grid.")] = False,
+    views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training picture.")] = 0,
+    text_layer: Annotated[
+        int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
+    ] = None,
+    root: Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")] = None,
+    column: Columns = None,
+    task: TaskOption = None,
+    replace: Replace = False,
+) -> None:
+    """Encode pictures and texts once, into a cache."""
+    from featcache import extraction
+    from featcache.cli.output import RichProgress
+    from featcache.progress import Progress
+
+    leads = os.environ.get("RANK", "0") == "0"
+    result = extraction.extract(
+        data,
+        cache,
+        backbones=backbone or None,
+        text=text or None,
+        precision=precision,
+        device=device,
+        grid=grid,
+        views=views,
+        text_layer=text_layer,
+        root=root,
+        columns=assignments("--column", column),
+        task=_task(task),
+        replace=replace,
+        progress=RichProgress() if leads else Progress(),
+    )
+    if leads:
+        _print_overview(result)
+
+
+@commands.command("import")
+def import_(
+    table: Annotated[Path, Argument(help="A table with a row for each vector; its pictures need not exist.")],
+    features: Annotated[list[str], Option(metavar="NAME=FILE.npy", help="An array [rows, width]; may be repeated.")],
+    cache: CacheOption = None,
+    column: Columns = None,
+    task: TaskOption = None,
+    replace: Replace = False,
+) -> None:
+    """Make a cache of features that were computed elsewhere."""
+    from featcache.cli.output import RichProgress
+    from featcache.extraction import import_features
+
+    _print_overview(
+        import_features(
+            table,
+            {name: Path(file).expanduser() for name, file in assignments("--features", features).items()},
+            cache,
+            columns=assignments("--column", column),
+            task=_task(task),
+            replace=replace,
+            progress=RichProgress(),
+        )
+    )
+
+
+@commands.command()
+def inspect(
+    cache: CachePath,
+    everything: Annotated[bool, Option("--all", help="List every class and every row set aside.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a cache's rows, classes, encoders and failures, and verify it."""
+    from featcache.cli.output import print_json, print_line, print_table
+    from featcache.store import open_cache
+    from featcache.store.sealed import Damaged
+    from featcache.store.summary import SPLITS, summary
+
+    def section(header: list[str], rows: list[list[Any]], left: tuple[int, ...] = (0,)) -> None:
+        if len(rows) > _SHOWN and not everything:
+            gap = [f"({len(rows) - _SHOWN:,} more with --all)", *[""] * (len(header) - 1)]
+            rows = [*rows[: _SHOWN // 2], gap, *rows[-_SHOWN // 2 :]]
+        if rows:
+            print_line("")
+            print_table(header, rows, left=left)
+
+    facts = summary(open_cache(cache))
+    if as_json:
+        print_json(facts)
+    else:
+        splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())
+        print_line(f"{cache}: {_TASKS[facts['task']]}, {_size(facts['bytes'])}, format {facts['format']}")
+        print_line(
+            f"{facts['rows']:,} rows of {facts['pictures']:,} pictures: {splits}; "
+            f"{facts['unlabelled']:,} unlabelled; {facts['set_aside']:,} more set aside"
+        )
+        if facts["imbalance"]:
+            print_line(f"{len(facts['classes']):,} classes; imbalance in training {facts['imbalance']:,.1f} to 1")
+        encoders = [
+            [e["name"], e["width"], _stored(e), ", ".join(e["precisions"]), _size(e["bytes"])]
+            for e in facts["backbones"] + facts["text_encoders"]
+        ]
+        section(["Encoder", "Width", "Stored", "Precision", "Size"], encoders, (0, 2, 3))
+        section(["Class", *SPLITS], [[c["name"], *(f"{c[split]:,}" for split in SPLITS)] for c in facts["classes"]])
+        section(["Set aside", "Reason"], [[f["image"], f["reason"]] for f in facts["failures"]], (0, 1))
+    if damaged := facts["damaged"]:
+        raise Damaged(cache, f"has {len(damaged)} bad shards ({damaged[0]['shard']} {damaged[0]['problem']})")
+
+
+@commands.command()
+def export(
+    cache: CachePath,
+    out: Annotated[
+        Path, Argument(help="A .h5 file for everything; .csv, .tsv, .xlsx, .jsonl or .parquet for the table.")
+    ],
+) -> None:
+    """Write a cache as one HDF5 file, or its table with the stored split."""
+    from featcache.cli.output import print_line
+    from featcache.store import exporting, open_cache
+
+    opened = open_cache(cache)
+    exporting.export(opened, out)
+    print_line(f"{out}: {len(opened.table):,} rows, {_size(out.stat().st_size)}")
+
+
+@commands.command("list")
+def list_(as_json: Json = False) -> None:
+    """List the caches under cache/."""
+    from featcache.cli.output import print_json, print_line, print_table
+    from featcache.store.index import HOME
+    from featcache.store.summary import overviews
+
+    found = overviews(HOME)
+    if as_json:
+        print_json(found)
+    elif not found:
+        print_line(f"There are no caches under {HOME.absolute()}; `featcache extract DATA` makes one.")
+    else:
+        rows = [
+            [c["path"], "", "", "", c["problem"]]
+            if "problem" in c
+            else [c["path"], _TASKS[c["task"]], f"{c['rows']:,}", _size(c["bytes"]), ", ".join(c["encoders"])]
+            for c in found
+        ]
+        print_table(["Cache", "Task", "Rows", "Size", "Encoders"], rows, left=(0, 1, 4))
+
+
+@commands.command()
+def gc(cache: CachePath) -> None:
+    """Delete the features that no row of a cache uses any more."""
+    from featcache.cli.output import RichProgress, print_line
+    from featcache.store.reclaiming import reclaim
+
+    print_line(f"{cache}: freed {_size(reclaim(cache, RichProgress()))}")
+
+
+def assignments(option: str, values: list[str] | None) -> dict[str, str]:
+    """The NAME=VALUE arguments of a repeated option."""
+    pairs: dict[str, str] = {}
+    for argument in values or ():
+        name, _, value = argument.partition("=")
+        if not name or not value or name in pairs:
+            raise FeatcacheError(f"Cannot use {option} {argument!r}; write NAME=VALUE, once for each name.")
+        pairs[name] = value
+    return pairs
+
+
+def _task(task: str | None) -> Any:
+    if task is not None and task not in _TASKS:
+        raise unknown("task", task, _TASKS)
+    return task
+
+
+def _print_overview(cache: Any) -> None:
+    from featcache.cli.output import print_line
+    from featcache.store.summary import overview
+
+    facts = overview(cache)
+    path = cache.path.relative_to(Path.cwd()) if cache.path.is_relative_to(Path.cwd()) else cache.path
+    aside = f" ({facts['set_aside']:,} more set aside)" if facts["set_aside"] else ""
+    print_line(
+        f"{path}: {facts['rows']:,} rows{aside}, {_TASKS[facts['task']]}, "
+        f"{', '.join(facts['encoders'])}, {_size(facts['bytes'])}"
+    )
+
+
+def _stored(encoder: dict[str, Any]) -> str:
+    names = {
+        "grid": "grids",
+        "views": f"sets of {encoder.get('views')} views",
+        "classes": "class names",
+        "tokens": f"texts' token states at layer {encoder.get('text_layer')}",
+        "layers": "tensors of later layers",
+    }
+    return ", ".join(f"{count:,} {names.get(kind, kind)}" for kind, count in encoder["stored"].items())
+
+
+def _size(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)

@@ -1,0 +1,6 @@
+"""Filling a cache: from pictures and texts with `extract`, or from arrays with `import_features`."""
+
+from featcache.extraction.extracting import extract
+from featcache.extraction.importing import import_features
+
+__all__ = ["extract", "import_features"]

@@ -1,0 +1,121 @@
+"""Running the encoders on what a cache lacks. The only module of extraction that imports torch."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from featcache.devices import choose_device
+from featcache.encoders.picture_engine import Picture, PictureEngine, Want
+from featcache.encoders.text_engine import TextEngine
+from featcache.extraction.roster import Roster
+from featcache.extraction.scanning import read_picture
+from featcache.extraction.work import PictureWork
+from featcache.progress import Progress
+from featcache.store.index import Kind
+from featcache.store.shards import EXACT, text_keys
+from featcache.store.writer import Writer, stored_bytes
+
+_STRINGS_A_STEP = 256  # of words or class names, between chances to publish
+_BYTES_A_TOKEN = 3  # of UTF-8: a Chinese character, or a short piece of a word
+
+
+class Encoding:
+    def __init__(self, roster: Roster, device: str, precision: str, seconds: Counter, progress: Progress) -> None:
+        self._roster, self._precision, self._seconds, self._progress = roster, precision, seconds, progress
+        self._device, reason = choose_device(device)
+        self._engines: dict[tuple[str, ...], PictureEngine] = {}
+        progress.note(f"Computing on {self._device}: {reason}.")
+
+    def size(self, pictures: list[PictureWork], texts: dict[str, dict[Kind, list[str]]]) -> int:
+        """About how many bytes the work will add."""
+        size = 0
+        for work in pictures:
+            for name, kinds in work.lacking.items():
+                outputs, record = self._engine(pictures).outputs[name], self._roster.backbones[name]
+                for kind in kinds:
+                    if kind == "grid":
+                        count = outputs.cells * outputs.channels
+                    else:
+                        count = outputs.width * (record.views if kind == "views" else 1)
+                    size += len(work.files) * stored_bytes(1, count)
+        for name, lacking in texts.items():
+            record = self._roster.text_encoders[name]
+            for kind, strings in lacking.items():
+                if kind == "layers":
+                    count = sum(int(np.prod(record.layer_shapes[tensor])) for tensor in strings)
+                elif kind == "tokens":
+                    count = record.width * sum(len(text.encode()) // _BYTES_A_TOKEN + 2 for text in strings)
+                else:
+                    count = record.width * len(strings)
+                size += stored_bytes(len(strings), count)
+        return size
+
+    def pictures(
+        self, writer: Writer, todo: list[PictureWork], root: Path, failed: Callable[[dict[str, str]], None]
+    ) -> None:
+        """Encode and store pictures. `failed` hears the reasons for those that cannot be read, and may raise."""
+        engine = self._engine(todo)
+        before = Counter(engine.seconds)
+        with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
+            for lacking, files in todo:
+                records = {name: self._roster.backbones[name] for name in lacking}
+                wants = {
+                    name: Want("vectors" in kinds, "grid" in kinds, records[name].views if "views" in kinds else 0)
+                    for name, kinds in lacking.items()
+                }
+                pictures = (Picture(key, partial(read_picture, root / file, key)) for key, file in files.items())
+                with closing(engine.encode(pictures, wants)) as batches:
+                    for batch in batches:
+                        for name, kinds in lacking.items() if batch.keys else ():
+                            for kind in kinds:
+                                made = {"vectors": batch.vectors, "grid": batch.grids, "views": batch.views}[kind][name]
+                                items = made.reshape(len(made), -1, made.shape[-1])
+                                writer.add(records[name].shelf(kind), engine.outputs[name].precision, batch.keys, items)
+                        if batch.failures:
+                            failed(batch.failures)
+                        advance(len(batch.keys) + len(batch.failures))
+        self._seconds += Counter(engine.seconds) - before
+
+    def texts(self, writer: Writer, name: str, lacking: dict[Kind, list[str]]) -> None:
+        start, writing = time.perf_counter(), writer.seconds
+        model, record = self._roster.text_encoder(name), self._roster.text_encoders[name]
+        if tensors := lacking.get("layers"):
+            weights = model.remaining_layers(record.text_layer)[1]
+            writer.add(record.shelf("layers"), EXACT, text_keys(tensors), [weights[t].reshape(-1, 1) for t in tensors])
+
+        engine = TextEngine(model, device=self._device, precision=self._precision, progress=self._progress)
+        short: dict[Kind, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
+        texts = list(dict.fromkeys(lacking.get("texts", []) + lacking.get("tokens", [])))
+        total = len(texts) + sum(len(lacking.get(kind, ())) for kind in short)
+        with self._progress.bar(f"Texts, {name}", total) as advance:
+            for kind, encode in short.items():
+                for at in range(0, len(lacking.get(kind, ())), _STRINGS_A_STEP):
+                    strings = lacking[kind][at : at + _STRINGS_A_STEP]
+                    writer.add(record.shelf(kind), engine.precision, text_keys(strings), encode(strings)[:, None])
+                    advance(len(strings))
+            windowed = 0
+            for batch in engine.encode(texts, record.text_layer if "tokens" in lacking else None) if texts else ():
+                keys = text_keys(texts[position] for position in batch.positions)
+                if "texts" in lacking:
+                    writer.add(record.shelf("texts"), engine.precision, keys, batch.windows)
+                if "tokens" in lacking:
+                    writer.add(record.shelf("tokens"), engine.precision, keys, batch.states)
+                windowed += sum(len(windows) > 1 for windows in batch.windows)
+                advance(len(keys))
+        if windowed:
+            self._progress.note(f"{windowed:,} texts are longer than {name} takes, and were encoded in windows.")
+        self._seconds["model"] += time.perf_counter() - start - (writer.seconds - writing)
+
+    def _engine(self, todo: list[PictureWork]) -> PictureEngine:
+        names = tuple(sorted({name for work in todo for name in work.lacking}))
+        if names not in self._engines:
+            backbones = [self._roster.backbone(name) for name in names]
+            self._engines[names] = PictureEngine(
+                backbones, device=self._device, precision=self._precision, progress=self._progress
+            )
+        return self._engines[names]

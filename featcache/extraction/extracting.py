@@ -1,0 +1,228 @@
+"""`extract`: bring a cache up to date with a table, computing only what it lacks.
+
+Under `torchrun` each rank first stores its share of the items. Then each in turn does what a lone process does: waits
+to be the only writer, computes whatever is still lacking (a dead rank's share, say) and commits. Ranks never talk.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace as changed
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from featcache.encoders.names import Source, parse_name
+from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.roster import Request, Roster
+from featcache.extraction.rows import default_cache, imported_keys, refuse_takeover, with_splits
+from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
+from featcache.extraction.work import PictureWork, Share, picture_work, text_work
+from featcache.progress import Progress
+from featcache.store import Cache
+from featcache.store.index import IMPORTED, Index, Kind, Manifest, strings_of
+from featcache.store.writer import Writer, earlier_index, writing
+from featcache.tables import Table, Task, read_table
+
+if TYPE_CHECKING:
+    from featcache.extraction.encoding import Encoding
+
+PRECISIONS = ("auto", "fp32")
+
+
+def extract(
+    data: str | Path | pd.DataFrame,
+    cache: str | Path | None = None,
+    *,
+    backbones: str | Sequence[str] | None = None,
+    text: str | Sequence[str] | None = None,
+    precision: str = "auto",
+    device: str = "auto",
+    grid: bool = False,
+    views: int = 0,
+    text_layer: int | None = None,
+    root: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
+    task: Task | None = None,
+    replace: bool = False,
+    progress: Progress = Progress(),
+) -> Cache:
+    """Encode the pictures and strings of a table, a folder or a public data set, and return the cache.
+
+    `backbones` defaults to those that the cache has, or to clip-b32; `text="none"` adds no text encoder. The cache
+    keeps every encoder, grid and view that it had, and extends them to new rows, unless `replace` is given.
+    """
+    start = time.perf_counter()
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
+    if views < 0:
+        raise FeatcacheError(f"Cannot make {views} views; give --views 0 or more.")
+    no_text = text is not None and list(_listed(text)) in ([], ["none"])
+    request = Request(_sources(backbones), [] if no_text else _sources(text), grid, views, text_layer)
+    path = Path(cache) if cache is not None else default_cache(data)
+    table = read_table(data, root=None if root is None else Path(root), columns=columns, task=task, progress=progress)
+    if text_layer is not None and table.task != "pairs":
+        raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
+
+    job = _Extraction(path, table, request, precision, device, replace, progress)
+    share = Share(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    if share.ranks > 1:
+        with writing(path, progress, rank=share.rank) as writer:
+            job.prepare(writer.earlier)
+            job.fill(writer, share)
+        job.seconds["writing"] += writer.seconds
+    else:
+        job.prepare(earlier_index(path))  # most mistakes show here, before any folder is made
+    with writing(path, progress) as writer:
+        job.prepare(writer.earlier)
+        job.fill(writer, Share())
+        result = Cache(path, job.commit(writer))
+    job.seconds["writing"] += writer.seconds
+    job.report(result, time.perf_counter() - start)
+    return result
+
+
+class _Extraction:
+    def __init__(
+        self, path: Path, table: Table, request: Request, precision: str, device: str, replace: bool, progress: Progress
+    ) -> None:
+        self.seconds: Counter = Counter()
+        self._path, self._table, self._progress = path, table, progress
+        self._precision, self._device, self._replace = precision, device, replace
+        self._roster = Roster(request, table, progress)
+        self._strings = strings_of(table.frame, table.task)
+        self._rows = pd.DataFrame()
+        self._earlier: Index | None = None
+        self._encoded: Counter = Counter()
+
+    def prepare(self, earlier: Index | None) -> None:
+        """Settle the rows and the encoders. Called again under the lock, as another writer may have come between."""
+        if self._rows.empty:
+            start = time.perf_counter()
+            self._rows = scan(self._table, earlier, self._progress)
+            self.seconds["reading"] += time.perf_counter() - start
+        refuse_mostly_failed(self._rows, self._table.root)
+        self._earlier = earlier = None if self._replace else earlier
+        self._rows = rows = self._rows[["file", "picture", "stamp", "reason"]].copy()
+        if earlier:
+            refuse_takeover(self._path, earlier, *self._overlap(earlier))
+            for name in (record.name for record in earlier.manifest.backbones if not record.source):
+                rows[IMPORTED + name] = imported_keys(self._path, earlier, name, self._table.frame["image"])
+        self._roster.enrol(earlier.manifest if earlier else None)
+
+    def fill(self, writer: Writer, share: Share) -> None:
+        """Compute and publish what is lacking."""
+        pictures, texts = self._work(writer, share)
+        if not pictures and not texts:
+            return
+        for name in {name for work in pictures for name in work.lacking}:
+            self._roster.backbone(name)
+        for name in texts.keys() & self._roster.text_encoders.keys():
+            self._roster.text_encoder(name)
+        pictures, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
+        writer.require_room(self._encoding.size(pictures, texts) * share.ranks)
+        self._encode_pictures(writer, pictures)
+        if any(record.views for record in self._roster.backbones.values()):
+            # Setting rows aside can move others into training, where they need views.
+            self._encode_pictures(writer, self._work(writer, share)[0])
+        for name, lacking in texts.items():
+            self._encoding.texts(writer, name, lacking)
+            self._encoded["strings"] += len(
+                {string for kind in lacking if kind != "layers" for string in lacking[kind]}
+            )
+        writer.publish()
+
+    def commit(self, writer: Writer) -> Index:
+        backbones = tuple(
+            changed(record, width=writer.shelf(record.shelf("vectors")).width) if record.source else record
+            for record in self._roster.backbones.values()
+        )
+        table, texts = self._table, tuple(self._roster.text_encoders.values())
+        shards = self._earlier.manifest.shards if self._earlier else ()
+        manifest = Manifest(table.task, str(table.root), table.bounds, backbones, texts, shards)
+        index = Index(manifest, with_splits(table, self._rows, self._earlier, self._progress), self._rows)
+        imported = {record.shelf("vectors") for record in backbones if not record.source}
+        return writer.commit(index, manifest.shelves() - imported)
+
+    def report(self, cache: Cache, total: float) -> None:
+        if len(failures := cache.failures):
+            self._progress.warn(
+                f"Set aside {len(failures):,} of {len(self._rows):,} rows, such as {failures['image'][0]} "
+                f"({failures['reason'][0]}); `featcache inspect` lists them, and the next extract tries them again."
+            )
+        if not self._encoded.total():
+            self._progress.note(f"Nothing to compute: the cache had it all ({total:.1f} s).")
+            return
+        parts = ", ".join(f"{part} {self.seconds[part]:.1f} s" for part in ("reading", "model", "writing"))
+        self._progress.note(
+            f"Encoded {self._encoded['pictures']:,} pictures and {self._encoded['strings']:,} strings in "
+            f"{total:.1f} s: {parts}, loading and the rest {max(0, total - self.seconds.total()):.1f} s."
+        )
+
+    @cached_property
+    def _encoding(self) -> "Encoding":
+        from featcache.extraction.encoding import Encoding
+
+        return Encoding(self._roster, self._device, self._precision, self.seconds, self._progress)
+
+    def _overlap(self, earlier: Index) -> tuple[pd.Series, pd.Series]:
+        """Which new rows the cache has, and which of its rows are still there: by content, or else by place."""
+        new, old = self._rows, earlier.rows
+        known, before = new["picture"].isin(old["picture"]), old["picture"].isin(new["picture"])
+        imported = not any(record.source for record in earlier.manifest.backbones)
+        if imported or earlier.manifest.root == str(self._table.root):
+            known, before = known | new["file"].isin(old["file"]), before | old["file"].isin(new["file"])
+        return known, before
+
+    def _work(self, writer: Writer, share: Share) -> tuple[list[PictureWork], dict[str, dict[Kind, list[str]]]]:
+        exact, backbones = self._precision == "fp32", self._roster.backbones.values()
+        training = np.zeros(len(self._rows), bool)
+        if any(record.views for record in backbones):
+            training = (with_splits(self._table, self._rows, self._earlier, Progress())["split"] == "train").to_numpy()
+        texts = {
+            name: text_work(writer, record, self._strings, exact, share)
+            for name, record in self._roster.text_encoders.items()
+        }
+        pictures = picture_work(writer, backbones, self._rows, training, exact, share)
+        return pictures, {name: lacking for name, lacking in texts.items() if lacking}
+
+    def _encode_pictures(self, writer: Writer, todo: list[PictureWork]) -> None:
+        if not todo:
+            return
+        rows, reasons = self._rows, {}
+        counts = rows["picture"][rows["reason"] == ""].value_counts()
+        usable = counts.sum()
+
+        def failed(new: dict[str, str]) -> None:
+            nonlocal usable
+            reasons.update(new)
+            usable -= sum(counts[key] for key in new)
+            if 2 * usable < len(rows):
+                set_aside(rows, reasons)
+                refuse_mostly_failed(rows, self._table.root)
+
+        self._encoding.pictures(writer, todo, self._table.root, failed)
+        writer.publish()
+        set_aside(rows, reasons)
+        self._encoded["pictures"] += sum(len(work.files) for work in todo) - len(reasons)
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str | Path) else names
+
+
+def _sources(names: str | Sequence[str] | None) -> list[Source] | None:
+    if names is None:
+        return None
+    sources: dict[str, Source] = {}
+    for name in _listed(names):
+        if name == "none":
+            raise FeatcacheError("`none` stands alone, and only for --text; drop it, or the other names.")
+        source = parse_name(str(name))
+        if sources.setdefault(source.name, source) != source:
+            raise FeatcacheError(f"Two encoders would both be called {source.name!r}; rename one of their folders.")
+    return list(sources.values())

@@ -1,0 +1,169 @@
+"""Features computed elsewhere, from .npy files of any size."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from featcache.errors import FeatcacheError
+from featcache.extraction.rows import by_image, default_cache, imported_keys, refuse_takeover, with_splits
+from featcache.progress import Progress
+from featcache.store import Cache, EncoderRecord
+from featcache.store.index import IMPORTED, Index, Manifest
+from featcache.store.shards import SHARD_BYTES, key_of, text_keys
+from featcache.store.writer import Writer, stored_bytes, writing
+from featcache.tables import Table, Task, read_table
+
+
+def import_features(
+    table: str | Path | pd.DataFrame,
+    features: Mapping[str, str | Path | np.ndarray],
+    cache: str | Path | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    task: Task | None = None,
+    replace: bool = False,
+    progress: Progress = Progress(),
+) -> Cache:
+    """Store arrays [rows, width], in the table's order, as backbones of a cache. No picture need exist.
+
+    The cache keeps its other encoders, unless `replace` is given.
+    """
+    if not features or not all(features):
+        raise FeatcacheError("There are no named features to import; give --features NAME=FILE.npy.")
+    path = Path(cache) if cache is not None else default_cache(table)
+    read = read_table(table, columns=columns, task=task, progress=progress)
+    arrays = [_Array.checked(name, source, len(read.frame)) for name, source in features.items()]
+    keys = {array.name: array.keys(progress) for array in arrays}
+
+    with writing(path, progress) as writer:
+        index = _new_index(path, read, arrays, keys, None if replace else writer.earlier, progress)
+        wanted = {
+            array: writer.shelf(array.record.shelf("vectors")).lacks(keys[array.name]) & ~keys[array.name].duplicated()
+            for array in arrays
+        }
+        writer.require_room(sum(stored_bytes(new.sum(), new.sum() * array.width) for array, new in wanted.items()))
+        for array, new in wanted.items():
+            array.store(writer, keys[array.name], new.to_numpy(), progress)
+        return Cache(path, writer.commit(index, [array.record.shelf("vectors") for array in arrays]))
+
+
+@dataclass(frozen=True, eq=False)
+class _Array:
+    name: str
+    source: Path | np.ndarray
+    length: int
+    width: int
+
+    @classmethod
+    def checked(cls, name: str, source: str | Path | np.ndarray, rows: int) -> "_Array":
+        source = Path(source) if isinstance(source, str | Path) else np.asarray(source)
+        array = _opened(source)
+        if array.ndim != 2 or not array.shape[1] or array.dtype.kind not in "fiub":
+            raise FeatcacheError(
+                f"The features {name!r} are {array.dtype} of shape {array.shape}; give numbers of shape [rows, width]."
+            )
+        if len(array) != rows:
+            raise FeatcacheError(
+                f"The features {name!r} have {len(array):,} rows and the table has {rows:,}; "
+                "give a vector for each row, in the table's order."
+            )
+        return cls(name, source, *array.shape)
+
+    @property
+    def record(self) -> EncoderRecord:
+        return EncoderRecord(self.name, None, key_of(f"{IMPORTED}{self.name}/{self.width}".encode()), self.width)
+
+    def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """float32 blocks. A file is mapped anew for each, so that its pages do not pile up in this process."""
+        step = max(1, SHARD_BYTES // stored_bytes(1, self.width))
+        for start in range(0, self.length, step):
+            with np.errstate(over="ignore"):
+                block = np.ascontiguousarray(_opened(self.source)[start : start + step], "<f4")
+            yield slice(start, start + step), block
+
+    def keys(self, progress: Progress) -> pd.Series:
+        """A row is known by its own values, since rows with one `image` may differ, as augmentations do."""
+        parts = []
+        with progress.bar(f"Checking {self.name}", self.length) as advance:
+            for rows, block in self.blocks():
+                if not np.isfinite(block).all():
+                    row = rows.start + np.isfinite(block).all(1).argmin()
+                    raise FeatcacheError(
+                        f"The features {self.name!r} have a NaN or an infinite value in row {row:,} (counting from 0); "
+                        "compute it again, or drop that row from the array and the table."
+                    )
+                parts.append(pd.Series([key_of(row) for row in block], dtype=str))
+                advance(len(block))
+        return pd.concat(parts, ignore_index=True)
+
+    def store(self, writer: Writer, keys: pd.Series, wanted: np.ndarray, progress: Progress) -> None:
+        if not wanted.any():
+            return
+        narrow = self._fits_float16()
+        if not narrow:
+            progress.note(f"Storing {self.name} as float32, as float16 would lose some of its columns.")
+        with progress.bar(f"Storing {self.name}", self.length) as advance:
+            for rows, block in self.blocks():
+                new = wanted[rows]
+                if new.any():
+                    values = block if new.all() else block[new]
+                    shelf, offsets = self.record.shelf("vectors"), np.arange(len(values) + 1)
+                    writer.write(shelf, "imported", keys.iloc[rows][new].tolist(), offsets, values, narrow=narrow)
+                advance(len(block))
+
+    def _fits_float16(self) -> bool:
+        """Whether rounding is small beside every column's spread. Hand-made features come in any scale and offset."""
+        sample = np.array(_opened(self.source)[:: max(1, self.length // 500)], np.float64)
+        with np.errstate(over="ignore"):
+            error = np.sqrt(np.square(sample.astype(np.float16) - sample).mean(0))
+        return bool(((error <= 0.01 * sample.std(0)) | (np.ptp(sample, axis=0) == 0)).all())
+
+
+def _opened(source: Path | np.ndarray) -> np.ndarray:
+    if isinstance(source, np.ndarray):
+        return source
+    try:
+        return np.lib.format.open_memmap(source, mode="r")
+    except OSError as error:
+        raise FeatcacheError(f"The features file {source} cannot be read ({error.strerror}); check its path.") from None
+    except ValueError:
+        raise FeatcacheError(f"{source} is not a whole .npy file of numbers; save one array with numpy.save.") from None
+
+
+def _new_index(
+    cache: Path,
+    table: Table,
+    arrays: list[_Array],
+    keys: dict[str, pd.Series],
+    earlier: Index | None,
+    progress: Progress,
+) -> Index:
+    """The index after this import, naming the shards of the encoders that it leaves alone."""
+    images = table.frame["image"]
+    rows = pd.DataFrame({"file": table.files, "picture": text_keys(images.tolist()), "stamp": "", "reason": ""})
+    backbones = {array.name: array.record for array in arrays}
+    root, texts, shards = str(table.root), (), ()
+    if earlier:
+        before = earlier.manifest
+        refuse_takeover(cache, earlier, images.isin(earlier.table["image"]), earlier.table["image"].isin(images))
+        for record in before.backbones:
+            if record.source and record.name in backbones:
+                raise FeatcacheError(f"The cache {cache} has a backbone {record.name!r}; import under another name.")
+            if not record.source and record.name not in backbones:
+                keys = keys | {record.name: imported_keys(cache, earlier, record.name, images)}
+        if any(record.source for record in before.backbones):
+            rows, root = pd.DataFrame({column: by_image(earlier, column, images) for column in rows}), before.root
+            rows["stamp"] = rows["stamp"].fillna("")
+            if (new := rows.isna().any(axis=1)).any():
+                raise FeatcacheError(
+                    f"The backbones of {cache} have not seen {new.sum():,} of these rows, such as "
+                    f"{images[new].iloc[0]!r}; run `featcache extract` on this table first, or give another --cache."
+                )
+        backbones = {record.name: record for record in before.backbones} | backbones
+        texts, shards = before.text_encoders, before.shards
+    rows = rows.assign(**{IMPORTED + name: keys[name] for name in backbones if name in keys})
+    manifest = Manifest(table.task, root, table.bounds, tuple(backbones.values()), texts, shards)
+    return Index(manifest, with_splits(table, rows, earlier, progress), rows)

@@ -1,0 +1,161 @@
+"""Which encoders a cache is to hold. A model is loaded only to learn its identity, or when it has work to do."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from featcache import encoders
+from featcache.errors import FeatcacheError
+from featcache.extraction.languages import beyond_english
+from featcache.progress import Progress
+from featcache.store import EncoderRecord
+from featcache.store.index import Manifest
+from featcache.tables import Table
+
+if TYPE_CHECKING:
+    from featcache.encoders.names import Source
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one `extract` asks for. None leaves the choice to the cache, or to the defaults."""
+
+    backbones: "list[Source] | None"
+    text: "list[Source] | None"
+    grid: bool
+    views: int
+    text_layer: int | None
+
+
+class Roster:
+    """The records of a cache's encoders: those that it had, and those asked for."""
+
+    def __init__(self, request: Request, table: Table, progress: Progress) -> None:
+        self.backbones: dict[str, EncoderRecord] = {}
+        self.text_encoders: dict[str, EncoderRecord] = {}
+        self._request, self._table, self._progress = request, table, progress
+        self._models: dict[tuple[str, bool], Any] = {}
+        self._named: set[str | None] = set()
+
+    def enrol(self, earlier: Manifest | None) -> None:
+        request = self._request
+        self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
+        self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
+        extracted = [name for name, record in self.backbones.items() if record.source]
+        backbones = request.backbones or ([] if extracted else [encoders.parse_name(encoders.DEFAULT_BACKBONE)])
+        for source in backbones:
+            if source.name in self.backbones and source.name not in extracted:
+                raise FeatcacheError(f"The cache has imported features named {source.name!r}; give another --cache.")
+            if self._is_new(self.backbones, source):
+                self.backbone(source.name)
+        for name in [source.name for source in backbones] or extracted:
+            record = self.backbones[name]
+            self.backbones[name] = replace(
+                record, grid=record.grid or request.grid, views=request.views or record.views
+            )
+
+        frame = self._table.frame
+        if request.text != [] and (frame[["label", "words", "text"]] != "").any(axis=None):
+            for source in backbones:
+                if self.backbones[source.name].has_tower and self._is_new(self.text_encoders, source):
+                    self.text_encoder(source.name)
+            for name, record in self.backbones.items():
+                if record.has_tower and name not in self.text_encoders:
+                    self.text_encoders[name] = EncoderRecord(name, record.source, "", files=record.files)
+                    self.text_encoder(name)
+        for source in self._default_text() if request.text is None else request.text:
+            if self._is_new(self.text_encoders, source):
+                self.text_encoder(source.name)
+        for name in self.text_encoders:
+            self._set_text_layer(name)
+
+    def backbone(self, name: str) -> Any:
+        """The loaded backbone. Its record is brought up to date, so look at the shelves again afterwards."""
+        record = self.backbones[name]
+        model = self._load(record, text=False)
+        self.backbones[name] = replace(
+            record,
+            identity=model.identity,
+            files=tuple(model.files),
+            has_tower=model.has_tower,
+            preprocessing=asdict(model.preprocessing),
+        )
+        tower = self.text_encoders.get(name)
+        if tower and tower.is_tower and record.identity != model.identity:
+            del self.text_encoders[name]  # it belongs to the old weights
+            if model.has_tower:
+                self.text_encoders[name] = replace(tower, source=record.source, identity="")
+                self.text_encoder(name)
+        return model
+
+    def text_encoder(self, name: str) -> Any:
+        """The loaded text encoder. As with `backbone`, its record may change."""
+        record = self.text_encoders[name]
+        model = self._load(record, text=True)
+        self.text_encoders[name] = replace(
+            record,
+            identity=model.identity,
+            files=tuple(model.files),
+            width=model.width,
+            is_tower=model.is_tower,
+            multilingual=model.multilingual,
+            layers=model.layers,
+        )
+        return model
+
+    def _is_new(self, records: dict[str, EncoderRecord], source: "Source") -> bool:
+        """Enter an encoder that the user named, and say whether it must be loaded to be identified."""
+        self._named.add(source.source)
+        record = records.get(source.name, EncoderRecord(source.name, None, ""))
+        records[source.name] = replace(record, source=source.source)
+        return record.source != source.source or not encoders.unchanged(record.files)
+
+    def _load(self, record: EncoderRecord, *, text: bool) -> Any:
+        assert record.source
+        if (record.source, text) not in self._models:
+            # A cache from someone else must not make us download or open whatever it names.
+            ours = record.source in self._named or record.source in encoders.SHORT_NAMES
+            if not ours and not (record.files and encoders.unchanged(record.files)):
+                option = "--text" if text and record.name not in self.backbones else "--backbone"
+                raise FeatcacheError(
+                    f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
+                    f"where they were; name it with {option} (it was {record.source!r}), or drop it with --replace."
+                )
+            load = encoders.load_text_encoder if text else encoders.load_backbone
+            self._models[record.source, text] = model = load(record.source)
+            if record.identity not in ("", model.identity):
+                self._progress.note(f"The weights or the preprocessing of {record.name} changed: computing it anew.")
+        return self._models[record.source, text]
+
+    def _default_text(self) -> "list[Source]":
+        frame, records = self._table.frame, self.text_encoders.values()
+        pairs = self._table.task == "pairs"
+        names = []
+        if not any(not record.is_tower for record in records):
+            if pairs:
+                names.append(("mbert", "IGFE needs BERT's token states"))
+            elif not records and (frame[["words", "text"]] != "").any(axis=None):
+                names.append(("mbert", "the table has words and no backbone has a text tower"))
+        if pairs and "minilm-multilingual" not in self.text_encoders and (reason := beyond_english(frame)):
+            names.append(("minilm-multilingual", reason))
+        for name, reason in names:
+            if (name, True) not in self._models:
+                self._progress.note(f"Adding the text encoder {name}, as {reason}; --text chooses others.")
+        return [encoders.parse_name(name) for name, _ in names]
+
+    def _set_text_layer(self, name: str) -> None:
+        record, layer = self.text_encoders[name], self._request.text_layer
+        if self._table.task != "pairs" or not record.layers:
+            layer = None
+        elif layer is None:
+            layer = record.layers if record.text_layer is None else min(record.text_layer, record.layers)
+        elif not 0 <= layer <= record.layers:
+            raise FeatcacheError(
+                f"The text encoder {name} has no layer {layer}; give --text-layer 0 to {record.layers}."
+            )
+        if layer != record.text_layer or (record.source, True) in self._models:
+            config, weights = {}, {}
+            if layer is not None and layer < record.layers:
+                config, weights = self.text_encoder(name).remaining_layers(layer)
+            shapes = {tensor: value.shape for tensor, value in weights.items()}
+            record = self.text_encoders[name]
+            self.text_encoders[name] = replace(record, text_layer=layer, layer_config=config, layer_shapes=shapes)

@@ -1,0 +1,73 @@
+"""How a new table takes the place of the one that a cache holds."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from featcache.errors import FeatcacheError
+from featcache.progress import Progress
+from featcache.store.index import HOME, IMPORTED, Index
+from featcache.tables import Table, assign_splits, splits_to_keep
+
+
+def default_cache(data: str | Path | pd.DataFrame) -> Path:
+    """`cache/birds-table` for `birds/table.csv`, and `cache/birds` for the folder `birds`."""
+    if isinstance(data, pd.DataFrame):
+        return HOME / "table"
+    path = Path(data).resolve()
+    name = path.name if path.is_dir() else f"{path.parent.name}-{path.stem}"
+    return HOME / (re.sub(r"[^\w.-]+", "-", name).strip(".-") or "table")
+
+
+def refuse_takeover(cache: Path, earlier: Index, known: pd.Series, known_before: pd.Series) -> None:
+    """Refuse a table that neither mostly contains the cache's nor is mostly contained in it.
+
+    `known` says which new rows the cache has, and `known_before` which of the cache's rows the new table has.
+    """
+    if max(known.mean(), known_before.mean()) < 0.5:
+        raise FeatcacheError(
+            f"The cache {cache} holds another table (only {known.sum():,} of these {len(known):,} rows are among its "
+            f"{len(earlier.table):,}); give another --cache, or --replace to take this one over."
+        )
+
+
+def by_image(earlier: Index, column: str, images: pd.Series) -> pd.Series:
+    """A column of the earlier rows, joined to new rows by `image`; missing where that is unknown or ambiguous."""
+    if images.equals(earlier.table["image"]):
+        return earlier.rows[column]
+    pairs = pd.DataFrame({"image": earlier.table["image"], "value": earlier.rows[column]}).drop_duplicates()
+    return images.map(pairs.drop_duplicates("image", keep=False).set_index("image")["value"])
+
+
+def imported_keys(cache: Path, earlier: Index, name: str, images: pd.Series) -> pd.Series:
+    """The keys of features imported earlier, for a new table. They cannot be computed, so none may be lacking."""
+    keys = by_image(earlier, IMPORTED + name, images)
+    if keys.isna().any():
+        raise FeatcacheError(
+            f"The features {name!r} imported into {cache} have no one vector for {keys.isna().sum():,} of these rows, "
+            f"such as {images[keys.isna()].iloc[0]!r}; import them again for this table, or drop them with --replace."
+        )
+    return keys
+
+
+def with_splits(table: Table, rows: pd.DataFrame, earlier: Index | None, progress: Progress) -> pd.DataFrame:
+    """The table's frame with a split for each usable row. A row that was renamed, or whose file changed, stays put."""
+    previous: dict[str, str] = {}
+    if earlier:
+        if not rows["picture"].equals(earlier.rows["picture"]):
+            now = rows["picture"].set_axis(table.frame["image"])
+            successors = earlier.table["image"].map(now[~now.index.duplicated()]).fillna("")
+            previous = splits_to_keep(earlier.table, successors.tolist())
+        previous |= splits_to_keep(earlier.table, earlier.rows["picture"].tolist())
+
+    usable = (rows["reason"] == "").to_numpy()
+    part = replace(table, frame=table.frame[usable].reset_index(drop=True), files=rows["file"][usable].tolist())
+    assigned = assign_splits(part, rows["picture"][usable].tolist(), previous=previous, progress=progress)
+    splits = table.frame["split"].to_numpy(object, copy=True)
+    splits[usable] = assigned.frame["split"].to_numpy(object)
+    for row in np.flatnonzero(~usable):  # remembered for the day that the file is back
+        splits[row] = splits[row] or previous.get(rows["picture"].iat[row], "")
+    return table.frame.assign(split=splits)

@@ -1,0 +1,102 @@
+"""Which picture each file holds, without reading the files that have not changed."""
+
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import xxhash
+
+from featcache.errors import FeatcacheError
+from featcache.pictures import BadPicture, open_picture
+from featcache.progress import Progress
+from featcache.store.index import Index
+from featcache.store.shards import key_of
+from featcache.tables import Table
+
+SETTLED_NS = 2 * 10**9
+"""File times tick this coarsely at worst (FAT). A file younger than a tick may change again and keep its time."""
+_BATCH = 256
+_MISSING = "the file is missing"
+
+
+def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFrame:
+    """The `file`, `picture`, `stamp` and `reason` of each row, as `Index.rows` has them."""
+    known = dict(zip(earlier.rows["stamp"].tolist(), earlier.rows["picture"].tolist(), strict=True)) if earlier else {}
+    known.pop("", None)
+    codes, files = pd.factorize(pd.Series(table.files, dtype=str))
+    names, found = files.tolist(), []
+    with progress.bar("Checking files", len(names)) as advance, ThreadPoolExecutor(4) as pool:
+        batches = [names[start : start + _BATCH] for start in range(0, len(names), _BATCH)]
+        for batch in pool.map(lambda batch: [_look(table.root / file, known) for file in batch], batches):
+            found += batch
+            advance(len(batch))
+    rows = pd.DataFrame(found, columns=["picture", "stamp", "reason"]).iloc[codes].reset_index(drop=True)
+    rows.insert(0, "file", table.files)
+    if earlier:
+        _compare(rows, earlier, table.root, progress)
+    return rows
+
+
+def read_picture(path: Path, key: str) -> bytes:
+    """The bytes that `key` stands for. Features of any others must not be stored under it."""
+    content = path.read_bytes()
+    if key_of(content) != key:
+        raise BadPicture("the file changed while it was being read")
+    return content
+
+
+def refuse_mostly_failed(rows: pd.DataFrame, root: Path) -> None:
+    failed = rows[rows["reason"] != ""]
+    if 2 * len(failed) <= len(rows):
+        return
+    reason = failed["reason"].mode()[0]
+    example = root / failed["file"][failed["reason"] == reason].iloc[0]
+    fix = (
+        "paths are relative to the table, so give the pictures' folder with --root"
+        if reason == _MISSING
+        else "check that the `image` column names pictures, and that they were copied whole"
+    )
+    raise FeatcacheError(f"Stopped, as {len(failed):,} of {len(rows):,} rows failed ({example}: {reason}); {fix}.")
+
+
+def _look(path: Path, known: dict[str, str]) -> tuple[str, str, str]:
+    try:
+        now, status = time.time_ns(), path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            return "", "", "it is not a file"
+        # Size and mtime alone miss files that swap names, and copies that keep their times.
+        marks = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        stamp = xxhash.xxh3_64_hexdigest(repr(marks).encode())
+        settled = now - max(status.st_mtime_ns, status.st_ctime_ns) > SETTLED_NS
+        return known.get(stamp) or key_of(path.read_bytes()), stamp if settled else "", ""
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return "", "", _MISSING
+    except OSError as error:
+        return "", "", f"the file cannot be read ({error.strerror})"
+
+
+def _compare(rows: pd.DataFrame, earlier: Index, root: Path, progress: Progress) -> None:
+    """Tell of changed files, remember what absent ones held, and retry earlier failures without loading a model."""
+    was = earlier.rows.drop_duplicates("file").set_index("file")["picture"]
+    before = rows["file"].map(was).fillna("")
+    rows["picture"] = rows["picture"].where(rows["picture"] != "", before)
+    changed = rows["file"][(before != "") & (before != rows["picture"])].unique()
+    if len(changed) and any(record.source for record in earlier.manifest.backbones):
+        progress.note(f"{len(changed):,} files have new content since the last extraction, such as {changed[0]}.")
+
+    failed = rows["picture"].isin(earlier.rows["picture"][earlier.rows["reason"] != ""]) & (rows["reason"] == "")
+    reasons = {}
+    for key, file in rows[failed].drop_duplicates("picture")[["picture", "file"]].itertuples(index=False):
+        try:
+            open_picture(read_picture(root / file, key), at_least=224)
+        except (BadPicture, OSError) as error:
+            reasons[key] = str(error)
+    set_aside(rows, reasons)
+
+
+def set_aside(rows: pd.DataFrame, reasons: dict[str, str]) -> None:
+    """Give the usable rows of these pictures their reasons, in place."""
+    if reasons:
+        rows["reason"] = rows["reason"].where(rows["reason"] != "", rows["picture"].map(reasons).fillna(""))

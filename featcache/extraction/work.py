@@ -1,0 +1,81 @@
+"""What a cache lacks: the difference between what its table and encoders call for and what is on its shelves."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from featcache.store import EncoderRecord
+from featcache.store.index import Kind
+from featcache.store.shards import text_keys
+from featcache.store.writer import Writer
+
+
+@dataclass(frozen=True)
+class Share:
+    """The keys that one rank answers for. It goes by the key alone, so ranks agree whatever each finds already done."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, keys: Iterable[str]) -> np.ndarray | bool:
+        return self.ranks == 1 or np.array([int(key[:8], 16) % self.ranks == self.rank for key in keys], bool)
+
+
+class PictureWork(NamedTuple):
+    """Pictures that lack the same things, and so can be read once for all of them."""
+
+    lacking: dict[str, list[Kind]]  # by backbone
+    files: dict[str, str]  # by key
+
+
+def picture_work(
+    writer: Writer,
+    records: Iterable[EncoderRecord],
+    rows: pd.DataFrame,
+    training: np.ndarray,
+    exact: bool,
+    share: Share,
+) -> list[PictureWork]:
+    usable = (rows["reason"] == "").to_numpy()
+    pictures = rows[usable].drop_duplicates("picture")
+    pictures = pictures[np.broadcast_to(share.of(pictures["picture"]), len(pictures))]
+    keys = pictures["picture"]
+    wants, lacks = [], []
+    for record in records:
+        for kind in record.picture_kinds if record.source else ():
+            lacking = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact)
+            wants.append((record.name, kind))
+            lacks.append(
+                lacking & keys.isin(rows["picture"][usable & training]).to_numpy() if kind == "views" else lacking
+            )
+
+    matrix = np.stack(lacks, axis=1)
+    todo = matrix.any(axis=1)
+    groups: dict[bytes, dict[str, str]] = defaultdict(dict)
+    for key, file, row in zip(keys[todo].tolist(), pictures["file"][todo].tolist(), matrix[todo], strict=True):
+        groups[row.tobytes()][key] = file
+    work = []
+    for pattern, files in groups.items():
+        by_backbone: dict[str, list[Kind]] = defaultdict(list)
+        for (name, kind), lacked in zip(wants, pattern, strict=True):
+            if lacked:
+                by_backbone[name].append(kind)
+        work.append(PictureWork(dict(by_backbone), files))
+    return work
+
+
+def text_work(
+    writer: Writer, record: EncoderRecord, strings: dict[Kind, list[str]], exact: bool, share: Share
+) -> dict[Kind, list[str]]:
+    """The strings that a text encoder has yet to encode, for the kinds that have any."""
+    work = {}
+    for kind, texts in record.text_items(strings).items():
+        keys = text_keys(texts)
+        lacking = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact) & share.of(keys)
+        if lacking.any():
+            work[kind] = [texts[position] for position in np.flatnonzero(lacking)]
+    return work

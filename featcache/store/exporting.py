@@ -1,0 +1,94 @@
+"""A cache as one plain HDF5 file in the table's order, or just its table."""
+
+from pathlib import Path
+from urllib.parse import quote
+
+import h5py
+import numpy as np
+
+from featcache.errors import FeatcacheError
+from featcache.store.cache import Cache
+from featcache.store.index import strings_of
+from featcache.store.sealed import published
+from featcache.tables import write_table
+
+_VALUES_A_STEP = 1 << 24
+_TEXTS_A_STEP = 1000
+_GROUPS = ("table", "backbones", "text_encoders")
+
+
+def export(cache: Cache, out: str | Path) -> None:
+    """Write `out`: everything if it ends in .h5 or .hdf5, else the usable rows with their splits, as a table."""
+    out = Path(out)
+    if out.suffix.lower() not in (".h5", ".hdf5"):
+        write_table(cache.table, out)
+        return
+    if out.resolve().is_relative_to(cache.path.resolve()):
+        raise FeatcacheError(f"{out} is inside the cache; export to another folder.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with published(out) as stream, h5py.File(stream, "w") as file:
+            file.attrs["task"] = cache.task
+            table, backbones, texts = (file.create_group(name, track_order=True) for name in _GROUPS)
+            for column in cache.table:
+                _strings(table, str(column), cache.table[column].tolist())
+            for name in cache.backbones:
+                _backbone(cache, name, backbones.create_group(_link(name)))
+            for name in cache.text_encoders:
+                _text_encoder(cache, name, texts.create_group(_link(name)))
+    except OSError as error:
+        raise FeatcacheError(f"{out} cannot be written ({error.strerror}); make room, or give another file.") from None
+
+
+def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:
+    record = cache.encoder(name)
+    readers = {
+        "vectors": lambda rows: cache.features(name, rows=rows, dtype=None),
+        "grid": lambda rows: cache.grid(name, rows=rows),
+        "views": lambda rows: cache.views(name, rows=rows)[0],
+    }
+    rows = np.arange(len(cache.table))
+    steps = {}
+    for kind in record.picture_kinds:
+        first = readers[kind](rows[:1])
+        dataset = group.create_dataset(kind, (len(rows), *first.shape[1:]), first.dtype)
+        steps[kind] = np.array_split(rows, min(len(rows), dataset.size // _VALUES_A_STEP + 1))
+        for step in steps[kind]:
+            dataset[step[0] : step[-1] + 1] = readers[kind](step)
+    if record.views:
+        group["has_views"] = np.concatenate([cache.views(name, rows=step)[1] for step in steps["views"]])
+
+
+def _text_encoder(cache: Cache, name: str, group: h5py.Group) -> None:
+    readers = {"words": cache.word_vectors, "classes": cache.class_vectors, "texts": cache.text_vectors}
+    for kind, strings in strings_of(cache.table, cache.task).items():
+        vectors, found = readers[kind](name, strings)
+        if not found.any():
+            continue
+        part, strings = group.create_group(kind), [strings[position] for position in np.flatnonzero(found)]
+        _strings(part, "strings", strings)
+        part["vectors"] = vectors[found]
+        if cache.text_encoder(name).text_layer is not None:
+            _token_states(cache, name, strings, part)
+
+
+def _token_states(cache: Cache, name: str, texts: list[str], group: h5py.Group) -> None:
+    first, offsets = cache.token_states(name, texts[:1])[0], [0]
+    width = first.shape[1]
+    dataset = group.create_dataset("token_states", (0, width), first.dtype, maxshape=(None, width), chunks=(256, width))
+    for start in range(0, len(texts), _TEXTS_A_STEP):
+        states, ends = cache.token_states(name, texts[start : start + _TEXTS_A_STEP])
+        dataset.resize(offsets[-1] + len(states), axis=0)
+        dataset[offsets[-1] :] = states
+        offsets += (offsets[-1] + ends[1:]).tolist()
+    group["token_offsets"] = offsets
+
+
+def _strings(group: h5py.Group, name: str, strings: list[str]) -> None:
+    values = np.array([string.replace("\0", "\ufffd") for string in strings], object)  # HDF5 ends a string at NUL
+    group.create_dataset(_link(name), data=values, dtype=h5py.string_dtype())
+
+
+def _link(name: str) -> str:
+    """A user's name as one HDF5 name: a slash would make a group, and a lone dot is the group itself."""
+    return "%2E" if name == "." else quote(name, safe=" :") or "%"

@@ -1,0 +1,183 @@
+"""The index: the table, the encoders and the list of shards. Replacing this one file is what changes a cache."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import xxhash
+from pydantic import TypeAdapter
+
+from featcache.errors import FeatcacheError
+from featcache.store.sealed import Damaged, Sealed, refuse_link, seal, unsealed
+from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
+from featcache.tables.table import Task
+
+FORMAT = 1
+HOME = Path("cache")
+MARKER, INDEX, SHARDS, LOCKS = "featcache.json", "index.h5", "shards", "locks"
+IMPORTED = "imported:"
+
+Kind = Literal["vectors", "grid", "views", "words", "classes", "texts", "tokens", "layers"]
+_STRING_KINDS: tuple[Kind, ...] = ("words", "classes", "texts")
+
+
+@dataclass(frozen=True)
+class EncoderRecord:
+    """What a cache knows of a backbone, of a text encoder, or of imported features."""
+
+    name: str
+    source: str | None
+    """What to pass to `extract` to get this encoder again; None if imported."""
+    identity: str
+    """Covers the weights and the preprocessing. For imported features, the name and the width."""
+    width: int = 0
+    files: tuple[tuple[str, int, int], ...] = ()
+    """Path, size and time of the weight files when `identity` was worked out."""
+
+    # Backbones
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    has_tower: bool = False
+    grid: bool = False
+    views: int = 0
+
+    # Text encoders
+    is_tower: bool = False
+    multilingual: bool = False
+    layers: int = 0
+    text_layer: int | None = None
+    """The layer whose token states are stored, where 0 is the embeddings; None if none are."""
+    layer_config: dict[str, Any] = field(default_factory=dict)
+    layer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The tensors of the layers after `text_layer`."""
+
+    @property
+    def picture_kinds(self) -> list[Kind]:
+        """What a backbone stores."""
+        stored: dict[Kind, bool] = {"vectors": True, "grid": self.grid, "views": self.views > 0}
+        return [kind for kind in stored if stored[kind]]
+
+    def text_items(self, strings: Mapping[Kind, list[str]]) -> dict[Kind, list[str]]:
+        """What a text encoder stores, given `strings_of` a table: the strings that key each kind of item."""
+        items = {kind: strings.get(kind, []) for kind in _STRING_KINDS}
+        if self.text_layer is not None:
+            items |= {"tokens": items["texts"], "layers": list(self.layer_shapes)}
+        return items
+
+    def shelf(self, kind: Kind) -> str:
+        setting = {"views": self.views, "tokens": self.text_layer, "layers": self.text_layer}.get(kind, "")
+        return f"{kind}-{xxhash.xxh3_64_hexdigest(f'{self.identity}/{setting}'.encode())}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    task: Task
+    root: str
+    bounds: tuple[int, int] | None
+    backbones: tuple[EncoderRecord, ...]
+    text_encoders: tuple[EncoderRecord, ...]
+    shards: tuple[str, ...] = ()
+
+    def shelves(self) -> set[str]:
+        pictures = {record.shelf(kind) for record in self.backbones for kind in record.picture_kinds}
+        return pictures | {record.shelf(kind) for record in self.text_encoders for kind in record.text_items({})}
+
+    def shards_of(self, shelf: str) -> list[str]:
+        return [name for name in self.shards if name.startswith(shelf)]
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """`table` and `rows` hold strings, and have a row for each of the user's, set aside or not.
+
+    The columns of `rows` are `file`; `picture`, the key of its content; `stamp`, which spares reading the file again;
+    `reason`, empty unless the row is set aside; and `imported:NAME`, the key of the row's imported vector.
+    """
+
+    manifest: Manifest
+    table: pd.DataFrame
+    rows: pd.DataFrame
+
+    def keys(self, record: EncoderRecord) -> pd.Series:
+        """Each row's key on a backbone's shelves."""
+        return self.rows["picture" if record.source else IMPORTED + record.name]
+
+    def sealed(self) -> tuple[str, memoryview]:
+        meta, arrays = asdict(self.manifest), {}
+        for part, frame in (("table", self.table), ("rows", self.rows)):
+            meta[part] = list(frame.columns)
+            for number, column in enumerate(frame.columns):
+                arrays[f"{part}.{number}.offsets"], arrays[f"{part}.{number}.utf8"] = packed(frame[column])
+        return seal(meta, arrays)
+
+
+def strings_of(table: pd.DataFrame, task: Task) -> dict[Kind, list[str]]:
+    """The distinct words, class names and texts of a table. A pair's text counts even if it is empty."""
+    texts = table["text"].unique().tolist()
+    if task == "pairs":
+        return {"texts": texts}
+
+    def names(column: str) -> list[str]:
+        return sorted({name for cell in table[column].unique().tolist() for name in cell.split("|")} - {""})
+
+    return {"words": names("words"), "classes": names("label"), "texts": [text for text in texts if text]}
+
+
+def read_index(cache: Path) -> Index | None:
+    """The cache's index, or None if no extraction into this folder has finished."""
+    if not is_cache(cache):
+        return None
+    check_format(cache)
+    if not (cache / INDEX).exists():
+        return None
+    with unsealed(cache / INDEX, mapped=False) as file:  # a mapped file could not be replaced on Windows
+        manifest = TypeAdapter(Manifest).validate_python(file.meta)
+        index = Index(manifest, _frame(file, "table"), _frame(file, "rows"))
+        if not (
+            len(index.table) == len(index.rows)
+            and {"image", "label", "words", "text", "split"} <= set(index.table)
+            and {"file", "picture", "stamp", "reason", *(index.keys(b).name for b in manifest.backbones)}
+            <= set(index.rows)
+            and all(map(SHARD_NAME.fullmatch, manifest.shards))
+        ):
+            raise ValueError(cache)
+        return index
+
+
+def is_cache(folder: Path) -> bool:
+    return (folder / MARKER).is_file() or ((folder / INDEX).is_file() and (folder / SHARDS).is_dir())
+
+
+def check_format(cache: Path) -> None:
+    for name in (MARKER, INDEX, SHARDS, LOCKS):
+        refuse_link(cache / name)
+    try:
+        version = int(json.loads((cache / MARKER).read_bytes())["format"]) if (cache / MARKER).is_file() else FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(cache / MARKER, "does not give the cache's format") from None
+    if version > FORMAT:
+        raise FeatcacheError(
+            f"The cache {cache} has format {version}, and this featcache reads up to {FORMAT}; upgrade featcache."
+        )
+
+
+def packed(strings: Strings) -> tuple[np.ndarray, np.ndarray]:
+    """Offsets [n + 1] and UTF-8 bytes: Arrow's layout, so that a million rows load without a copy."""
+    array = arrow_strings(strings)
+    _, positions, data = array.buffers()
+    offsets = np.frombuffer(positions, np.int64)[array.offset : array.offset + len(array) + 1]
+    return offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
+def _frame(file: Sealed, part: str) -> pd.DataFrame:
+    columns = {}
+    for number, name in enumerate(file.meta[part]):
+        offsets, data = file[f"{part}.{number}.offsets"].copy(), file[f"{part}.{number}.utf8"]
+        array = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+        array.validate(full=True)
+        columns[name] = array
+    return pa.table(columns).to_pandas()

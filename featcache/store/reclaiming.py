@@ -1,0 +1,42 @@
+"""Deleting the features that no row uses any more. Nothing else in featcache deletes a feature."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from featcache.progress import Progress
+from featcache.store.cache import finished_index
+from featcache.store.index import SHARDS, Index, strings_of
+from featcache.store.shards import SHARD_NAME, Shard, text_keys
+from featcache.store.writer import writing
+
+
+def reclaim(cache: str | Path, progress: Progress = Progress()) -> int:
+    """Keep what the cache's table and encoders use, rows set aside included; return the bytes freed."""
+    cache = Path(cache)
+    finished_index(cache)
+    with writing(cache, progress) as writer:
+        index, before = finished_index(cache), shard_bytes(cache)
+        for name in index.manifest.shards:  # a new index would hide damage from readers, so it is repaired first
+            Shard.open(cache / SHARDS / name)
+        keep = _keys_in_use(index)
+        for path in (cache / SHARDS).iterdir():  # whole shelves go first, which makes room for rewriting the others
+            if (match := SHARD_NAME.fullmatch(path.name)) and match[1] not in keep:
+                path.unlink()
+        writer.commit(index, keep, keep)
+        return before - shard_bytes(cache)
+
+
+def shard_bytes(cache: Path) -> int:
+    return sum(path.lstat().st_size for path in (cache / SHARDS).glob("*.h5"))
+
+
+def _keys_in_use(index: Index) -> dict[str, list[str]]:
+    keep = defaultdict(list)  # two names for the same weights share their shelves
+    for record in index.manifest.backbones:
+        for kind in record.picture_kinds:
+            keep[record.shelf(kind)] += index.keys(record).tolist()
+    strings = strings_of(index.table, index.manifest.task)
+    for record in index.manifest.text_encoders:
+        for kind, texts in record.text_items(strings).items():
+            keep[record.shelf(kind)] += text_keys(texts)
+    return keep

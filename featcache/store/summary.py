@@ -1,0 +1,86 @@
+"""What a cache holds, as plain data for `featcache inspect` and `featcache list`."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from featcache.errors import FeatcacheError
+from featcache.store.cache import Cache, open_cache
+from featcache.store.index import FORMAT, INDEX, SHARDS, EncoderRecord, Kind, is_cache
+from featcache.store.reclaiming import shard_bytes
+from featcache.store.sealed import Damaged
+from featcache.store.shards import Shard
+
+SPLITS = ("train", "val", "test")
+
+
+def overview(cache: Cache) -> dict[str, Any]:
+    """What the index alone tells."""
+    return {
+        "path": str(cache.path),
+        "task": cache.task,
+        "rows": len(cache.table),
+        "set_aside": len(cache.failures),
+        "encoders": list(dict.fromkeys(cache.backbones + cache.text_encoders)),
+        "bytes": shard_bytes(cache.path) + (cache.path / INDEX).stat().st_size,
+    }
+
+
+def overviews(folder: Path) -> list[dict[str, Any]]:
+    """An overview of each cache in a folder, or its `path` and the `problem` with it."""
+    found = []
+    for path in filter(is_cache, sorted(folder.glob("*"))):
+        try:
+            found.append(overview(open_cache(path)) | {"path": str(path)})
+        except FeatcacheError as error:
+            found.append({"path": str(path), "problem": str(error)})
+    return found
+
+
+def summary(cache: Cache) -> dict[str, Any]:
+    """The overview, with splits, classes, encoders and failures in full. Verifies every shard."""
+    table, manifest, classes = cache.table, cache.index.manifest, _class_counts(cache.table)
+    shards, damaged = {}, []
+    for name in manifest.shards:
+        try:
+            shards[name] = Shard.open(cache.path / SHARDS / name)
+        except Damaged as damage:
+            damaged.append({"shard": name, "problem": damage.cause})
+
+    def described(record: EncoderRecord, kinds: list[Kind]) -> dict[str, Any]:
+        held = {kind: [shards[n] for n in manifest.shards_of(record.shelf(kind)) if n in shards] for kind in kinds}
+        every = [shard for kind in kinds for shard in held[kind]]
+        return {
+            "name": record.name,
+            "source": record.source,
+            "identity": record.identity,
+            "width": record.width,
+            "stored": {kind: sum(len(shard.keys) for shard in held[kind]) for kind in kinds if held[kind]},
+            "precisions": sorted({shard.precision for shard in every}),
+            "bytes": sum(shard.size for shard in every),
+        }
+
+    trained = classes["train"][classes["train"] > 0]
+    return overview(cache) | {
+        "format": FORMAT,
+        "pictures": int(cache.index.rows["picture"][cache.index.rows["reason"] == ""].nunique()),
+        "unlabelled": int((table["label"] == "").sum()),
+        "splits": {split: int((table["split"] == split).sum()) for split in SPLITS},
+        "classes": classes.reset_index().to_dict("records"),
+        "imbalance": float(trained.max() / trained.min()) if len(trained) else None,
+        "backbones": [described(r, r.picture_kinds) | {"views": r.views} for r in manifest.backbones],
+        "text_encoders": [
+            described(r, list(r.text_items({}))) | {"text_layer": r.text_layer} for r in manifest.text_encoders
+        ],
+        "failures": cache.failures[["image", "reason"]].to_dict("records"),
+        "damaged": damaged,
+    }
+
+
+def _class_counts(table: pd.DataFrame) -> pd.DataFrame:
+    """Rows of each class in each split, the largest training class first."""
+    cells = table.groupby(["label", "split"]).size().reset_index(name="rows")
+    cells = cells.assign(name=[label.split("|") for label in cells["label"].tolist()]).explode("name")
+    counts = cells[cells["name"] != ""].pivot_table("rows", "name", "split", aggfunc="sum", fill_value=0)
+    return counts.reindex(columns=list(SPLITS), fill_value=0).sort_values("train", ascending=False, kind="stable")
