@@ -9,10 +9,11 @@ from featcache.errors import FeatcacheError
 
 def choose_device(requested: str = "auto") -> tuple[torch.device, str]:
     """The device for `requested` ("auto", "cpu", "mps", "cuda" or "cuda:N"), and the reason for it."""
+    if requested in ("auto", "cuda") and torch.cuda.is_available():
+        rank = os.environ.get("LOCAL_RANK")  # torchrun starts a process for each GPU
+        device = torch.device("cuda", int(rank) % torch.cuda.device_count() if rank else torch.cuda.current_device())
+        return device, f"found {torch.cuda.get_device_name(device)}"
     if requested == "auto":
-        if torch.cuda.is_available():
-            device = torch.device("cuda", torch.cuda.current_device())
-            return device, f"found {torch.cuda.get_device_name(device)}"
         if torch.backends.mps.is_available():
             return torch.device("mps"), "found an Apple GPU"
         return torch.device("cpu"), "found no GPU"
