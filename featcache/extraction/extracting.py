@@ -4,7 +4,6 @@ Under `torchrun` each rank first stores its share of the items. Then each in tur
 to be the only writer, computes whatever is still lacking (a dead rank's share, say) and commits. Ranks never talk.
 """
 
-import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -35,7 +34,7 @@ PRECISIONS = ("auto", "fp32")
 
 
 def extract(
-    data: str | Path | pd.DataFrame,
+    data: str | Path | pd.DataFrame | Table,
     cache: str | Path | None = None,
     *,
     backbones: str | Sequence[str] | None = None,
@@ -64,12 +63,15 @@ def extract(
     no_text = text is not None and list(_listed(text)) in ([], ["none"])
     request = Request(_sources(backbones), [] if no_text else _sources(text), grid, views, text_layer)
     path = Path(cache) if cache is not None else default_cache(data)
-    table = read_table(data, root=None if root is None else Path(root), columns=columns, task=task, progress=progress)
+    root = None if root is None else Path(root)
+    table = (
+        data if isinstance(data, Table) else read_table(data, root=root, columns=columns, task=task, progress=progress)
+    )
     if text_layer is not None and table.task != "pairs":
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
 
     job = _Extraction(path, table, request, precision, device, replace, progress)
-    share = Share(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    share = Share.from_environment()
     if share.ranks > 1:
         with writing(path, progress, rank=share.rank) as writer:
             job.prepare(writer.earlier)
@@ -151,8 +153,8 @@ class _Extraction:
     def report(self, cache: Cache, total: float) -> None:
         if len(failures := cache.failures):
             self._progress.warn(
-                f"Set aside {len(failures):,} of {len(self._rows):,} rows, such as {failures['image'][0]} "
-                f"({failures['reason'][0]}); `featcache inspect` lists them, and the next extract tries them again."
+                f"Set aside {len(failures):,} of {len(self._rows):,} rows, such as {failures['image'].iloc[0]} "
+                f"({failures['reason'].iloc[0]}); `featcache inspect` lists them, and the next extract tries them again."
             )
         if not self._encoded.total():
             self._progress.note(f"Nothing to compute: the cache had it all ({total:.1f} s).")

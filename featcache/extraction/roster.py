@@ -1,26 +1,30 @@
 """Which encoders a cache is to hold. A model is loaded only to learn its identity, or when it has work to do."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from featcache import encoders
+from featcache.encoders import Source
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.progress import Progress
 from featcache.store import EncoderRecord
 from featcache.store.index import Manifest
+from featcache.store.shards import key_of
 from featcache.tables import Table
 
 if TYPE_CHECKING:
-    from featcache.encoders.names import Source
+    from featcache.encoders.encoder import Backbone, TextEncoder
 
 
 @dataclass(frozen=True)
 class Request:
     """What one `extract` asks for. None leaves the choice to the cache, or to the defaults."""
 
-    backbones: "list[Source] | None"
-    text: "list[Source] | None"
+    backbones: list[Source] | None
+    text: list[Source] | None
     grid: bool
     views: int
     text_layer: int | None
@@ -47,54 +51,49 @@ class Roster:
                 raise FeatcacheError(f"The cache has imported features named {source.name!r}; give another --cache.")
             if self._is_new(self.backbones, source):
                 self.backbone(source.name)
+        wants_text = request.text != [] and (self._table.frame[["label", "words", "text"]] != "").any(axis=None)
         for name in [source.name for source in backbones] or extracted:
             record = self.backbones[name]
-            self.backbones[name] = replace(
-                record, grid=record.grid or request.grid, views=request.views or record.views
-            )
-
-        frame = self._table.frame
-        if request.text != [] and (frame[["label", "words", "text"]] != "").any(axis=None):
-            for source in backbones:
-                if self.backbones[source.name].has_tower and self._is_new(self.text_encoders, source):
-                    self.text_encoder(source.name)
-            for name, record in self.backbones.items():
-                if record.has_tower and name not in self.text_encoders:
-                    self.text_encoders[name] = EncoderRecord(name, record.source, "", files=record.files)
-                    self.text_encoder(name)
+            grid, views = record.grid or request.grid, request.views or record.views
+            self.backbones[name] = replace(record, grid=grid, views=views)
+            if record.has_tower and wants_text and name not in self.text_encoders:
+                self._load_tower(record)
         for source in self._default_text() if request.text is None else request.text:
             if self._is_new(self.text_encoders, source):
                 self.text_encoder(source.name)
         for name in self.text_encoders:
             self._set_text_layer(name)
 
-    def backbone(self, name: str) -> Any:
+    def backbone(self, name: str) -> "Backbone":
         """The loaded backbone. Its record is brought up to date, so look at the shelves again afterwards."""
         record = self.backbones[name]
         model = self._load(record, text=False)
         self.backbones[name] = replace(
             record,
             identity=model.identity,
-            files=tuple(model.files),
+            files=model.files,
+            sighting=_sighting(record.source, model.files),
             has_tower=model.has_tower,
             preprocessing=asdict(model.preprocessing),
         )
-        tower = self.text_encoders.get(name)
-        if tower and tower.is_tower and record.identity != model.identity:
-            del self.text_encoders[name]  # it belongs to the old weights
+        if (
+            name in self.text_encoders and self.backbones[name].sighting != record.sighting
+        ):  # a tower follows its backbone's weights
             if model.has_tower:
-                self.text_encoders[name] = replace(tower, source=record.source, identity="")
-                self.text_encoder(name)
+                self._load_tower(self.backbones[name])
+            elif self.text_encoders[name].is_tower:
+                del self.text_encoders[name]
         return model
 
-    def text_encoder(self, name: str) -> Any:
+    def text_encoder(self, name: str) -> "TextEncoder":
         """The loaded text encoder. As with `backbone`, its record may change."""
         record = self.text_encoders[name]
         model = self._load(record, text=True)
         self.text_encoders[name] = replace(
             record,
             identity=model.identity,
-            files=tuple(model.files),
+            files=model.files,
+            sighting=_sighting(record.source, model.files),
             width=model.width,
             is_tower=model.is_tower,
             multilingual=model.multilingual,
@@ -102,19 +101,24 @@ class Roster:
         )
         return model
 
-    def _is_new(self, records: dict[str, EncoderRecord], source: "Source") -> bool:
+    def _load_tower(self, backbone: EncoderRecord) -> None:
+        name = backbone.name
+        self.text_encoders[name] = EncoderRecord(name, backbone.source, "", 0, backbone.files, backbone.sighting)
+        self.text_encoder(name)
+
+    def _is_new(self, records: dict[str, EncoderRecord], source: Source) -> bool:
         """Enter an encoder that the user named, and say whether it must be loaded to be identified."""
         self._named.add(source.source)
         record = records.get(source.name, EncoderRecord(source.name, None, ""))
         records[source.name] = replace(record, source=source.source)
-        return record.source != source.source or not encoders.unchanged(record.files)
+        return not _is_here(records[source.name])
 
     def _load(self, record: EncoderRecord, *, text: bool) -> Any:
         assert record.source
         if (record.source, text) not in self._models:
             # A cache from someone else must not make us download or open whatever it names.
             ours = record.source in self._named or record.source in encoders.SHORT_NAMES
-            if not ours and not (record.files and encoders.unchanged(record.files)):
+            if not ours and not _is_here(record):
                 option = "--text" if text and record.name not in self.backbones else "--backbone"
                 raise FeatcacheError(
                     f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
@@ -126,7 +130,7 @@ class Roster:
                 self._progress.note(f"The weights or the preprocessing of {record.name} changed: computing it anew.")
         return self._models[record.source, text]
 
-    def _default_text(self) -> "list[Source]":
+    def _default_text(self) -> list[Source]:
         frame, records = self._table.frame, self.text_encoders.values()
         pairs = self._table.task == "pairs"
         names = []
@@ -159,3 +163,14 @@ class Roster:
             shapes = {tensor: value.shape for tensor, value in weights.items()}
             record = self.text_encoders[name]
             self.text_encoders[name] = replace(record, text_layer=layer, layer_config=config, layer_shapes=shapes)
+
+
+def _is_here(record: EncoderRecord) -> bool:
+    """Whether this machine has loaded this source from these files, and they have not changed since."""
+    return encoders.unchanged(record.files) and record.sighting == _sighting(record.source, record.files)
+
+
+def _sighting(source: str | None, files: Iterable[tuple[str, int, int]]) -> str:
+    """Inodes and change times cannot be set or guessed, as sizes and modification times can."""
+    marks = [(status.st_ino, status.st_ctime_ns) for status in (Path(path).stat() for path, _, _ in files)]
+    return key_of(repr((source, marks)).encode())

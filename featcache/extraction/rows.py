@@ -13,9 +13,9 @@ from featcache.store.index import HOME, IMPORTED, Index
 from featcache.tables import Table, assign_splits, splits_to_keep
 
 
-def default_cache(data: str | Path | pd.DataFrame) -> Path:
+def default_cache(data: str | Path | pd.DataFrame | Table) -> Path:
     """`cache/birds-table` for `birds/table.csv`, and `cache/birds` for the folder `birds`."""
-    if isinstance(data, pd.DataFrame):
+    if isinstance(data, pd.DataFrame | Table):
         return HOME / "table"
     path = Path(data).resolve()
     name = path.name if path.is_dir() else f"{path.parent.name}-{path.stem}"

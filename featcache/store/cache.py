@@ -1,6 +1,6 @@
 """Reading a cache. Needs no pictures, weights or torch, takes no lock and writes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -63,8 +63,8 @@ class Cache:
 
     @cached_property
     def failures(self) -> pd.DataFrame:
-        """The rows set aside, with a `reason`."""
-        return self.index.table.assign(reason=self.index.rows["reason"])[~self._usable].reset_index(drop=True)
+        """The rows set aside, with a `reason`, indexed by their positions in the user's whole table."""
+        return self.index.table.assign(reason=self.index.rows["reason"])[~self._usable]
 
     @cached_property
     def pictures(self) -> np.ndarray:
@@ -166,34 +166,23 @@ class Cache:
     ) -> tuple[np.ndarray, np.ndarray]:
         """[found rows, k, width], and which rows were found."""
         chosen: Any = slice(None) if rows is None else np.asarray(rows) if np.size(rows) else np.zeros(0, int)
-        shelf_name = record.shelf(kind)
-        while True:
-            try:
-                shelf = self._shelf(shelf_name)
-                if shelf_name not in self._positions:
-                    self._positions[shelf_name] = shelf.find(self.index.keys(record))[self._usable]
-                positions = self._positions[shelf_name][chosen]
-                found = positions >= 0
-                values, _ = shelf.read(positions[found], dtype)
-                break
-            except Damaged as damage:
-                self._follow_merge(shelf_name, damage)
-        size = shelf.sizes.max(initial=1)
+        name = record.shelf(kind)
+
+        def locate(shelf: Shelf) -> np.ndarray:
+            if name not in self._positions:
+                self._positions[name] = shelf.find(self.index.keys(record))[self._usable]
+            return self._positions[name][chosen]
+
+        values, _, found = self._read(name, locate, dtype)
+        size = self._shelves[name].sizes[:1].sum()
         if (kind != "views" and not found.all()) or len(values) != found.sum() * size:
             raise Damaged(self.path, f"lacks the {kind} of {record.name!r} for some rows")
-        return values.reshape(found.sum(), size, shelf.width), found
+        return values.reshape(found.sum(), size, values.shape[1]), found
 
     def _of_texts(
         self, record: EncoderRecord, kind: Kind, texts: Sequence[str], dtype: npt.DTypeLike | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The items of the texts that were found, their offsets, and which texts those are."""
-        while True:
-            try:
-                shelf = self._shelf(record.shelf(kind))
-                positions = shelf.find(text_keys(texts))
-                return *shelf.read(positions[positions >= 0], dtype), positions >= 0
-            except Damaged as damage:
-                self._follow_merge(record.shelf(kind), damage)
+        return self._read(record.shelf(kind), lambda shelf: shelf.find(text_keys(texts)), dtype)
 
     def _of_all_texts(
         self, record: EncoderRecord, kind: Kind, texts: Sequence[str], dtype: npt.DTypeLike | None
@@ -213,10 +202,19 @@ class Cache:
             values = np.add.reduceat(values, offsets[:-1]) / np.diff(offsets).astype(np.float32)[:, None]
         return _spread(values.reshape(-1, record.width), found), found
 
-    def _shelf(self, name: str) -> Shelf:
-        if name not in self._shelves:
-            self._shelves[name] = Shelf(Shard.open(self.path / SHARDS / n) for n in self._manifest.shards_of(name))
-        return self._shelves[name]
+    def _read(
+        self, name: str, locate: Callable[[Shelf], np.ndarray], dtype: npt.DTypeLike | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The items that `locate` finds on a shelf, their offsets, and which of those sought were found."""
+        while True:
+            try:
+                if name not in self._shelves:
+                    files = self._manifest.shards_of(name)
+                    self._shelves[name] = Shelf(Shard.open(self.path / SHARDS / file) for file in files)
+                positions = locate(self._shelves[name])
+                return *self._shelves[name].read(positions[positions >= 0], dtype), positions >= 0
+            except Damaged as damage:
+                self._follow_merge(name, damage)
 
     def _follow_merge(self, shelf: str, damage: Damaged) -> None:
         """A writer may have moved the same items to new shards since the index was read; if not, it is damage."""

@@ -38,6 +38,8 @@ class EncoderRecord:
     width: int = 0
     files: tuple[tuple[str, int, int], ...] = ()
     """Path, size and time of the weight files when `identity` was worked out."""
+    sighting: str = ""
+    """Ties `source` to those files as the machine that loaded them saw them; it matches on no other."""
 
     # Backbones
     preprocessing: dict[str, Any] = field(default_factory=dict)

@@ -8,11 +8,12 @@ no link, filter or external storage in a stranger's file is ever followed.
 
 import io
 import json
+import math
 import mmap
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -47,7 +48,7 @@ class Extent(NamedTuple):
     offset: int
 
     def within(self, content: bytes | mmap.mmap) -> np.ndarray:
-        count = int(np.prod(self.shape))
+        count = math.prod(self.shape)
         return np.frombuffer(content, self.dtype, count, self.offset if count else 0).reshape(self.shape)
 
 
@@ -95,7 +96,7 @@ def unsealed(path: Path, *, mapped: bool) -> Iterator[Sealed]:
         raise Damaged(path, "is missing") from None
     except OSError as error:  # says nothing about the content, so it must not lead to a repair
         raise FeatcacheError(f"{path} cannot be read ({error.strerror}); check its permissions and its disk.") from None
-    except (ValueError, KeyError, TypeError, IndexError):
+    except (ValueError, KeyError, TypeError, IndexError, OverflowError):
         raise Damaged(path, "does not have the layout of a cache file") from None
 
 
@@ -113,10 +114,9 @@ def published(path: Path) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":  # the rename must be durable before anything that it supersedes is deleted
         folder = os.open(path.parent, os.O_RDONLY)
-        try:
+        with suppress(OSError):  # some network file systems have no such call
             os.fsync(folder)
-        finally:
-            os.close(folder)
+        os.close(folder)
 
 
 def refuse_link(path: Path) -> None:
@@ -139,7 +139,8 @@ def _extents(file: IO[bytes]) -> dict[str, Extent]:
                 layout = dataset.get_create_plist()
                 if layout.get_layout() != h5py.h5d.CONTIGUOUS or layout.get_external_count():
                     raise ValueError(name)
-                if dataset.dtype.str not in _DTYPES:
+                size = math.prod(dataset.shape) * dataset.dtype.itemsize
+                if dataset.dtype.str not in _DTYPES or dataset.get_storage_size() != size:
                     raise ValueError(name)
                 extents[name] = Extent(np.dtype(dataset.dtype.str), dataset.shape, dataset.get_offset())
     except (OSError, RuntimeError, AttributeError) as error:  # HDF5's own complaints, and groups

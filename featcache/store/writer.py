@@ -44,9 +44,10 @@ def earlier_index(cache: Path, progress: Progress | None = None) -> Index | None
 def writing(cache: Path, progress: Progress, *, rank: int | None = None) -> Iterator["Writer"]:
     """Wait to be the only writer; or, with `rank`, to be one of several that only add shards."""
     _refuse_other_folder(cache)
+    with suppress(Damaged):
+        check_format(cache)
     try:
         with ExitStack() as locks:
-            refuse_link(cache / LOCKS)
             (cache / LOCKS).mkdir(parents=True, exist_ok=True)
             with ExitStack() as entry:
                 (locks if rank is None else entry).enter_context(_lock(cache / LOCKS / "writer", progress))
