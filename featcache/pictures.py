@@ -15,6 +15,7 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 # Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000", "PSD", "ICO", "PCX", "QOI", "TGA")
+_END_OF_JPEG = b"\xff\xd9"
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,12 +40,17 @@ def open_picture(data: bytes, at_least: int | None = None) -> Image.Image:
     """
     if not data:
         raise BadPicture("the file is empty")
+    file = BytesIO(data)
     try:
-        picture = Image.open(BytesIO(data), formats=_phone_formats() if data[4:8] == b"ftyp" else _FORMATS)
+        picture = Image.open(file, formats=_phone_formats() if data[4:8] == b"ftyp" else _FORMATS)
         if picture.width * picture.height > MAX_PIXELS:
             raise BadPicture(f"{picture.width:,} x {picture.height:,} pixels is {_TOO_LARGE}")
-        if at_least and picture.format in ("JPEG", "MPO"):
-            picture.draft(None, (at_least, at_least))
+        if picture.format in ("JPEG", "MPO"):
+            # An unfinished download is often padded with zeros, which decode without complaint.
+            if data.endswith(b"\0\0") and data.find(_END_OF_JPEG, file.tell()) < 0:
+                raise BadPicture("the file is cut short, and padded with zeros")
+            if at_least:
+                picture.draft(None, (at_least, at_least))
         picture.load()
         turn, rgb = _turn(picture), _to_rgb(picture)
         return rgb if turn is None else rgb.transpose(turn)

@@ -11,13 +11,13 @@ import pandas as pd
 
 from featcache.errors import FeatcacheError, unknown
 from featcache.progress import Progress
-from featcache.tables.files import header_key
-from featcache.tables.names import Names, tidy, words_of
+from featcache.tables.names import Names, look_alikes, tidy, words_of
+from featcache.tables.sheets import header_key
 from featcache.tables.table import COLUMNS, Task
 
 MAX_TEXT = 100_000
 
-SPLITS = {
+_SPLITS = {
     **dict.fromkeys(("train", "training", "trn", "tr", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "development", "va"), "val"),
     **dict.fromkeys(("test", "testing", "tst", "te", "holdout"), "test"),
@@ -27,23 +27,23 @@ _ANSWERS = {
     **dict.fromkeys(("no", "n", "false", "0", "0.0"), "NO"),
 }
 _NEAR_MISSES = {
-    "label": ("class", "classes", "category", "target", "class_name", "subtask1_label"),
+    "label": ("class", "classes", "category", "target", "class_name"),
     "words": ("tags", "keywords"),
     "text": ("caption", "captions"),
     "split": ("set", "subset", "partition", "phase"),
 }
-_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(-?\d+)""")
-_LIST = re.compile(rf"\[(?:\s*(?:{_ITEM.pattern})(?!\d),?)*\s*\]")
 
 
 def split_named(name: str) -> str | None:
-    """ "train", "val" or "test" for any of their usual spellings, such as "Training set" and "val2017"."""
-    return SPLITS.get(re.sub(r"(set|data|split|images|20\d\d)$", "", re.sub(r"[\W_]", "", name.casefold())))
+    """Our name for a split in any of its usual spellings, such as "Training set" and "val2017"; else None."""
+    return _SPLITS.get(re.sub(r"(set|data|split|images|20\d\d)$", "", re.sub(r"[\W_]", "", name.casefold())))
 
 
 def header_keys(column: str, renames: Mapping[str, str]) -> list[str]:
     """The headers that stand for one of our columns, best first."""
-    return [header_key(renames[column])] if column in renames else [column, column.removesuffix("s"), column + "s"]
+    if column in renames:
+        return [header_key(renames[column])]
+    return [column, column.removesuffix("s"), column + "s", *(["subtask1_label"] if column == "label" else [])]
 
 
 @dataclass(frozen=True)
@@ -53,27 +53,34 @@ class Cleaner:
     source: str
     progress: Progress
 
-    def clean(self, raw: pd.DataFrame, renames: Mapping[str, str], task: Task | None) -> tuple[pd.DataFrame, Task]:
-        """A frame with `COLUMNS` first and a 0-based index, and its task."""
+    def clean(
+        self, raw: pd.DataFrame, renames: Mapping[str, str], task: Task | None
+    ) -> tuple[pd.DataFrame, Task, frozenset[str]]:
+        """A `Table`'s `frame`, `task` and `given`."""
         if task not in (None, *get_args(Task)):
             raise unknown("task", str(task), get_args(Task))
         frame = self._rows(self._headers(raw, renames))
-        has_words = "words" in frame
+        given = set(frame.columns)
         frame = frame.assign(**{name: "" for name in COLUMNS if name not in frame})
         frame["split"] = self._splits(frame["split"])
+        accented = frame["text"].str.contains(r"[^\x00-\x7f]")
+        frame.loc[accented, "text"] = frame["text"][accented].str.normalize("NFC")
 
         if task == "pairs" or (task is None and self._seems_pairs(frame)):
             task, frame["label"] = "pairs", self._answers(frame)
         else:
             frame["label"], task = self._classes(frame, task)
-        if has_words:
+        if "words" in given:
             frame["words"] = self._words(frame["words"])
         elif task != "pairs" and (frame["text"] != "").any():
             frame["words"] = words_of(frame["text"])
+            given.add("words")
             self.progress.note(f"Taking the words from the texts, as {self.source} lists none.")
         if "language" in frame:
-            self._refuse_two_cases(frame["language"], Names.split(frame["language"]))
-        return frame[[*COLUMNS, *(name for name in frame if name not in COLUMNS)]].reset_index(drop=True), task
+            frame["language"] = _translated(frame["language"], tidy)
+            self._refuse_look_alikes(frame["language"], Names.split(frame["language"]))
+        ordered = frame[[*COLUMNS, *(name for name in frame.columns if name not in COLUMNS)]]
+        return ordered.reset_index(drop=True), task, frozenset(given)
 
     def _refuse(self, cells: pd.Series, wrong: pd.Series, cause: str) -> None:
         """Stop at the first wrong cell, if there is one."""
@@ -84,6 +91,8 @@ class Cleaner:
 
     def _headers(self, raw: pd.DataFrame, renames: Mapping[str, str]) -> pd.DataFrame:
         names = [tidy(name) for name in raw.columns]
+        if not any(names):
+            raise FeatcacheError(f"{self.source} is empty; give it a column `image` and a row for each picture.")
         keys, ours = [header_key(name) for name in names], {}
         for column in dict.fromkeys([*renames, *COLUMNS, "language"]):
             matches = [[at for at, key in enumerate(keys) if key == wanted] for wanted in header_keys(column, renames)]
@@ -93,7 +102,7 @@ class Cleaner:
             if found and (column in renames or found[0] not in ours.values()):
                 ours[column] = found[0]
             elif column in renames or column == "image":
-                listed = ", ".join(repr(name[:40]) for name in names[:12] if name) or "none"
+                listed = ", ".join(repr(name[:40]) for name in names[:12] if name)
                 raise FeatcacheError(
                     f"{self.source} has no column {renames.get(column, column)!r} (its headers: {listed}); "
                     f"add that header, or name yours with --column {column}=NAME."
@@ -146,29 +155,27 @@ class Cleaner:
 
     def _classes(self, frame: pd.DataFrame, task: Task | None) -> tuple[pd.Series, Task]:
         cells = frame["label"]
-        names = Names.split(cells).renamed(_item)
-        if any("|" in name for name in names.names):
-            names = Names.split(names.joined(cells.index)).renamed(str)
+        names = Names.parse(cells)
         several = pd.Series(np.bincount(names.rows, minlength=len(cells)) > 1, cells.index)
+        if names.names == ["0", "1"]:
+            self._refuse(cells, several, "seems to be a row of flags; list the names of the classes that apply")
         if task == "single":
             self._refuse(cells, several, "has several labels, but the task is single-label; keep one")
         else:
             joined = self._joined_otherwise(cells, names, mostly=task == "multi")
             self._refuse(cells, joined, "seems to be several labels; join them by |, or pass --task single if not")
-        self._refuse_two_cases(cells, names)
+        self._refuse_look_alikes(cells, names)
         labels, task = names.joined(cells.index), task or ("multi" if several.any() else "single")
         fix = " If they belong together, write one row a picture and join its labels by |."
         self._warn_of_conflicts(frame[["image"]], labels, "pictures have rows with different labels", fix)
         return labels, task
 
     def _words(self, cells: pd.Series) -> pd.Series:
-        names = Names.split(cells).renamed(_item)
-        if any("|" in name for name in names.names):
-            names = Names.split(names.joined(cells.index)).renamed(str)
+        names = Names.parse(cells)
         joined = self._joined_otherwise(cells, names, mostly=True)
         self._refuse(cells, joined, "seems to be words joined by commas or semicolons; join them by | instead")
-        if twins := _two_cases(names.names):
-            self.progress.warn(f"{self.source} has words that differ only in case, such as {twins}; each counts apart.")
+        if twins := look_alikes(names.names):
+            self.progress.warn(f"{self.source} has words that look alike, such as {twins}; each counts apart.")
         return names.joined(cells.index)
 
     def _joined_otherwise(self, cells: pd.Series, names: Names, mostly: bool) -> pd.Series:
@@ -176,7 +183,7 @@ class Cleaner:
 
         With `mostly`, it is enough that such cells outnumber those joined by "|". A "|" or a list settles a cell.
         """
-        parts = [{part.strip() for part in re.split("[,;，、；]", name)} - {""} for name in names.names]
+        parts = [{part.strip(" '\"[](){}") for part in re.split("[,;，、；]", name)} - {""} for name in names.names]
         if all(len(some) < 2 for some in parts):
             return pd.Series(False, cells.index)
         settled = (cells.str.contains("|", regex=False) | cells.str.contains(r"""^\[\s*['"]""")).to_numpy()
@@ -191,14 +198,14 @@ class Cleaner:
         uses, whole = Counter(part for some in parts for part in some), set(names.names)
         return rows([len(some) > 1 and (bool(some & whole) or all(uses[p] > 1 for p in some)) for some in parts])
 
-    def _refuse_two_cases(self, cells: pd.Series, names: Names) -> None:
-        if twins := _two_cases(names.names):
+    def _refuse_look_alikes(self, cells: pd.Series, names: Names) -> None:
+        if twins := look_alikes(names.names):
             rarer, other = sorted((names.rows[names.codes == names.names.index(name)] for name in twins), key=len)
             self._refuse(
                 cells,
                 pd.Series(cells.index.isin(cells.index[rarer]), cells.index),
-                f"differs only in case from row {cells.index[other[0]]} ({twins[0]!r} beside {twins[1]!r}); "
-                "spell them alike, or give them clearly different names",
+                f"differs only in case or punctuation from row {cells.index[other[0]]} "
+                f"({twins[0]!r} beside {twins[1]!r}); spell them alike, or give them clearly different names",
             )
 
     def _warn_of_conflicts(self, keys: pd.DataFrame, labels: pd.Series, what: str, fix: str) -> None:
@@ -215,18 +222,3 @@ def _translated(cells: pd.Series, translate: Callable[[str], str | None]) -> pd.
     """Each cell's translation, or "" where it has none."""
     codes, values = pd.factorize(cells)
     return pd.Series(pd.Index([translate(value) or "" for value in values], dtype=str).take(codes), cells.index)
-
-
-def _item(name: str) -> str:
-    """A tidy name, or the items of a list such as ['a', 'b'], which is how pandas writes one to CSV."""
-    if not _LIST.fullmatch(name):
-        return tidy(name)
-    items = (
-        "".join(groups).encode("latin-1", "backslashreplace").decode("unicode_escape") for groups in _ITEM.findall(name)
-    )
-    return "|".join(map(tidy, items))
-
-
-def _two_cases(names: list[str]) -> tuple[str, str] | None:
-    seen: dict[str, str] = {}
-    return next(((first, name) for name in names if (first := seen.setdefault(name.lower(), name)) != name), None)

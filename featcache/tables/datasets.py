@@ -1,8 +1,6 @@
 """NUS-WIDE and VireoFood-172 as downloaded, with the CMLTNet paper's filtering and its class bounds."""
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,36 +9,26 @@ import pandas as pd
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.tables.files import read_text
-from featcache.tables.folders import is_litter
 from featcache.tables.names import Names, tidy
-from featcache.tables.table import Table
-
-_DEPTH = 4
-_CROWDED = 1000
+from featcache.tables.table import COLUMNS, Table, Task
 
 
 class _Download:
     """Finds a download's files by name, as archives unpack with or without their top folder, or inside another."""
 
-    def __init__(self, home: Path, progress: Progress) -> None:
-        self.home, self.progress = home, progress
-        self.paths: list[Path] = []
-        level = [home]
-        for _ in range(_DEPTH):
-            found = [path for folder in level for path in _entries(folder)]
-            self.paths += found
-            # Hundreds of folders at one level are the pictures' folders, and would only cost time.
-            siblings = Counter(path.parent for path in found if path.is_dir())
-            level = [path for path in found if 0 < siblings[path.parent] <= 30 and path.is_dir()]
-        self.files = {path.name.lower(): path for path in reversed(self.paths) if path.suffix}
+    def __init__(self, home: Path, files: list[str], progress: Progress) -> None:
+        self.home, self.files, self.progress = home, files, progress
+        lists = [file for file in files if file.endswith((".txt", ".dat"))]
+        shallowest_last = sorted(lists, key=lambda file: -file.count("/"))
+        self.lists = {file.rpartition("/")[2].lower(): file for file in shallowest_last}
 
     def __contains__(self, name: str) -> bool:
-        return name.lower() in self.files
+        return name.lower() in self.lists
 
     def path(self, name: str) -> Path:
         if name not in self:
             raise FeatcacheError(f"{self.home} lacks {name}; unpack all of the data set's archives into that folder.")
-        return self.files[name.lower()]
+        return self.home / self.lists[name.lower()]
 
     def lines(self, name: str) -> list[str]:
         return [line.strip() for line in read_text(self.path(name), self.progress).rstrip().splitlines()]
@@ -64,28 +52,24 @@ class _Download:
         return rows
 
     def pictures(self, images: list[str], usual: str) -> Path:
-        """The folder that holds the first folders of `images`."""
-        wanted = {image.partition("/")[0] for image in images}
-        holders = Counter(path.parent for path in self.paths if path.name in wanted)
-        return max(holders, key=holders.__getitem__, default=self.home / usual)
+        """The folder below which most of `images`, each a folder and a file name, are found."""
+        wanted, paths = set(images), (file.split("/") for file in self.files)
+        holders = Counter("/".join(parts[:-2]) for parts in paths if "/".join(parts[-2:]) in wanted)
+        return self.home / max(holders, key=holders.__getitem__, default=usual)
 
 
-def _entries(folder: Path) -> Iterator[Path]:
-    return (path for path in islice(folder.iterdir(), _CROWDED) if not is_litter(path.name))
-
-
-def read_data_set(home: Path, root: Path | None, progress: Progress) -> Table | None:
-    """The public data set in the folder `home`, if it holds one. `root` is where its pictures are, if elsewhere."""
-    download = _Download(home, progress)
+def read_data_set(home: Path, files: list[str], root: Path | None, progress: Progress) -> Table | None:
+    """The public data set among the `files` below `home`, if any. `root` is where its pictures are, if elsewhere."""
+    download = _Download(home, files, progress)
+    task: Task
     if "Concepts81.txt" in download or "TrainImagelist.txt" in download:
-        frame = _nus_wide(download)
-        files = frame["image"].tolist()
-        return Table(frame, "multi", root or download.pictures(files, "Flickr"), files, (2000, 5000))
-    if "FoodList.txt" in download or "IngreLabel.txt" in download:
-        frame = _vireo_food(download)
-        files = frame["image"].tolist()
-        return Table(frame, "single", root or download.pictures(files, "ready_chinese_food"), files, (300, 500))
-    return None
+        frame, task, usual, bounds = _nus_wide(download), "multi", "Flickr", (2000, 5000)
+    elif "FoodList.txt" in download or "IngreLabel.txt" in download:
+        frame, task, usual, bounds = _vireo_food(download), "single", "ready_chinese_food", (300, 500)
+    else:
+        return None
+    images = frame["image"].tolist()
+    return Table(frame, task, root or download.pictures(images, usual), images, bounds, frozenset(COLUMNS) - {"text"})
 
 
 def _nus_wide(download: _Download) -> pd.DataFrame:
@@ -107,7 +91,7 @@ def _nus_wide(download: _Download) -> pd.DataFrame:
     if kept.empty:
         raise FeatcacheError(f"No picture of {download.home} has both a label and a tag; download it again.")
     download.progress.note(
-        f"NUS-WIDE: keeping the {len(kept):,} of {len(frame):,} pictures that have a label and a tag, as the paper does."
+        f"NUS-WIDE: as in the paper, keeping the {len(kept):,} of {len(frame):,} rows with a label and a tag."
     )
     return kept
 

@@ -20,14 +20,13 @@ PICTURE_SUFFIXES = frozenset(
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder was left by an operating system, a notebook or version control."""
-    return name.startswith(".") or name.lower() in _LITTER
+def list_files(root: Path) -> list[str]:
+    """The sorted paths below `root`, less what operating systems, notebooks and version control leave behind."""
+    return sorted(_walk(root, "", frozenset()))
 
 
-def read_folder(root: Path, progress: Progress) -> pd.DataFrame:
-    """A frame of strings with a row for each picture below `root`, sorted by path and numbered from 1."""
-    files = sorted(_walk(root, "", frozenset()))
+def read_folder(root: Path, files: list[str], progress: Progress) -> pd.DataFrame:
+    """A frame of strings with a row for each picture among `files`, numbered from 1. No column is all empty."""
     suffixes = ["." + file.rpartition("/")[2].rpartition(".")[2].lower() for file in files]
     images = [file for file, suffix in zip(files, suffixes, strict=True) if suffix in PICTURE_SUFFIXES]
     others = Counter(suffix for suffix in suffixes if suffix not in PICTURE_SUFFIXES and suffix != ".txt")
@@ -42,7 +41,9 @@ def read_folder(root: Path, progress: Progress) -> pd.DataFrame:
     meaning = _meanings(root, set(folders))
     columns = {"image": images, "label": [meaning[f][0] for f in folders], "split": [meaning[f][1] for f in folders]}
     columns |= _sidecars(root, images, [file for file in files if file[-4:].lower() == ".txt"], progress)
-    return pd.DataFrame(columns, index=range(1, len(images) + 1), dtype=str)
+    return pd.DataFrame(
+        {name: cells for name, cells in columns.items() if any(cells)}, index=range(1, len(images) + 1), dtype=str
+    )
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
@@ -50,7 +51,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
     if (real := folder.resolve()) in above:
         return
     for entry in list(os.scandir(folder)):
-        if is_litter(entry.name):
+        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
             continue
         if not entry.name.isascii() and re.search("[\ud800-\udfff]", entry.name):
             raise FeatcacheError(f"The name {entry.path!a} is not valid Unicode; rename it.")

@@ -1,8 +1,11 @@
 """Cells that hold several names joined by "|": labels and words. Python sees each distinct name only once."""
 
+import ast
+import json
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +23,9 @@ _STOP_WORDS = frozenset(
 )
 # Chinese and Japanese are written without spaces, so each ideograph counts as a word.
 _IDEOGRAPH = re.compile("([\u3400-\u9fff])")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+""")
+_LIST = re.compile(rf"\[(?:\s*(?:{_ITEM.pattern})(?!\d),?)*\s*\]")
+_TYPOGRAPHY = str.maketrans("‘’“”–—", "''\"\"--")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,14 @@ class Names:
         lists = pc.split_pattern(pa.chunked_array(pa.array(cells, pa.large_string())).combine_chunks(), separator)
         encoded = lists.flatten().dictionary_encode()
         return cls(lists.value_parent_indices().to_numpy(), encoded.indices.to_numpy(), encoded.dictionary.to_pylist())
+
+    @classmethod
+    def parse(cls, cells: pd.Series) -> "Names":
+        """Cells as users write them: with stray spaces and repeats, or as ['a', 'b'], which pandas writes to CSV."""
+        names = cls.split(cells).renamed(_unlisted)
+        if any("|" in name for name in names.names):
+            return cls.split(names.joined(cells.index)).renamed(str)
+        return names
 
     def renamed(self, rename: Callable[[str], str]) -> "Names":
         """With each name renamed, then without empty names and repeats within a row. `names` come sorted."""
@@ -55,6 +69,24 @@ class Names:
 def tidy(name: str) -> str:
     """One spelling for names that look alike: single spaces, composed accents, no invisible marks."""
     return " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").replace("\ufeff", "").split())
+
+
+def _unlisted(name: str) -> str:
+    if _LIST.fullmatch(name):
+        with suppress(ValueError, SyntaxError):
+            items = (json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in _ITEM.findall(name))
+            return "|".join(tidy(str(item)) for item in items)
+    return tidy(name)
+
+
+def look_alikes(names: list[str]) -> tuple[str, str] | None:
+    """Two names that differ only in case, in typography or by a full stop, if there are any."""
+    seen: dict[str, str] = {}
+    for name in names:
+        key = re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).translate(_TYPOGRAPHY).lower())
+        if seen.setdefault(key, name) != name:
+            return seen[key], name
+    return None
 
 
 def words_of(texts: pd.Series) -> pd.Series:

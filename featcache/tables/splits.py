@@ -121,7 +121,9 @@ def _deal(
         free = deck.order[((parts == _OPEN) & allowed & (strata > 0))[deck.order]]
         sizes = count(free)
         quota = np.maximum(np.rint(SHARE * count(allowed)), 1) - count(parts == part)
-        spare = np.minimum(count(parts <= _TRAIN) - 1, sizes)
+        # A class gives up its second training picture to be tested, but to validate only if no class has a third.
+        left = count((parts <= _TRAIN) & (strata > 0))
+        spare = np.minimum(left - (2 if part == _VAL and left.max() > 2 else 1), sizes)
         take = np.minimum(quota, spare).clip(0).astype(np.int64)
         # Even steps through each stratum from a random start give exactly `take` pictures.
         start = (np.random.default_rng([abs(seed), part]).random(width) * sizes).astype(np.int64)

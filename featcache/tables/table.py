@@ -33,3 +33,5 @@ class Table:
     """Each row's picture file, with forward slashes: below `root`, or absolute."""
     bounds: tuple[int, int] | None = None
     """Training counts (low, high) that part tail, medium and head classes, where the data set has its own."""
+    given: frozenset[str] = frozenset(COLUMNS)
+    """The columns that the source really had, which tells an absent column from an emptied one."""

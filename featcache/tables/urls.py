@@ -1,5 +1,6 @@
 """Pictures named by URL, as in MUSTI, to the files that the user saved them as. Nothing is downloaded."""
 
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -31,29 +32,24 @@ def match_files(urls: list[str], root: Path, progress: Progress) -> dict[str, st
     files, users = {}, defaultdict(set)
     for url in urls:
         address, names = _address(url), _last_parts(url)
-        if address.partition("/")[0] in listing and (root / address).is_file():
-            files[url] = address
-        else:
-            held = [name for name in names if name in listing] or [similar.get(_loose(name)) for name in names]
-            files[url] = next(filter(None, held), names[-1])
-        users[names[-1] if files[url] == address else files[url]].add(address)
+        held = [name for name in names if name in listing] or [similar.get(_loose(name)) for name in names]
+        name = next(filter(None, held), names[-1])
+        users[name].add(address)
+        files[url] = address if address.partition("/")[0] in listing and os.path.lexists(root / address) else name
 
     shared = [url for url in urls if files[url] != _address(url) and len(users[files[url]]) > 1]
     missing = [url for url in urls if files[url] != _address(url) and files[url] not in listing]
-    for url in shared:
-        others = _some(users[files[url]] - {_address(url)})
-        if url in shared[:10]:
-            progress.warn(
-                f"{url} shares the file name {files[url]!r} with {others}, so it gets no picture "
-                f"until you save its own as {root / _address(url)}."
-            )
-        files[url] = _address(url)
+    for url in shared[:10]:
+        progress.warn(
+            f"{url} shares the file name {files[url]!r} with {_some(users[files[url]] - {_address(url)})}, "
+            f"so it gets no picture until you save its own as {root / _address(url)}."
+        )
     if len(shared) > 10:
         progress.warn(f"{len(shared) - 10:,} more URLs share a file name; `wget -x` saves each under its address.")
     # No file at all means that the pictures are elsewhere, which only matters to those who go on to open them.
     if 0 < len(missing) < len(urls):
         progress.warn(f"{root} has no file for {len(missing):,} of {len(urls):,} URLs: {_some(missing)}.")
-    return files
+    return files | {url: _address(url) for url in shared}
 
 
 def _address(url: str) -> str:
