@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from featcache.encoders.decoding import decode
 from featcache.encoders.encoder import Backbone
 from featcache.encoders.precision import LABELS, is_exact
 from featcache.encoders.runner import Runner, batch_size
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
-from featcache.pictures import BadPicture, open_picture
+from featcache.pictures import BadPicture
 from featcache.progress import Progress
 
 DRAFT_MARGIN = 2  # a large JPEG is decoded at no less than twice the input size; at that size itself, features drift
@@ -150,15 +151,18 @@ class PictureEngine:
     def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> dict[tuple[str, int | None], np.ndarray]:
         """uint8 pixels by backbone and view; None is the plain picture."""
         data, inputs = picture.read(), {}
-        decoded: dict[int | None, Image.Image] = {}
+        decoded: dict[int | None, np.ndarray] = {}
         for name, want in wants.items():
             preprocessing = self._preprocessing[name]
             # Backbones of one input size share a decoding. Others get their own, so that none affects another.
             at_least = None if self._exact else DRAFT_MARGIN * max(preprocessing.size)
             if at_least not in decoded:
-                decoded[at_least] = open_picture(data, at_least)
-            if want.vector or want.grid:
-                inputs[name, None] = np.asarray(preprocessing.centre(decoded[at_least], self._exact))
+                decoded[at_least] = decode(data, at_least)
+            pixels = decoded[at_least]
+            if (want.vector or want.grid) and self._exact:
+                inputs[name, None] = np.asarray(preprocessing.centre(Image.fromarray(pixels)))
+            elif want.vector or want.grid:
+                inputs[name, None] = preprocessing.quick_centre(pixels)
             for view in range(want.views):
-                inputs[name, view] = np.asarray(preprocessing.view(decoded[at_least], f"{picture.key}/{view}"))
+                inputs[name, view] = preprocessing.view(pixels, f"{picture.key}/{view}")
         return inputs

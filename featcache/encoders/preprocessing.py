@@ -11,7 +11,8 @@ from PIL import Image
 
 Fit = Literal["shortest", "longest", "squash"]
 
-VIEW_AREA = (0.5, 1.0)  # of the picture
+SLIVER = 100  # times the input's area; so long a picture is cropped first, as resizing it whole could take gigabytes
+LEAST_VIEW_AREA = 0.5  # of the picture
 VIEW_ASPECT = 4 / 3  # the most that a view's shape departs from the input's
 
 
@@ -28,13 +29,11 @@ class Preprocessing:
     fill: tuple[int, ...] = (0, 0, 0)  # around a picture fitted by its longest side
     round_crop: bool = True  # torchvision rounds an odd margin to even; transformers rounds it down
 
-    def centre(self, picture: Image.Image, exact: bool = True) -> Image.Image:
-        """The input-sized picture. Unless `exact`, the part to be cropped away is not resized first."""
+    def centre(self, picture: Image.Image) -> Image.Image:
+        """The input-sized picture, exactly as the upstream transform makes it."""
         height, width = self.size
-        wide, high = self._resized(*picture.size)
-        left, top = self._margin(wide - width), self._margin(high - height)
-        # A sliver of 2 x 9,000 pixels would take gigabytes to resize whole.
-        if wide >= width and high >= height and (not exact or wide * high > 100 * width * height):
+        wide, high, left, top = self._geometry(*picture.size)
+        if wide * high > SLIVER * width * height:
             x, y = picture.width / wide, picture.height / high
             right, bottom = min((left + width) * x, picture.width), min((top + height) * y, picture.height)
             return picture.resize((width, height), self._filter, (left * x, top * y, right, bottom))
@@ -42,17 +41,24 @@ class Preprocessing:
         canvas.paste(picture.resize((wide, high), self._filter), (-left, -top))
         return canvas
 
-    def view(self, picture: Image.Image, seed: str) -> Image.Image:
-        """A random crop, mirrored half of the time, that depends on `seed` and nothing else."""
+    def quick_centre(self, pixels: np.ndarray) -> np.ndarray:
+        """`centre` on uint8 [height, width, 3], to within a level or two and several times as fast."""
         height, width = self.size
-        # `random()` alone is promised to give the same numbers in every Python.
-        area, shape, left, top, mirror = (draw() for draw in [random.Random(seed).random] * 5)
-        pixels = picture.width * picture.height * (VIEW_AREA[0] + area * (VIEW_AREA[1] - VIEW_AREA[0]))
-        aspect = width / height * VIEW_ASPECT ** (2 * shape - 1)
-        wide, high = min(math.sqrt(pixels * aspect), picture.width), min(math.sqrt(pixels / aspect), picture.height)
-        left, top = left * (picture.width - wide), top * (picture.height - high)
-        view = picture.resize((width, height), self._filter, (left, top, left + wide, top + high))
-        return view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirror < 0.5 else view
+        wide, high, left, top = self._geometry(pixels.shape[1], pixels.shape[0])
+        if wide < width or high < height or wide * high > SLIVER * width * height:
+            return np.asarray(self.centre(Image.fromarray(pixels)))
+        return self._resized(pixels, wide, high)[top : top + height, left : left + width]
+
+    def view(self, pixels: np.ndarray, seed: str) -> np.ndarray:
+        """A random crop of uint8 [height, width, 3], mirrored half of the time, that depends only on `seed`."""
+        (height, width), (rows, columns) = self.size, pixels.shape[:2]
+        draw = random.Random(seed).random  # the one method that gives the same numbers in every Python
+        area = rows * columns * (1 - draw() * (1 - LEAST_VIEW_AREA))
+        aspect = width / height * VIEW_ASPECT ** (2 * draw() - 1)
+        wide, high = min(math.ceil((area * aspect) ** 0.5), columns), min(math.ceil((area / aspect) ** 0.5), rows)
+        left, top = round(draw() * (columns - wide)), round(draw() * (rows - high))
+        view = self._resized(pixels[top : top + high, left : left + wide], width, height)
+        return view[:, ::-1] if draw() < 0.5 else view
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         """uint8 [n, height, width, 3] to float32 [n, 3, height, width], channels-last in memory."""
@@ -69,14 +75,25 @@ class Preprocessing:
     def _filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
-    def _resized(self, wide: int, high: int) -> tuple[int, int]:
+    def _resized(self, pixels: np.ndarray, wide: int, high: int) -> np.ndarray:
+        if self.interpolation not in ("bilinear", "bicubic"):
+            return np.asarray(Image.fromarray(pixels).resize((wide, high), self._filter))
+        # On channels-last bytes torch has a SIMD version of Pillow's filters.
+        batch = torch.from_numpy(np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+        resized = torch.nn.functional.interpolate(batch, (high, wide), mode=self.interpolation, antialias=True)
+        return resized.numpy()[0].transpose(1, 2, 0)
+
+    def _geometry(self, wide: int, high: int) -> tuple[int, int, int, int]:
+        """The width and height to resize to, and the crop's left and top edges there (negative to pad)."""
         height, width = self.resize
         if self.fit == "squash":
-            return width, height
-        if self.fit == "shortest" and height == width:
-            return (width, int(width * high / wide)) if wide <= high else (int(height * wide / high), height)
-        ratio = (min if self.fit == "shortest" else max)(high / height, wide / width)
-        return max(1, round(wide / ratio)), max(1, round(high / ratio))
+            wide, high = width, height
+        elif self.fit == "shortest" and height == width:
+            wide, high = (width, int(width * high / wide)) if wide <= high else (int(height * wide / high), height)
+        else:
+            ratio = (min if self.fit == "shortest" else max)(high / height, wide / width)
+            wide, high = max(1, round(wide / ratio)), max(1, round(high / ratio))
+        return wide, high, self._margin(wide - self.size[1]), self._margin(high - self.size[0])
 
     def _margin(self, excess: int) -> int:
         return round(excess / 2) if self.round_crop and excess > 0 else int(excess / 2)

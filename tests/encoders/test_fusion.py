@@ -8,12 +8,12 @@ from featcache.encoders.fusion import fuse_for_cpu, simplify
 from featcache.encoders.precision import has_onednn
 from featcache.encoders.recording import record, replay
 
-VIT = {"img_size": 32, "embed_dim": 24, "depth": 2}
+VIT = {"img_size": 64, "embed_dim": 24, "depth": 2}
 MODELS = {
     "resnet": ("resnet50", {"layers": [1, 2, 1, 1], "channels": [8, 8, 8, 8]}),
     "efficientnet": ("test_efficientnet", {}),
     "convnext": ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)}),
-    "swin": ("swin_tiny_patch4_window7_224", {"img_size": 32, "window_size": 4, "depths": (2,), "num_heads": (3,)}),
+    "swin": ("swin_tiny_patch4_window7_224", {"img_size": 64, "window_size": 4, "depths": (2,), "num_heads": (3,)}),
     "quick_gelu": ("vit_tiny_patch16_224", VIT | {"act_layer": "quick_gelu", "init_values": 1.0}),
     "mean_pooled": ("vit_tiny_patch16_224", VIT | {"global_pool": "avg"}),
 }
@@ -26,7 +26,7 @@ def rewritten(kind):
     for name, tensor in model.state_dict().items():  # no zero biases or unit scales to hide a mistake
         if tensor.ndim == 1:
             tensor.uniform_(*((-0.5, 0.5) if name.endswith(("bias", "mean")) else (0.5, 1.5)))
-    graph = record(lambda pixels: [model(pixels)], torch.zeros(2, 3, 32, 32).to(memory_format=torch.channels_last))
+    graph = record(lambda pixels: [model(pixels)], torch.zeros(2, 3, 64, 64).to(memory_format=torch.channels_last))
     simplify(graph)
     return model, graph
 
@@ -38,7 +38,7 @@ def calls(graph):
 @pytest.mark.parametrize("kind", MODELS)
 def test_rewrites_keep_the_features(kind):
     model, graph = rewritten(kind)
-    pixels = torch.randn(2, 3, 32, 32).to(memory_format=torch.channels_last)
+    pixels = torch.randn(2, 3, 64, 64).to(memory_format=torch.channels_last)
     torch.testing.assert_close(replay(graph)(pixels)[0], model(pixels), atol=1e-4, rtol=1e-4)
     if has_onednn(torch.device("cpu")):
         fuse_for_cpu(graph)
@@ -48,11 +48,11 @@ def test_rewrites_keep_the_features(kind):
 
 def test_rewrites_save_the_work_that_they_are_meant_to():
     assert "batch_norm" not in calls(rewritten("resnet")[1])
-    for kind, last_tokens in (("quick_gelu", 1), ("mean_pooled", 5)):
+    for kind, last_tokens in (("quick_gelu", 1), ("mean_pooled", 17)):
         graph = rewritten(kind)[1]
         assert "sigmoid" not in calls(graph)
         tokens = [node.meta["shape"][1] for node in graph.nodes if node.target is torch.nn.functional.linear]
-        assert tokens == [5] * 5 + [last_tokens] * 3
+        assert tokens == [17] * 5 + [last_tokens] * 3
 
 
 def writes_into_a_constant(x):

@@ -109,15 +109,14 @@ def test_each_way_of_fitting_equals_timms(images, size, mode, fit):
     from timm.data import create_transform
 
     mean, std = (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)
-    theirs = create_transform((3, *size), crop_pct=0.8, crop_mode=mode, interpolation="bicubic", mean=mean, std=std)
-    ours = Preprocessing(size, (size[0] * 5 // 4, size[1] * 5 // 4), fit, "bicubic", mean, std, (102, 128, 153))
+    theirs = create_transform((3, *size), crop_pct=0.8, crop_mode=mode, interpolation="bilinear", mean=mean, std=std)
+    ours = Preprocessing(size, (size[0] * 5 // 4, size[1] * 5 // 4), fit, "bilinear", mean, std, (102, 128, 153))
     for image in images:
         torch.testing.assert_close(ours(image), theirs(image))
-        quick, exact = (np.asarray(ours.centre(image, exact), int) for exact in (False, True))
-        assert np.abs(quick - exact).max() <= 2
+        assert np.abs(ours.quick_centre(np.array(image)) - np.asarray(ours.centre(image), int)).max() <= 2
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 60_000), (60_000, 1)])
 def test_slivers_and_single_pixels_are_pictures_too(backbone, shape):
-    picture = sample_picture(0, *shape)
-    assert backbone.preprocessing.centre(picture).size == backbone.preprocessing.view(picture, "key").size == (64, 64)
+    pixels, preprocessing = np.array(sample_picture(0, *shape)), backbone.preprocessing
+    assert preprocessing.quick_centre(pixels).shape == preprocessing.view(pixels, "key").shape == (64, 64, 3)

@@ -1,0 +1,39 @@
+"""Bytes to pixels, with a short cut for JPEGs that need no correction.
+
+Pillow holds the GIL for a good part of each picture, which caps any number of threads at a few thousand
+pictures a second. simplejpeg is the same libjpeg-turbo, gives the same pixels, and hardly holds it at all.
+"""
+
+from contextlib import suppress
+from io import BytesIO
+
+import numpy as np
+import simplejpeg
+from PIL import JpegImagePlugin
+
+from featcache.pictures import MAX_PIXELS, _to_srgb, _turn, open_picture
+
+APP1, APP2, START_OF_SCAN = 0xE1, 0xE2, 0xDA  # JPEG markers: EXIF or XMP, colour profile, pixels
+
+
+def decode(data: bytes, at_least: int | None) -> np.ndarray:
+    """`open_picture` as uint8 [height, width, 3]."""
+    with suppress(Exception):  # whatever is odd is Pillow's to read, or to give a reason for
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS and _needs_no_correction(data):
+            shrink = next((n for n in (8, 4, 2) if at_least and min(height, width) >= n * at_least), 1)
+            if min(height, width) >= 64:  # of smaller ones, a different scale can round to the same size
+                return simplejpeg.decode_jpeg(data, min_height=-(-height // shrink), min_width=-(-width // shrink))
+    return np.array(open_picture(data, at_least))
+
+
+def _needs_no_correction(jpeg: bytes) -> bool:
+    """Whether the picture is upright and in sRGB as stored."""
+    at = 2
+    while jpeg[at] == 0xFF and jpeg[at + 1] not in (APP1, APP2, START_OF_SCAN, 0xFF):
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    if jpeg[at : at + 2] == bytes((0xFF, START_OF_SCAN)):
+        return True
+    header = JpegImagePlugin.JpegImageFile(BytesIO(jpeg))
+    profile = header.info.get("icc_profile")
+    return _turn(header) is None and (profile is None or _to_srgb(profile, "RGB") is None)
