@@ -11,17 +11,30 @@ from featcache.errors import FeatcacheError
 if TYPE_CHECKING:
     from featcache.extraction import extract, import_features
     from featcache.heads.model import load_model
+    from featcache.heads.runs import Run, open_run
     from featcache.heads.sweep import train_heads
     from featcache.store import Cache, open_cache
 
-__all__ = ["Cache", "FeatcacheError", "extract", "import_features", "load_model", "open_cache", "train_heads"]
+__all__ = [
+    "Cache",
+    "FeatcacheError",
+    "Run",
+    "extract",
+    "import_features",
+    "load_model",
+    "open_cache",
+    "open_run",
+    "train_heads",
+]
 
 _HOMES = {
     "Cache": "featcache.store",
+    "Run": "featcache.heads.runs",
     "extract": "featcache.extraction",
     "import_features": "featcache.extraction",
     "load_model": "featcache.heads.model",
     "open_cache": "featcache.store",
+    "open_run": "featcache.heads.runs",
     "train_heads": "featcache.heads.sweep",
 }
 

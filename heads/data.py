@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, Protocol, Self
 
 import torch
@@ -30,6 +31,8 @@ class Problem:
     widths: tuple[int, ...]
     """`Batch.image` is the backbones' vectors side by side, with these widths."""
     vocabulary: tuple[str, ...] = ()
+    word_counts: tuple[int, ...] = ()
+    """Training rows with each word."""
     words_per_row: int = 0
     """The mean over the training rows that have words, rounded."""
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -136,3 +139,12 @@ class Data:
     val: Rows
     texts: Mapping[str, TextSpace] = field(default_factory=dict)
     """By text encoder, for heads that use "texts"."""
+
+    @cached_property
+    def spread(self) -> tuple[Tensor, Tensor]:
+        """The training rows' mean, and factors that give each backbone's centred values unit variance: [width] each."""
+        parts = self.train.image.split(1024)
+        mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(self.train)
+        variance = torch.stack([(part - mean).square().sum(0) for part in parts]).sum(0) / len(self.train)
+        scales = [v.mean().clamp(min=1e-20).rsqrt().expand_as(v) for v in variance.split(list(self.problem.widths))]
+        return mean, torch.cat(scales)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from featcache.heads.config import Config, TrainingConfig
 from featcache.heads.data import Batch, Data, Need, Problem
-from featcache.heads.losses import CosineClassifier, Criterion
+from featcache.heads.layers import CosineClassifier
+from featcache.heads.losses import Criterion
 from featcache.tables.table import Task
 
 
@@ -66,10 +67,25 @@ class Stage:
     with the labels and nothing else, so that it can be computed ahead instead of at every step."""
     ignores: Collection[str] = ()
     """Settings that cannot affect this stage. Variants that differ only in these share it."""
-    start: Callable[[Data], None] | None = None
-    """Sets the stage's first weights from the data or from earlier stages."""
+    starts: Collection[Callable[[Data], None]] = ()
+    """Set the stage's first weights from the data or from earlier stages."""
     effort: float = 1.0
     """Scales the automatic number of epochs."""
+
+    @classmethod
+    def on_frozen(
+        cls,
+        name: str,
+        modules: Collection[nn.Module],
+        frozen: Callable[[Batch], Mapping[str, Tensor]],
+        logits: Callable[[Mapping[str, Tensor]], Tensor],
+    ) -> "Stage":
+        """A stage that learns to classify what earlier stages compute."""
+
+        def loss(batch: Batch, criterion: Criterion) -> Tensor:
+            return criterion(logits(batch.extra), batch.labels)
+
+        return cls(name, modules, loss, lambda batch: logits(batch.extra), frozen)
 
 
 class TrainedHead(Head):
@@ -107,9 +123,18 @@ class TrainedHead(Head):
         """A last layer from `width` to the classes, of the kind that the chosen loss expects."""
         if self.config.loss == "ldam-drw":
             return CosineClassifier(width, len(self.problem.classes))
-        layer = nn.Linear(width, len(self.problem.classes))
-        if self.problem.task != "single":  # start rare labels at their base rate, not at one half
-            layer.bias.data = (torch.tensor(self.problem.counts) / self.problem.rows).logit(1e-4)
+        if self.problem.task == "single":
+            return nn.Linear(width, len(self.problem.classes))
+        return self._at_base_rates(width, self.problem.counts)
+
+    def word_predictor(self, width: int) -> nn.Module:
+        """A last layer from `width` to one logit for each word of the vocabulary."""
+        return self._at_base_rates(width, self.problem.word_counts)
+
+    def _at_base_rates(self, width: int, counts: tuple[int, ...]) -> nn.Linear:
+        """Short training would spend most of its steps bringing rare outputs down from one half."""
+        layer = nn.Linear(width, len(counts))
+        layer.bias.data = (torch.tensor(counts) / self.problem.rows).logit(1e-4)
         return layer
 
     def standardise(self, batch: Batch) -> Batch:

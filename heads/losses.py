@@ -6,25 +6,15 @@ label as its own yes-or-no question and sum over labels, so that a row weighs ab
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Problem
+from featcache.heads.layers import LDAM_SCALE
 
-LDAM_SCALE = 30.0
 LDAM_LARGEST_MARGIN = 0.5
 DEFERRED_FROM = 8 / 13
 """The share of training after which LDAM-DRW reweights: the second rate cut of the step schedule."""
-
-
-class CosineClassifier(nn.Linear):
-    """LDAM's last layer: scaled cosines between a row and each class's weight vector."""
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__(width, classes, bias=False)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return LDAM_SCALE * F.linear(F.normalize(features), F.normalize(self.weight))
 
 
 def class_weights(counts: Tensor, beta: float) -> Tensor:
@@ -102,7 +92,10 @@ class Criterion:
 
     def __call__(self, logits: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean loss, over the rows where `mask` is 1."""
-        losses = self.terms(logits, labels).sum(1)
+        return self.mean(self.terms(logits, labels), labels, mask)
+
+    def mean(self, terms: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        losses = terms.sum(1)
         weights = torch.ones_like(losses) if mask is None else mask
         if self.config.loss == "cb-reweight" or (self.config.loss == "ldam-drw" and self.progress >= DEFERRED_FROM):
             weights = weights * row_weights(labels, self._weights, self.task == "pairs")

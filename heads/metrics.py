@@ -4,6 +4,7 @@ Rows fall into units (pictures, or groups of them), and a resampling says how of
 score is the resampling that draws every unit once, so estimates and their intervals come from the same code.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -62,13 +63,12 @@ class Outcome:
     decisions: np.ndarray
 
     @classmethod
-    def of(cls, task: Task, truth: np.ndarray, logits: np.ndarray, threshold: float = 0.0) -> Self:
-        """`truth` may have more columns than `logits`: classes that training lacked, which are never predicted."""
+    def of(cls, task: Task, truth: np.ndarray, margins: np.ndarray) -> Self:
+        """`margins` are logits less the threshold."""
+        decisions = decide(task, margins)
         if task == "pairs":
-            yes = logits > threshold
-            return cls(np.hstack([~truth, truth]), np.hstack([-logits, logits]), np.hstack([~yes, yes]))
-        scores = np.pad(logits, [(0, 0), (0, truth.shape[1] - logits.shape[1])], constant_values=-np.inf)
-        return cls(truth, scores, decide(task, scores, threshold))
+            return cls(np.hstack([~truth, truth]), np.hstack([-margins, margins]), np.hstack([~decisions, decisions]))
+        return cls(truth, margins, decisions)
 
     def subset(self, rows: np.ndarray) -> Self:
         return type(self)(self.truth[rows], self.scores[rows], self.decisions[rows])
@@ -100,11 +100,19 @@ def mean_over(values: np.ndarray, weights: np.ndarray, classes: np.ndarray | sli
     return _ratio((values * weights)[:, classes].sum(1), weights[:, classes].sum(1), np.nan)
 
 
-def decide(task: Task, logits: np.ndarray, threshold: float) -> np.ndarray:
+def decide(task: Task, margins: np.ndarray) -> np.ndarray:
     """[rows, classes] booleans: the best class when single-label, else all above the threshold."""
     if task == "single":
-        return logits.argmax(1)[:, None] == np.arange(logits.shape[1])
-    return logits > threshold
+        return margins.argmax(1)[:, None] == np.arange(margins.shape[1])
+    return margins > 0
+
+
+def labels_of(task: Task, margins: np.ndarray, classes: Sequence[str]) -> list[str]:
+    """Each row's prediction as it is written in a table."""
+    names = np.array(classes, dtype=object)
+    if task == "single":
+        return names[margins.argmax(1)].tolist()
+    return ["|".join(names[row]) or ("NO" if task == "pairs" else "") for row in decide(task, margins)]
 
 
 def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.ndarray) -> float:
@@ -112,7 +120,6 @@ def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.n
 
     The curve is smoothed over neighbouring cuts first: on a few hundred rows, its highest spike is luck.
     """
-    truth = truth[:, : logits.shape[1]]
     if task == "single" or not truth.any():
         return 0.0
     ordered = np.sort(logits, axis=None)[::-1]

@@ -1,0 +1,86 @@
+"""Rows of a cache as a head's inputs, for training and for prediction alike."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from featcache.heads.data import Column, Need, Rows
+from featcache.store import Cache
+from featcache.tables.names import Names
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A column whose rows share values, each of which is held once."""
+
+    values: Tensor
+    index: Tensor
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        return self.values[self.index[index]]
+
+
+def read_rows(
+    cache: Cache, frame: pd.DataFrame, backbones: Sequence[str], extra: Collection[str], device: torch.device
+) -> Rows:
+    """The rows of `frame`, whose index holds their positions in the cache, without labels or words."""
+    positions = frame.index.to_numpy()
+    image = side_by_side([cache.features(name, rows=positions, dtype=None) for name in backbones]).to(device)
+    pictures = pd.factorize(cache.pictures[positions])[0]
+    index = torch.from_numpy(pictures).to(device)
+    columns: dict[str, Column] = {}
+    if "grid" in extra:
+        first_rows = positions[np.unique(pictures, return_index=True)[1]]
+        grid = cache.grid(next(name for name in backbones if cache.encoder(name).grid), rows=first_rows)
+        columns["grid"] = Shared(torch.from_numpy(grid).to(device), index)
+    return Rows(image, index, extra=columns)
+
+
+def read_views(cache: Cache, positions: np.ndarray, backbones: Sequence[str], image: Tensor) -> Tensor | None:
+    """[rows, views, width]. A row or a backbone that has no views repeats its plain vector."""
+    counts = [cache.encoder(name).views for name in backbones]
+    if not any(counts):
+        return None
+    views = image[:, None].repeat(1, max(counts), 1)
+    parts = views.split([cache.encoder(name).width for name in backbones], 2)
+    for name, count, part in zip(backbones, counts, parts, strict=True):
+        if count:
+            stored, found = (torch.from_numpy(array).to(image.device) for array in cache.views(name, rows=positions))
+            part[found, :count] = stored[found].to(part.dtype)
+    return views
+
+
+def lacking(cache: Cache, backbones: Sequence[str], need: Need) -> str | None:
+    """Why the cache cannot give what a head needs, with the fix; None if it can."""
+    if need == "grid" and not any(cache.encoder(name).grid for name in backbones):
+        return "spatial grids, which the cache lacks; extract again with --grid"
+    if need == "texts" and not cache.text_encoders:
+        return "text vectors, which the cache lacks; extract with a backbone that has a text tower, such as clip-b32"
+    return None
+
+
+def side_by_side(arrays: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, -1))
+
+
+def count_names(cells: pd.Series) -> pd.Series:
+    """How many cells hold each name, in alphabetical order."""
+    names = Names.split(cells)
+    return (
+        pd.Series(np.bincount(names.codes, minlength=len(names.names)), names.names)
+        .drop("", errors="ignore")
+        .sort_index()
+    )
+
+
+def multi_hot(cells: pd.Series, columns: Sequence[str]) -> np.ndarray:
+    """[cells, columns] booleans. Other names are ignored."""
+    names = Names.split(cells)
+    column = pd.Index(columns, dtype=object).get_indexer(pd.Index(names.names, dtype=object))[names.codes]
+    matrix = np.zeros((len(cells), len(columns)), bool)
+    matrix[names.rows[column >= 0], column[column >= 0]] = True
+    return matrix

@@ -1,0 +1,181 @@
+"""A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from featcache.devices import choose_device
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.head import Head
+from featcache.heads.inputs import lacking, read_rows
+from featcache.heads.metrics import labels_of
+from featcache.heads.registry import HEADS, HeadName, find_head
+from featcache.heads.runs import Run, open_run
+from featcache.heads.runs.record import Encoder, Result
+from featcache.heads.sweep.plan import validated
+from featcache.heads.training import score_rows
+from featcache.heads.weights import load_head
+from featcache.progress import Progress
+from featcache.store import Cache, open_cache
+from featcache.tables import Table, read_table
+
+SPLITS = ("train", "val", "test")
+ROWS_AT_ONCE = 65_536
+
+
+def load_model(
+    run: str | Path | Run, variant: str | None = None, *, head: HeadName | None = None, device: str = "auto"
+) -> "Model":
+    """A run's `auto` head if it has one, else its best variant on validation, unless `variant` names another.
+
+    A run holds no code, so a head of your own must be given again as `head`.
+    """
+    run = run if isinstance(run, Run) else open_run(run)
+    result, task = run.variant(variant), run.record.task
+    if result.own_head and head is None:
+        raise FeatcacheError(
+            f"The variant {result.name!r} is a head from outside featcache, and a run holds no code; "
+            "give the head's file with --head."
+        )
+    if not result.own_head and result.head not in HEADS[task]:  # never a file that the run names
+        raise unknown("head", result.head, HEADS[task])
+    kind = find_head(head, task).kind if result.own_head and head else HEADS[task][result.head]
+    chosen = choose_device(device)[0]
+    return Model(
+        run,
+        result,
+        load_head(kind, validated(kind.Config, result.config, "setting"), run.folder(result), chosen),
+        chosen,
+    )
+
+
+@dataclass(frozen=True)
+class Model:
+    run: Run
+    variant: Result
+    head: Head
+    device: torch.device
+
+    def __repr__(self) -> str:
+        return f"<Model {self.variant.name} of {self.run.path}>"
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        cache: str | Path | Cache | None = None,
+        split: str | None = None,
+        scores: bool = False,
+        progress: Progress = Progress(),
+    ) -> pd.DataFrame:
+        """Predict for `data` (a picture, a folder, a table or a frame) or for the rows of a `cache`.
+
+        The rows keep their order, and have `image`, `text` for pairs, `prediction`, and with `scores` a probability
+        for each class. A picture that cannot be read keeps its row, with no prediction.
+        """
+        if (data is None) == (cache is None):
+            raise FeatcacheError("Give either pictures to predict for, or --cache, but not both.")
+        if split is not None and split not in SPLITS:
+            raise unknown("split", split, SPLITS)
+        if cache is not None:
+            return self._predict(cache if isinstance(cache, Cache) else open_cache(cache), split, scores, progress)
+        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
+            return self._predict(self._extract(data, Path(folder), split, progress), None, scores, progress)
+
+    def _encoders(self) -> tuple[list[Encoder], list[Encoder]]:
+        """The backbones and the text encoders whose features the head reads."""
+        problem, record = self.head.problem, self.run.record
+        read = {name.partition(":")[2] for name in problem.sizes} if problem.task == "pairs" else set()
+        backbones = [encoder for encoder in record.backbones if encoder.name in problem.backbones]
+        return backbones, [encoder for encoder in record.text_encoders if encoder.name in read]
+
+    def _extract(self, data: Any, folder: Path, split: str | None, progress: Progress) -> Cache:
+        from featcache.extraction import extract
+
+        (backbones, texts), task = self._encoders(), self.head.problem.task
+        if imported := [encoder.name for encoder in backbones if encoder.source is None]:
+            raise FeatcacheError(
+                f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
+                "import the new pictures' features under that name, and predict with --cache."
+            )
+        table = data if isinstance(data, Table) else read_table(data, task="pairs" if task == "pairs" else "multi")
+        rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
+        if not len(rows):
+            raise FeatcacheError(f"The table has no {split} rows; drop --split.")
+        frame = table.frame.iloc[rows].reset_index(drop=True).assign(label="", words="", split="test")
+        table = replace(
+            table, frame=frame if task == "pairs" else frame.assign(text=""), files=[table.files[i] for i in rows]
+        )
+        beside = [encoder for encoder in texts if encoder.name not in self.head.problem.backbones]
+        return extract(
+            table,
+            folder / "cache",
+            backbones=[str(encoder.source) for encoder in backbones],
+            text=[str(encoder.source) for encoder in beside or texts],
+            text_layer=next((encoder.text_layer for encoder in beside if encoder.text_layer is not None), None),
+            grid="grid" in self.head.problem.sizes,
+            device=str(self.device),
+            progress=progress,
+        )
+
+    def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
+        self._refuse_other_features(cache)
+        problem, kept = self.head.problem, self.variant.kept
+        chosen = "" if problem.task == "single" else f", with the threshold {kept.threshold:.3g} chosen on validation"
+        progress.note(
+            f"Predicting with {self.variant.name} (seed {kept.seed}, {100 * kept.val:.1f} on validation){chosen}."
+        )
+        whole = cache.index.table
+        wanted = whole[whole["split"] == split] if split else whole
+        places = whole.index.difference(cache.failures.index)
+        usable = cache.table[places.isin(wanted.index)]
+        if usable.empty:
+            raise FeatcacheError(f"The cache {cache.path} has no usable {split} rows; choose another --split.")
+        if unread := len(wanted) - len(usable):
+            progress.warn(f"{unread:,} rows have no prediction, as their pictures could not be read.")
+        parts = (usable.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(usable), ROWS_AT_ONCE))
+        logits = np.concatenate(
+            [
+                score_rows(self.head, read_rows(cache, part, problem.backbones, problem.sizes, self.device))
+                for part in parts
+            ]
+        )
+
+        columns: dict[str, Any] = {"prediction": labels_of(problem.task, logits - kept.threshold, problem.classes)}
+        if with_scores:
+            exact = torch.from_numpy(logits).double()  # float32 would round confident rows into ties
+            probabilities = exact.softmax(1) if problem.task == "single" else exact.sigmoid()
+            if problem.task == "pairs":
+                columns["score:NO"] = (-exact[:, 0]).sigmoid().numpy()
+            columns |= {
+                f"score:{name}": column for name, column in zip(problem.classes, probabilities.numpy().T, strict=True)
+            }
+        frame = wanted[["image", "text"] if problem.task == "pairs" else ["image"]]
+        return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)
+
+    def _refuse_other_features(self, cache: Cache) -> None:
+        problem, (backbones, texts) = self.head.problem, self._encoders()
+        if (cache.task == "pairs") != (problem.task == "pairs"):
+            raise FeatcacheError(f"One of this run and the cache {cache.path} is of pairs and the other is not.")
+        for encoders, names, find in (
+            (backbones, cache.backbones, cache.encoder),
+            (texts, cache.text_encoders, cache.text_encoder),
+        ):
+            for encoder in encoders:
+                if encoder.name not in names:
+                    raise FeatcacheError(
+                        f"The cache {cache.path} lacks {encoder.name!r}, which this head reads; extract with it."
+                    )
+                found = find(encoder.name)
+                if (found.identity, found.text_layer) != (encoder.identity, encoder.text_layer):
+                    raise FeatcacheError(
+                        f"{encoder.name!r} has other weights or settings than when this head was trained; "
+                        "use the encoder as it was, or train the head again."
+                    )
+        if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
+            raise FeatcacheError(f"This head needs {reason}.")

@@ -1,0 +1,94 @@
+"""Heads by name: ours, and a user's own in a file."""
+
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.classifiers.cmltnet import CMLTNet
+from featcache.heads.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
+from featcache.heads.classifiers.plain import MLP, Linear
+from featcache.heads.digest import digest
+from featcache.heads.head import ClosedFormHead, Head, TrainedHead
+from featcache.tables.table import Task
+
+CLASSIFIERS: dict[str, type[Head]] = {
+    "linear": Linear,
+    "mlp": MLP,
+    "cmltnet": CMLTNet,
+    "arch-d": ArchD,
+    "atnet": ATNet,
+    "cmfl": CMFL,
+    "cmrr": CMRR,
+}
+MATCHERS: dict[str, type[Head]] = {}
+HEADS: dict[Task, dict[str, type[Head]]] = {"single": CLASSIFIERS, "multi": CLASSIFIERS, "pairs": MATCHERS}
+DEFAULT_HEADS: dict[Task, tuple[str, ...]] = {
+    "single": ("linear", "cmltnet", "auto"),
+    "multi": ("linear", "cmltnet", "auto"),
+    "pairs": ("cosine", "igfe", "auto"),
+}
+
+HeadName = str | Path | type[Head]
+"""One of our names, `FILE.py`, `FILE.py:CLASS`, or a class."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: type[Head]
+    ours: bool = True
+    source: str | None = ""
+    """A digest of a user's code. None if it cannot be known, and then its stages are never reused."""
+
+
+def find_head(name: HeadName, task: Task) -> Entry:
+    if isinstance(name, type):
+        ours = [key for key, kind in HEADS[task].items() if kind is name]
+        entry = Entry(ours[0], name) if ours else Entry(name.__name__, name, False, None)
+    elif str(name) in HEADS[task]:
+        entry = Entry(str(name), HEADS[task][str(name)])
+    elif ".py" in str(name):
+        entry = _from_file(str(name))
+    else:
+        raise unknown("head for pairs" if task == "pairs" else "classification head", str(name), HEADS[task])
+    if not issubclass(entry.kind, TrainedHead | ClosedFormHead):
+        raise FeatcacheError(f"{entry.name} is not a head; derive it from TrainedHead or ClosedFormHead.")
+    if task not in entry.kind.tasks:
+        raise FeatcacheError(f"The head {entry.name} does not do the task {task!r}; add it to the class's `tasks`.")
+    return entry
+
+
+def _from_file(name: str) -> Entry:
+    file, _, wanted = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+    path = Path(file)
+    if not path.is_file():
+        raise FeatcacheError(f"There is no file {file or name} to take a head from; check the path.")
+    code = path.read_bytes()  # run what is hashed: an import could pick up stale bytecode
+    module = ModuleType(f"featcache_head_{digest(code)}")
+    module.__dict__["__file__"] = str(path.absolute())
+    sys.modules[module.__name__] = module
+    exec(compile(code, str(path), "exec"), module.__dict__)
+    heads = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Head) and value.__module__ == module.__name__
+    }
+    if wanted and wanted not in heads:
+        raise unknown(f"head in {path} called", wanted, heads)
+    if not wanted and len(heads) != 1:
+        raise FeatcacheError(f"{path} defines {len(heads)} heads; define one, or name it as {path}:CLASS.")
+    wanted = wanted or next(iter(heads))
+    return Entry(wanted, heads[wanted], False, digest(code, _uninstalled_code()))
+
+
+def _uninstalled_code() -> list[bytes]:
+    """The loaded modules that belong neither to Python nor to an installed library: a head's file may import them."""
+    installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib", "scripts"))
+    modules = (module for name, module in sys.modules.copy().items() if name.split(".")[0] != "featcache")
+    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
+    return [
+        Path(file).read_bytes() for file in sorted(files) if not file.startswith(installed) and Path(file).is_file()
+    ]

@@ -1,0 +1,74 @@
+"""Reading a run. Nothing in it is executed."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from pydantic import TypeAdapter
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.runs import tables
+from featcache.heads.runs.record import FORMAT, Record, Result
+
+RECORD = "run.json"
+
+
+def open_run(path: str | Path) -> "Run":
+    """Open the folder that `train_heads` wrote."""
+    path = Path(path)
+    if not (path / RECORD).is_file():
+        raise FeatcacheError(f"There is no run at {path}; give the folder that `featcache train-heads` wrote.")
+    try:
+        content = json.loads((path / RECORD).read_bytes())
+        if content["format"] > FORMAT:
+            raise FeatcacheError(
+                f"The run {path} has format {content['format']}, and this featcache reads up to {FORMAT}; upgrade it."
+            )
+        return Run(path, TypeAdapter(Record).validate_python(content))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise damaged(path / RECORD) from None
+
+
+def damaged(file: Path) -> FeatcacheError:
+    return FeatcacheError(f"{file} is missing or damaged; copy the run again, or train it again.")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    record: Record
+
+    def __repr__(self) -> str:
+        return tables.markdown(self.record)
+
+    @property
+    def results(self) -> pd.DataFrame:
+        """A row for each variant, with every score in percent."""
+        return tables.results_frame(self.record)
+
+    @property
+    def per_class(self) -> pd.DataFrame:
+        """A row for each class, with its training rows, its group, and each variant's score in percent."""
+        return tables.class_frame(self.record)
+
+    def variant(self, name: str | None = None) -> Result:
+        """By default the run's `auto` head if it has one, else the variant that is best on validation."""
+        results = {result.name: result for result in self.record.results}
+        if name is None:
+            trained = [result for result in results.values() if result.failure is None]
+            automatic = [result for result in trained if result.head == "auto" and not result.own_head]
+            return tables.best(automatic or trained)
+        if name not in results:
+            raise unknown(f"variant in {self.path} called", name, results)
+        if results[name].failure:
+            raise FeatcacheError(f"The variant {name!r} has no weights, as {results[name].failure}; choose another.")
+        return results[name]
+
+    def folder(self, result: Result) -> Path:
+        return variant_folder(self.path, self.record.results.index(result))
+
+
+def variant_folder(run: Path, position: int) -> Path:
+    """Numbered, because a name is the user's text and need not be a safe file name."""
+    return run / "variants" / str(position)

@@ -1,0 +1,66 @@
+"""Writing a run. It grows in a hidden folder and takes its name only when it is whole."""
+
+import itertools
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+from pydantic import TypeAdapter
+
+from featcache.errors import FeatcacheError
+from featcache.heads.runs import tables
+from featcache.heads.runs.record import Record
+from featcache.heads.runs.run import RECORD
+from featcache.tables import write_table
+
+HOME = Path("runs")
+
+
+class Draft:
+    """`folder` is where to write now; `path` is where the run is once the draft is done."""
+
+    def __init__(self, out: Path | None, name: str) -> None:
+        self._places = [out] if out else (HOME / f"{name}-{number}" for number in itertools.count(1))
+        self.path = out or HOME / name
+        self.folder = self.path.absolute().with_name(f".unfinished-{uuid.uuid4().hex}")
+
+    def publish(self) -> None:
+        for place in filter(_free, self._places):
+            if place.exists():
+                place.rmdir()
+            self.path = self.folder.rename(place)
+            return
+        self.path = self.folder.rename(self.path.with_name(f"{self.path.name}-{uuid.uuid4().hex[:6]}"))
+
+
+@contextmanager
+def drafting(out: str | Path | None, name: str) -> Iterator[Draft]:
+    """Without `out`, the run is `runs/NAME-N`. A finished run is never overwritten."""
+    if out is not None and not _free(Path(out)):
+        raise FeatcacheError(f"{out} already exists, and a run is never overwritten; give --out a new folder.")
+    draft = Draft(None if out is None else Path(out), name)
+    try:
+        draft.folder.mkdir(parents=True)
+        yield draft
+        draft.publish()
+    except OSError as error:
+        raise FeatcacheError(f"Cannot write the run {draft.path} ({error}); give --out another place.") from error
+    finally:
+        shutil.rmtree(draft.folder, ignore_errors=True)
+
+
+def write_results(folder: Path, record: Record, predictions: pd.DataFrame) -> None:
+    (folder / RECORD).write_bytes(TypeAdapter(Record).dump_json(record, indent=1))
+    (folder / "results.md").write_text(tables.markdown(record), encoding="utf-8")
+    (folder / "results.tex").write_text(tables.latex(record), encoding="utf-8")
+    (folder / "results.json").write_text(tables.results_frame(record).to_json(orient="index", indent=1))
+    write_table(tables.results_frame(record).reset_index(), folder / "results.csv")
+    write_table(tables.class_frame(record).reset_index(allow_duplicates=True), folder / "per_class.csv")
+    write_table(predictions, folder / "predictions.csv")
+
+
+def _free(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()) and not path.samefile("."))

@@ -1,0 +1,59 @@
+"""`--table`: edited labels, words or splits, or a subset, joined to a cache's pictures by `image`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from featcache.errors import FeatcacheError
+from featcache.progress import Progress
+from featcache.store import Cache
+from featcache.tables import Task, assign_splits, read_table, splits_to_keep
+
+
+def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> tuple[pd.DataFrame, Task]:
+    """The table's rows, indexed by position in the cache. A column that it lacks comes from the cache."""
+    table = read_table(source, task="pairs" if cache.task == "pairs" else None, progress=progress)
+    name = "The table" if isinstance(source, pd.DataFrame) else str(source)
+    task = table.task if "label" in table.given else cache.task
+    if task == "pairs" != cache.task:  # yes-or-no labels beside captions, in a cache of classes
+        table = read_table(source, task="single")
+        task = "single"
+    edited, cached = (frame.assign(image=_portable(frame)) for frame in (table.frame, cache.table))
+
+    known = edited["image"].isin(cached["image"])
+    if len(strangers := edited["image"][~known & ~edited["image"].isin(_portable(cache.failures))]):
+        raise FeatcacheError(
+            f"{name} has {len(strangers):,} pictures that the cache lacks, such as {strangers.iloc[0]!r}; "
+            "write `image` as it was written for `featcache extract`, or extract this table."
+        )
+    if not known.all():
+        progress.warn(f"Left out {(~known).sum():,} rows of the table, whose pictures could not be read at extraction.")
+    first = cached.assign(picture=cache.pictures).drop_duplicates(["image", "picture"])["image"]
+    if len(repeated := first[first.duplicated() & first.isin(edited["image"])]):
+        raise FeatcacheError(
+            f"The cache has several different rows called {repeated.iloc[0]!r}, so a table cannot name one; "
+            "give each a name of its own and import again."
+        )
+
+    keys = ["image", "text"] if task == "pairs" and "text" in table.given else ["image"]
+    given = [column for column in edited if column in table.given]
+    kept = [column for column in cached if column not in given]
+    if "label" in given:  # the table says which rows there are
+        frame = edited[known][given].merge(cached[keys + kept].drop_duplicates(keys), "left", keys)
+    else:  # the table picks among the cache's rows
+        frame = edited[known][given].drop_duplicates(keys).merge(cached[keys + kept], "inner", keys)
+    if taken := [column for column in kept if column != "split" and (cached[column] != "").any()]:
+        progress.note(f"The table has no column {', '.join(taken)}, so the cache's is used.")
+
+    first = first.drop_duplicates()
+    positions = np.asarray(first.index)[pd.Index(first).get_indexer(pd.Index(frame["image"]))]
+    table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
+    previous = splits_to_keep(cache.table, list(cache.pictures))
+    table = assign_splits(table, list(cache.pictures[positions]), previous=previous, progress=progress)
+    return table.frame.set_axis(positions), task
+
+
+def _portable(frame: pd.DataFrame) -> pd.Series:
+    return frame["image"].str.replace("\\", "/")

@@ -1,0 +1,93 @@
+"""What a sweep was asked to do, from arguments and from a TOML file."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.metrics import Metric
+
+
+def listed(value: Any) -> list[Any]:
+    if isinstance(value, str | type) or not hasattr(value, "__iter__"):
+        return [value]
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+Listed = BeforeValidator(listed)
+
+
+class Plan(BaseModel):
+    """The keys of a `--config` file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    heads: Annotated[list[Any], Listed] = []
+    preset: str | None = None
+    variants: list[dict[str, Any]] = []
+    """Each has a `head`, and may have a `name` and settings."""
+    backbones: Annotated[list[str], Listed] = []
+    recipe: Literal["default", "paper"] = "default"
+    settings: dict[str, Annotated[list[Any], Listed, Field(min_length=1)]] = {}
+    seeds: int = Field(3, ge=1, le=1000)
+    folds: int | None = Field(None, ge=2)
+    metric: Metric | None = None
+    bounds: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    baseline: str | None = None
+    by: str | None = None
+    hold_out: dict[str, str] = {}
+
+
+def make_plan(file: Path | None, arguments: Mapping[str, Any]) -> Plan:
+    """Arguments that are not None win over the file; settings do so one by one."""
+    values = _read(file) if file else {}
+    given = {key: value for key, value in arguments.items() if value is not None}
+    if isinstance(values.get("settings"), dict):
+        given["settings"] = _dotted(values["settings"]) | dict(given.get("settings", {}))
+    plan = validated(Plan, values | given, "option")
+    if plan.bounds and plan.bounds[0] > plan.bounds[1]:
+        raise FeatcacheError(f"The bounds {plan.bounds} are the wrong way round; give the lower one first.")
+    return plan
+
+
+def validated(model: Any, values: Mapping[str, Any], noun: str) -> Any:
+    """`model` made from `values`, or one sentence on the first that is wrong."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
+        if problem["type"] == "extra_forbidden":
+            raise unknown(noun, key, model.model_fields) from None
+        cause = cause.replace("Input", "it")
+        raise FeatcacheError(f"The {noun} {key} cannot be {problem['input']!r}: {cause}.") from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise FeatcacheError(f"Cannot read {file} ({error.strerror}); check the path.") from None
+    except ValueError as error:
+        raise FeatcacheError(f"{file} is not TOML in UTF-8 ({error}); correct it.") from None
+
+    def located(head: Any) -> Any:  # a head's file is named relative to the config
+        return str(file.parent / head) if isinstance(head, str) and ".py" in head else head
+
+    if "heads" in values:
+        values["heads"] = [located(head) for head in listed(values["heads"])]
+    for variant in listed(values.get("variants", [])):
+        if isinstance(variant, dict) and "head" in variant:
+            variant["head"] = located(variant["head"])
+    return values
+
+
+def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads `cmltnet.lr = 1` as a table within a table."""
+    flat = {}
+    for key, value in settings.items():
+        flat |= {f"{key}.{inner}": v for inner, v in value.items()} if isinstance(value, dict) else {key: value}
+    return flat

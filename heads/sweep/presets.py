@@ -1,0 +1,57 @@
+"""Ready-made sweeps. The first row of each is its baseline."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from featcache.heads.registry import HeadName
+
+
+@dataclass(frozen=True)
+class Row:
+    """A head with the settings that define it, before `--set` and `--backbone` multiply it."""
+
+    name: str | None
+    head: HeadName
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    backbones: tuple[str, ...] | None = None
+    optional: bool = False
+    """Whether it is skipped, rather than refused, where the cache lacks what it needs."""
+
+
+def comparison(backbones: Sequence[str]) -> list[Row]:
+    """The CMLTNet paper's Table 2, with logit adjustment and asymmetric loss beside its long-tailed methods."""
+    losses = ("focal", "cb-reweight", "ldam-drw", "logit-adjusted", "asymmetric")
+    cross_modal = ("atnet", "arch-d", "cmrr", "cmfl", "cmltnet", "zero-shot", "auto")
+    return [
+        Row("linear", "linear", {"loss": "ce"}),
+        Row("mlp", "mlp", {"loss": "ce"}),
+        Row("cb-resample", "linear", {"loss": "ce", "sampler": "cb-resample"}),
+        *(Row(loss, "linear", {"loss": loss}) for loss in losses),
+        *(Row(head, head, optional=True) for head in cross_modal),
+    ]
+
+
+def ablation(backbones: Sequence[str]) -> list[Row]:
+    """The CMLTNet paper's Tables 3 and 4."""
+    fusions = [("mean", "max"), *(("linear", fusion) for fusion in ("add", "concat", "max", "min"))]
+    return [
+        Row("base", "linear"),
+        Row("align", "cmltnet", {"branch": "align"}),
+        *(Row(f"infer-{merge}", "cmltnet", {"branch": "infer", "merge": merge}) for merge in ("mean", "linear")),
+        *(Row(f"fuse-{m}-{f}", "cmltnet", {"branch": "fused", "merge": m, "fusion": f}) for m, f in fusions),
+    ]
+
+
+def controls(backbones: Sequence[str]) -> list[Row]:
+    """Do the words help? The same CMLTNet with shuffled words, with none, and with the real ones."""
+    names = {"shuffled": "shuffled-words", "none": "no-words", "real": "real-words"}
+    return [Row(name, "cmltnet", {"words": words}) for words, name in names.items()]
+
+
+PRESETS: dict[str, Callable[[Sequence[str]], list[Row]]] = {
+    "cmltnet-comparison": comparison,
+    "cmltnet-ablation": ablation,
+    "controls": controls,
+}
+"""Each takes the cache's backbones."""

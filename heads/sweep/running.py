@@ -1,0 +1,103 @@
+"""`train_heads`: fit every variant of a plan for every seed and fold, and write the run."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from featcache.devices import choose_device, has_fast_bf16
+from featcache.errors import FeatcacheError
+from featcache.heads.fitting import Fit, fit_head
+from featcache.heads.head import ClosedFormHead
+from featcache.heads.metrics import METRICS
+from featcache.heads.registry import HeadName
+from featcache.heads.runs import Run
+from featcache.heads.runs.writing import drafting
+from featcache.heads.stage_store import StageStore
+from featcache.heads.sweep.editing import edited_rows
+from featcache.heads.sweep.plan import Plan, make_plan
+from featcache.heads.sweep.recording import Recorder
+from featcache.heads.sweep.study import Study
+from featcache.heads.sweep.variants import Variant, expand
+from featcache.heads.training import Diverged
+from featcache.progress import Progress
+from featcache.store import Cache, open_cache
+
+
+def train_heads(
+    cache: str | Path | Cache,
+    heads: HeadName | Sequence[HeadName] | None = None,
+    *,
+    backbones: str | Sequence[str] | None = None,
+    preset: str | None = None,
+    recipe: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config: str | Path | None = None,
+    seeds: int | None = None,
+    folds: int | None = None,
+    table: str | Path | pd.DataFrame | None = None,
+    metric: str | None = None,
+    bounds: tuple[int, int] | None = None,
+    baseline: str | None = None,
+    by: str | None = None,
+    hold_out: Mapping[str, str] | None = None,
+    device: str = "auto",
+    out: str | Path | None = None,
+    progress: Progress = Progress(),
+) -> Run:
+    """Train heads on a cache, compare them, and return the run.
+
+    A list in `settings`, as in `{"lr": [1e-3, 3e-3]}`, makes a variant of each value. Several `backbones` are compared,
+    and "a+b" joins two. `config` is a TOML file of the same options; arguments win over it. docs/ablations.md has all.
+    """
+    started = time.perf_counter()
+    options = {"heads": heads, "backbones": backbones, "preset": preset, "recipe": recipe, "settings": settings}
+    options |= {"seeds": seeds, "folds": folds, "metric": metric, "bounds": bounds, "baseline": baseline, "by": by}
+    plan = make_plan(Path(config) if config else None, options | {"hold_out": hold_out})
+    study = open_study(cache, table, plan, device, progress)
+    variants = expand(plan, study.task, study.cache.backbones, study.lacks, progress)
+    recorder = Recorder(study, plan, variants)
+    store = StageStore.beside(study.cache.path, progress)
+
+    def fit(variant: Variant, seed: int, fold: int) -> Fit:
+        data, key = study.data(variant.head.kind, variant.config, variant.backbones, fold, seed)
+        reusable = variant.head.source is not None
+        return fit_head(
+            variant.head.kind, variant.config, data, seed, store if reusable else None, key + str(variant.head.source)
+        )
+
+    def repeats(variant: Variant) -> list[tuple[int, int]]:
+        seeds = 1 if issubclass(variant.head.kind, ClosedFormHead) else plan.seeds
+        return [(seed, fold) for fold in range(study.folds) for seed in range(seeds)]
+
+    total = sum(len(repeats(variant)) for variant in variants)
+    with drafting(out, study.cache.path.name) as draft, progress.bar("Training heads", total) as advance:
+        for variant in variants:
+            try:
+                for seed, fold in repeats(variant):
+                    recorder.add(fit(variant, seed, fold), seed, fold)
+                    advance(1)
+                recorder.finish(variant, draft.folder)
+            except Diverged as cause:
+                recorder.fail(variant, str(cause))
+        record = recorder.write(draft.folder)
+    progress.note(f"Trained {store.trained} stages and reused {store.reused} in {time.perf_counter() - started:.1f} s.")
+    return Run(draft.path, record)
+
+
+def open_study(
+    cache: str | Path | Cache, table: str | Path | pd.DataFrame | None, plan: Plan, device: str, progress: Progress
+) -> Study:
+    cache = cache if isinstance(cache, Cache) else open_cache(cache)
+    frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
+    if plan.metric is not None and plan.metric not in METRICS[task]:
+        raise FeatcacheError(
+            f"The metric {plan.metric} does not suit this task; choose from {', '.join(METRICS[task])}."
+        )
+    chosen, reason = choose_device(device)
+    study = Study(cache, frame, task, plan.metric or METRICS[task][0], chosen, plan.folds, plan.hold_out)
+    precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
+    progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
+    return study

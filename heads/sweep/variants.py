@@ -1,0 +1,137 @@
+"""A plan's variants: its heads, times its backbones, times the values of its settings."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.config import Config
+from featcache.heads.head import Head
+from featcache.heads.registry import DEFAULT_HEADS, Entry, find_head
+from featcache.heads.sweep.plan import Plan, validated
+from featcache.heads.sweep.presets import PRESETS, Row
+from featcache.progress import Progress
+from featcache.tables import Task
+
+MOST_VARIANTS = 10_000
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    head: Entry
+    config: Config
+    backbones: tuple[str, ...]
+    family: str
+    """The name that it shares with the variants that differ from it only in `swept`."""
+    swept: Mapping[str, Any]
+
+
+def expand(
+    plan: Plan,
+    task: Task,
+    cached: Sequence[str],
+    lacks: Callable[[type[Head], Sequence[str]], str | None],
+    progress: Progress,
+) -> list[Variant]:
+    """Every variant, checked before any trains. `cached` names the cache's backbones."""
+    choices = list(dict.fromkeys(_joined(name, cached) for name in plan.backbones)) or [tuple(cached)]
+    if not plan.backbones and len(cached) > 1:
+        progress.note(f"Joining the cache's backbones, {' and '.join(cached)}; --backbone picks or compares them.")
+    rows = _rows(plan, task, choices[0] if len(choices) == 1 else cached)
+    heads = [find_head(row.head, task) for row in rows]
+    rows = [replace(row, name=row.name or head.name) for row, head in zip(rows, heads, strict=True)]
+    grids = [_grid(plan.settings, row, head) for row, head in zip(rows, heads, strict=True)]
+    _refuse_unused(plan.settings, rows, heads)
+    sizes = (
+        math.prod(map(len, grid.values())) * (1 if row.backbones else len(choices))
+        for row, grid in zip(rows, grids, strict=True)
+    )
+    if (size := sum(sizes)) > MOST_VARIANTS:
+        raise FeatcacheError(f"This sweep has {size:,} variants and the limit is {MOST_VARIANTS:,}; try fewer values.")
+
+    variants = []
+    for row, head, grid in zip(rows, heads, grids, strict=True):
+        for backbones in [row.backbones] if row.backbones else choices:
+            family = str(row.name) + (f"@{'+'.join(backbones)}" if len(choices) > 1 and not row.backbones else "")
+            if reason := lacks(head.kind, backbones):
+                if not row.optional:
+                    raise FeatcacheError(f"The head {head.name} {reason}.")
+                progress.note(f"Skipping {family}: it {reason}.")
+                continue
+            fixed = {**(head.kind.paper if plan.recipe == "paper" else {}), **row.settings}
+            variants += [
+                _variant(family, head, backbones, fixed, grid, values) for values in itertools.product(*grid.values())
+            ]
+    if repeated := [name for name, count in Counter(variant.name for variant in variants).items() if count > 1]:
+        raise FeatcacheError(f"Two variants would both be called {repeated[0]!r}; drop one, or name it in --config.")
+    if not variants:
+        raise FeatcacheError("None of these heads can train on this cache; see the notes above for what they need.")
+    return variants
+
+
+def _rows(plan: Plan, task: Task, backbones: Sequence[str]) -> list[Row]:
+    if plan.preset is not None and plan.preset not in PRESETS:
+        raise unknown("preset", plan.preset, PRESETS)
+    rows = PRESETS[plan.preset](backbones) if plan.preset else []
+    rows += [Row(None, head) for head in plan.heads]
+    for variant in plan.variants:
+        settings = dict(variant)
+        if "head" not in settings:
+            raise FeatcacheError(f'The variant {variant} names no head; add one, as in head = "cmltnet".')
+        rows.append(Row(settings.pop("name", None), settings.pop("head"), settings))
+    return rows or [Row(None, head, optional=True) for head in DEFAULT_HEADS[task]]
+
+
+def _joined(name: str, cached: Sequence[str]) -> tuple[str, ...]:
+    parts = (name,) if name in cached else tuple(dict.fromkeys(name.split("+")))
+    for part in parts:
+        if part not in cached:
+            raise unknown("cached backbone", part, cached)
+    return parts
+
+
+def _keys(row: Row, head: Entry) -> dict[str, str]:
+    """Each way to name a setting of this row, from the most general to the most particular."""
+    fields = [field for field in head.kind.Config.model_fields if field not in row.settings]
+    return {prefix + field: field for prefix in ("", f"{head.name}.", f"{row.name}.") for field in fields}
+
+
+def _grid(settings: Mapping[str, list[Any]], row: Row, head: Entry) -> dict[str, list[Any]]:
+    return {field: settings[key] for key, field in _keys(row, head).items() if key in settings}
+
+
+def _refuse_unused(settings: Mapping[str, Any], rows: Sequence[Row], heads: Sequence[Entry]) -> None:
+    known = {key for row, head in zip(rows, heads, strict=True) for key in _keys(row, head)}
+    for key in settings.keys() - known:
+        if any(key in row.settings for row in rows):
+            raise FeatcacheError(f"Every variant that has the setting {key!r} fixes its value; drop it from --set.")
+        raise unknown("setting of these heads called", key, (k for k in known if ("." in k) == ("." in key)))
+
+
+def _variant(
+    family: str,
+    head: Entry,
+    backbones: tuple[str, ...],
+    fixed: Mapping[str, Any],
+    grid: Mapping[str, list[Any]],
+    values: Sequence[Any],
+) -> Variant:
+    chosen = {**fixed, **dict(zip(grid, values, strict=True))}
+    fields = head.kind.Config.model_fields
+    automatic = {
+        key: None for key, value in chosen.items() if value == "auto" and key in fields and fields[key].default is None
+    }
+    config = validated(head.kind.Config, chosen | automatic, "setting")
+    swept = {key: getattr(config, key) for key, options in grid.items() if len(options) > 1}
+    suffix = ",".join(f"{key}={_shown(value)}" for key, value in swept.items())
+    return Variant(f"{family}:{suffix}" if suffix else family, head, config, backbones, family, swept)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return "auto" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
