@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from featcache.cli import caches, training
+from featcache.cli import caches, demo, training
 from featcache.errors import FeatcacheError
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(demo.commands)
 app.add_typer(caches.commands)
 app.add_typer(training.commands)
 

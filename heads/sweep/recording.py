@@ -133,7 +133,7 @@ class Recorder:
         if aside := len(study.cache.failures):
             yield f"{aside:,} rows were set aside at extraction and are in no score; `featcache inspect` lists them."
         if untrained := [name for name, count in zip(scorer.classes, scorer.counts, strict=True) if not count]:
-            yield f"{len(untrained):,} classes, such as {untrained[0]!r}, have no training rows and are never predicted."
+            yield f"Classes with no training rows are never predicted: {len(untrained):,}, such as {untrained[0]!r}."
         yield from (
             f"Rows whose {column} is {value!r} were held out of training."
             for column, value in self._plan.hold_out.items()
