@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cache, lru_cache
 from io import BytesIO
+from itertools import product
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -16,6 +17,7 @@ if Image.MAX_IMAGE_PIXELS is not None:
 # Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000", "PSD", "ICO", "PCX", "QOI", "TGA")
 _END_OF_JPEG = b"\xff\xd9"
+_SWATCHES = np.array([list(product((64, 128, 192), repeat=3))], np.uint8)
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -52,7 +54,7 @@ def open_picture(data: bytes, at_least: int | None = None) -> Image.Image:
             if at_least:
                 picture.draft(None, (at_least, at_least))
         picture.load()
-        turn, rgb = _turn(picture), _to_rgb(picture)
+        turn, rgb = upright_turn(picture), _to_rgb(picture)
         return rgb if turn is None else rgb.transpose(turn)
     except (BadPicture, ImportError, MemoryError):
         raise
@@ -82,7 +84,7 @@ def _what_else(data: bytes) -> str:
     return "not a picture in a known format, or its header is damaged"
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
+def upright_turn(picture: Image.Image) -> Image.Transpose | None:
     """What makes a loaded picture upright. TIFF and HEIC are turned by their decoders, which clear the tag."""
     with suppress(Exception):  # damaged metadata does not spoil sound pixels
         return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
@@ -99,7 +101,7 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
         alpha = picture.getchannel("A")
     if picture.mode not in ("RGB", "CMYK"):
         picture = picture.convert("RGB")
-    if isinstance(profile, bytes) and (transform := _to_srgb(profile, picture.mode)):
+    if isinstance(profile, bytes) and (transform := srgb_transform(profile, picture.mode)):
         picture = transform.apply(picture)
     elif picture.mode == "CMYK":
         picture = picture.convert("RGB")
@@ -107,12 +109,14 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
 
 
 @lru_cache(maxsize=16)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """The transform from an embedded colour profile, or None if that is sRGB already, damaged or for another mode."""
     with suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(BytesIO(profile))
-        if "srgb" not in ImageCms.getProfileDescription(source).lower():
-            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+        # Names do not tell: Pixel phones call their wide gamut "sRGB EOTF with DCI-P3 Color Gamut".
+        if mode != "RGB" or np.abs(np.asarray(transform.apply(Image.fromarray(_SWATCHES)), int) - _SWATCHES).max() > 2:
+            return transform
     return None
 
 

@@ -96,7 +96,6 @@ def test_a_colour_profile_is_applied():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     assert_shows(saved(PHOTO, "PNG", icc_profile=srgb), PIXELS)
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
     assert_shows(saved(PHOTO, "PNG", icc_profile=swapped), PIXELS[..., ::-1], 0.5)
 
 

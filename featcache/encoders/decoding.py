@@ -11,7 +11,7 @@ import numpy as np
 import simplejpeg
 from PIL import JpegImagePlugin
 
-from featcache.pictures import MAX_PIXELS, _to_srgb, _turn, open_picture
+from featcache.pictures import MAX_PIXELS, open_picture, srgb_transform, upright_turn
 
 APP1, APP2, START_OF_SCAN = 0xE1, 0xE2, 0xDA  # JPEG markers: EXIF or XMP, colour profile, pixels
 
@@ -36,4 +36,4 @@ def _needs_no_correction(jpeg: bytes) -> bool:
         return True
     header = JpegImagePlugin.JpegImageFile(BytesIO(jpeg))
     profile = header.info.get("icc_profile")
-    return _turn(header) is None and (profile is None or _to_srgb(profile, "RGB") is None)
+    return upright_turn(header) is None and (profile is None or srgb_transform(profile, "RGB") is None)

@@ -18,9 +18,9 @@ from featcache.tables.table import COLUMNS, Task
 MAX_TEXT = 100_000
 
 _SPLITS = {
-    **dict.fromkeys(("train", "training", "trn", "tr", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "development", "va"), "val"),
-    **dict.fromkeys(("test", "testing", "tst", "te", "holdout"), "test"),
+    **dict.fromkeys(("train", "training", "trn", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "development"), "val"),
+    **dict.fromkeys(("test", "testing", "tst", "holdout"), "test"),
 }
 _ANSWERS = {
     **dict.fromkeys(("yes", "y", "true", "1", "1.0"), "YES"),
@@ -86,14 +86,16 @@ class Cleaner:
         """Stop at the first wrong cell, if there is one."""
         if wrong.any():
             row, more = wrong.idxmax(), f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
-            value = cells[row] if len(cells[row]) <= 60 else cells[row][:57] + "..."
+            value = cells[wrong].iloc[0]
+            value = value if len(value) <= 60 else value[:57] + "..."
             raise FeatcacheError(f"{self.source}, row {row}{more}, column `{cells.name}`: {value!r} {cause}.")
 
     def _headers(self, raw: pd.DataFrame, renames: Mapping[str, str]) -> pd.DataFrame:
         names = [tidy(name) for name in raw.columns]
         if not any(names):
             raise FeatcacheError(f"{self.source} is empty; give it a column `image` and a row for each picture.")
-        keys, ours = [header_key(name) for name in names], {}
+        keys = [header_key(name) for name in names]
+        ours: dict[str, int] = {}  # a column's final name to its position
         for column in dict.fromkeys([*renames, *COLUMNS, "language"]):
             matches = [[at for at, key in enumerate(keys) if key == wanted] for wanted in header_keys(column, renames)]
             found = next(filter(None, matches), [])
@@ -126,7 +128,7 @@ class Cleaner:
         if frame.empty:
             raise FeatcacheError(f"{self.source} has no rows under its header; add one for each picture.")
         self._refuse(frame["image"], frame["image"] == "", "names no picture; fill it in or delete the row")
-        for name in frame.columns.intersection(COLUMNS):
+        for name in frame.columns.intersection(list(COLUMNS)):
             too_long = frame[name].str.len() > MAX_TEXT
             self._refuse(frame[name], too_long, f"is over the limit of {MAX_TEXT:,} characters; shorten it")
         return frame
@@ -189,9 +191,8 @@ class Cleaner:
         settled = (cells.str.contains("|", regex=False) | cells.str.contains(r"""^\[\s*['"]""")).to_numpy()
 
         def rows(chosen: list[bool]) -> pd.Series:
-            return pd.Series(
-                np.bincount(names.rows, np.array(chosen)[names.codes], len(cells)) * ~settled > 0, cells.index
-            )
+            holds = np.bincount(names.rows, np.array(chosen)[names.codes], len(cells)) > 0
+            return pd.Series(holds & ~settled, cells.index)
 
         if mostly and (candidates := rows([len(some) > 1 for some in parts])).sum() > settled.sum():
             return candidates

@@ -15,6 +15,7 @@ import pandas as pd
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.tables.files import as_strings, read_text
+from featcache.tables.table import COLUMNS
 
 _TITLE_ROWS = 100
 _SPARE_CELLS = 2  # room for delimiters that end a row but not the header
@@ -30,9 +31,9 @@ def header_key(name: object) -> str:
 def read_delimited(path: Path, image: set[str], progress: Progress) -> pd.DataFrame:
     """CSV or TSV, whatever the suffix says. The delimiter is that of the header row."""
     *top, rest = (read_text(path, progress).replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
-    above = _header_row([re.split("[,;\t|]", line) for line in top], image)
+    above = _header_row([re.split("[,;\t]", line) for line in top], image)
     header, sniffer = top[above], csv.Sniffer()
-    sniffer.preferred = ["\t", ";", ",", "|"]
+    sniffer.preferred = ["\t", ";", ","]
     several = set(header) & set(sniffer.preferred)
     delimiter = sniffer.sniff(header, "".join(sniffer.preferred)).delimiter if several else "\t"
     try:
@@ -119,11 +120,11 @@ def _refuse_uncomputed_formulas(path: Path) -> None:
 
 
 def _header_row(rows: list[list[Any]], image: set[str]) -> int:
-    """The first row that names the picture column, best beside another header, as a title may say "Images" too."""
+    """The first row that names the picture column, best beside another of ours, as a title may say "Images" too."""
 
-    def rank(number: int) -> tuple[bool, int]:
+    def rank(number: int) -> tuple[bool, bool, bool]:
         keys = {header_key(cell) for cell in rows[number]} - {""}
-        return bool(keys & image), min(len(keys), 2)
+        return bool(keys & image), bool(keys & image and keys & set(COLUMNS) - image), len(keys) > 1
 
     return max(range(len(rows)), key=rank)
 

@@ -32,7 +32,7 @@ def match_files(urls: list[str], root: Path, progress: Progress) -> dict[str, st
     files, users = {}, defaultdict(set)
     for url in urls:
         address, names = _address(url), _last_parts(url)
-        held = [name for name in names if name in listing] or [similar.get(_loose(name)) for name in names]
+        held = [name for name in names if name in listing] or [similar.get(_loose(name), "") for name in names]
         name = next(filter(None, held), names[-1])
         users[name].add(address)
         files[url] = address if address.partition("/")[0] in listing and os.path.lexists(root / address) else name

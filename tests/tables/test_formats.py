@@ -51,6 +51,7 @@ SAVED = {
     "repeats": CLEAN.replace("fur|small", "fur||small|fur|"),
     "empty rows": f"\n{HEADER}\n\n,,,,,\n{BODY} \n,,\n",
     "title": f'Images\n"Exported on 1 May; by label, split",,\n\n{CLEAN}',
+    "title like a header": f"Images, with labels\n{CLEAN}",
     "excel sep line": "sep=;\n" + FRAME.to_csv(index=False, sep=";"),
     "trailing delimiters": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "header again": CLEAN.replace("pics/d.jpg", f"{HEADER}\npics/d.jpg"),
