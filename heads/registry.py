@@ -7,9 +7,11 @@ from pathlib import Path
 from types import ModuleType
 
 from featcache.errors import FeatcacheError, unknown
+from featcache.heads.classifiers.auto import Auto
 from featcache.heads.classifiers.cmltnet import CMLTNet
 from featcache.heads.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
 from featcache.heads.classifiers.plain import MLP, Linear
+from featcache.heads.classifiers.zero_shot import ZeroShot
 from featcache.heads.digest import digest
 from featcache.heads.head import ClosedFormHead, Head, TrainedHead
 from featcache.tables.table import Task
@@ -18,6 +20,8 @@ CLASSIFIERS: dict[str, type[Head]] = {
     "linear": Linear,
     "mlp": MLP,
     "cmltnet": CMLTNet,
+    "auto": Auto,
+    "zero-shot": ZeroShot,
     "arch-d": ArchD,
     "atnet": ATNet,
     "cmfl": CMFL,

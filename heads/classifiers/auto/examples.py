@@ -1,0 +1,77 @@
+"""The training rows as distinct pictures, read a few at a time.
+
+Leaving one row out proves nothing while its twin stays in, so rows with equal features become one example that has
+their mean labels and words.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from featcache.heads.data import Data
+
+CHUNK = 2048
+SAMPLE = 8192
+SAMPLE_SCORES = 1_500_000
+"""The sample has at most this many examples, and this many examples times classes."""
+
+
+class Examples:
+    """Examples are numbered in the order of a hash of their features, so the table's order does not matter."""
+
+    def __init__(self, data: Data, device: torch.device) -> None:
+        assert data.train.labels is not None
+        self.data, self.device, self._labels = data, device, data.train.labels
+        hashes, self._rows = _hashes(data.train.image).sort(stable=True)
+        self._copies = hashes.unique_consecutive(return_counts=True)[1]
+        self._starts = self._copies.cumsum(0) - self._copies
+        self.chunks = torch.arange(len(self)).split(CHUNK)
+
+        self.counts = torch.stack([self.labels(index).sum(0) for index in self.chunks]).sum(0)
+        """[classes] examples of each class."""
+        self.sample, self.chance = self._draw_sample()
+        """Example numbers, and the chance that each had of being drawn. Any first part of it is a sample too."""
+
+    def __len__(self) -> int:
+        return len(self._copies)
+
+    def first(self, column: Tensor, index: Tensor) -> Tensor:
+        """The examples' values, as floats, in a column of the training rows on which copies agree."""
+        return column[self._rows[self._starts[index]].to(column.device)].to(self.device).float()
+
+    def mean(self, column: Tensor, index: Tensor) -> Tensor:
+        """The examples' means over their copies, in a [training rows, width] column."""
+        values = self.first(column.view(torch.uint8) if column.dtype == torch.bool else column, index)
+        for position in (self._copies[index] > 1).nonzero()[:, 0].tolist():
+            rows = self._rows.narrow(0, int(self._starts[index[position]]), int(self._copies[index[position]]))
+            values[position] = column[rows.to(column.device)].float().mean(0)
+        return values
+
+    def labels(self, index: Tensor) -> Tensor:
+        """[examples, classes] from 0 to 1."""
+        return self.mean(self._labels, index)
+
+    def balance(self) -> Tensor:
+        """[sample] weights, summing to 1, under which every class of the sample counts about the same."""
+        labels = self.labels(self.sample)
+        return F.normalize((labels / labels.sum(0).clamp(min=1)).sum(1) + 1e-9, p=1, dim=0)
+
+    def _draw_sample(self) -> tuple[Tensor, Tensor]:
+        """Priority sampling: rare classes are taken whole, and the others get about equal numbers."""
+        size = max(min(SAMPLE, SAMPLE_SCORES // len(self.counts)), 512)
+        rarest = torch.cat([self.counts.where(self.labels(index) > 0, len(self)).amin(1) for index in self.chunks])
+        priority, order = (torch.rand(len(self), generator=_generator()) * rarest.cpu()).sort(stable=True)
+        cut = float(priority[size]) if size < len(self) else torch.inf
+        return order[:size], (cut / rarest[order[:size]]).clamp(max=1)
+
+
+def _hashes(image: Tensor) -> Tensor:
+    """[rows] integers, on the CPU. Integer sums are exact, so equal rows get equal hashes wherever they stand."""
+    pieces = image.shape[1] * image.element_size() // 2
+    factors = torch.randint(2**62, (pieces,), generator=_generator())
+    bits = (part.cpu().flatten().view(torch.int16).view(-1, pieces) for part in image.split(256))
+    return torch.cat([part.long().mul_(factors).sum(1) for part in bits])
+
+
+def _generator() -> torch.Generator:
+    return torch.Generator().manual_seed(0)

@@ -1,0 +1,95 @@
+"""Kernel ridge regression on unit vectors, with leave-one-out predictions for any penalty from one factorisation.
+
+The kernel is exp(cos - 1), taken as a linear part cos/e and a curved part (exp(cos) - cos)/e. Every fitted function
+is linear in `design`: the vector itself, and the curved part at some landmarks. With all examples as landmarks that
+is exact. With fewer (Nyström's method) only the curved part is approximated, and the cost is linear in examples.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from featcache.encoders.precision import has_onednn
+
+FLOOR = 2e-3
+"""Eigenvalues of a kernel matrix below this are float32's rounding."""
+
+
+def dots(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T, about twice as fast on AMD processors. oneDNN's operator has no gradient."""
+    if has_onednn(left.device) and not left.requires_grad and min(*left.shape, len(right)) >= 64:
+        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+    return F.linear(left, right)
+
+
+def design(points: Tensor, landmarks: Tensor) -> Tensor:
+    """[points, width + landmarks]"""
+    return torch.cat([points, _curved(dots(points, landmarks))], 1)
+
+
+def _curved(cosines: Tensor) -> Tensor:
+    return (cosines.exp() - cosines).div_(math.e)
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """The regression in coordinates where the training examples' Gram matrix is diagonal."""
+
+    landmarks: Tensor
+    basis: Tensor
+    """[coordinates, width + landmarks]: from `design` to the coordinates."""
+    spectrum: Tensor
+    """[coordinates] the Gram matrix's diagonal."""
+    moments: Tensor
+    """[targets, coordinates]: targets times coordinates, summed over the training examples."""
+
+    @classmethod
+    def exact(cls, points: Tensor, targets: Tensor) -> Self:
+        values, vectors = torch.linalg.eigh((dots(points, points) - 1).exp())
+        scales = values.clamp(min=FLOOR).rsqrt()
+        dual = (vectors * scales).T
+        basis = torch.cat([dots(dual, points.T) / math.e, dual], 1)
+        return cls(points, basis, (values * scales).square(), dots(targets.T, dual) * values)
+
+    @classmethod
+    def streamed(cls, landmarks: Tensor, chunks: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        """From (points, targets), a chunk at a time."""
+        values, vectors = torch.linalg.eigh(_curved(dots(landmarks, landmarks)))
+        whitening = (vectors * values.clamp(min=FLOOR).rsqrt()).T.contiguous()
+        linear = math.e**-0.5
+        gram = moments = landmarks.new_zeros((), dtype=torch.float64)
+        for points, targets in chunks:
+            # Whitened first, since the Gram matrix of raw kernel values is too ill-conditioned for float32.
+            columns = torch.cat([points.T * linear, dots(whitening, _curved(dots(points, landmarks)))])
+            gram = _add(gram, dots(columns, columns))
+            moments = _add(moments, dots(targets.T, columns))
+        spectrum, vectors = torch.linalg.eigh(gram.float())
+        straight, curved = vectors.T.split([landmarks.shape[1], len(landmarks)], 1)
+        basis = torch.cat([straight * linear, dots(curved, whitening.T)], 1)
+        return cls(landmarks, basis, spectrum.clamp(min=0), dots(moments.float(), vectors.T))
+
+    def coordinates(self, points: Tensor) -> Tensor:
+        return torch.cat([dots(design(part, self.landmarks), self.basis) for part in points.split(2048)])
+
+    def coefficients(self, penalty: float, targets: slice) -> Tensor:
+        """[targets, width + landmarks]: predictions are `dots(design(points, landmarks), coefficients)`."""
+        return dots(self.moments[targets] / (self.spectrum + penalty), self.basis.T)
+
+    def explained(self, penalty: float, targets: slice) -> Tensor:
+        """[targets, targets]: targets times fitted values, summed over the training examples."""
+        return dots(self.moments[targets] / (self.spectrum + penalty), self.moments[targets])
+
+    def left_out(self, coordinates: Tensor, truth: Tensor, penalty: float, targets: slice) -> tuple[Tensor, Tensor]:
+        """For training examples: what a fit without each predicts for it, and [examples, 1] one minus its leverage."""
+        shrunk = coordinates / (self.spectrum + penalty)
+        slack = (1 - torch.linalg.vecdot(shrunk, coordinates)).clamp(min=penalty / (1 + penalty))[:, None]
+        return truth - (truth - dots(shrunk, self.moments[targets])) / slack, slack
+
+
+def _add(total: Tensor, part: Tensor) -> Tensor:
+    return total.add_(part) if total.ndim else part.double()

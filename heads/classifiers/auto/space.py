@@ -1,0 +1,59 @@
+"""One backbone's features as the unit vectors that the kernel compares."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from featcache.heads.classifiers.auto.ridge import dots
+
+LIFT = 0.5
+"""A constant extra coordinate, in units of the typical length. It keeps rows apart that differ only in length."""
+VIEW_DAMPING = 1.0
+
+
+def fit_space(image: Tensor, views: Tensor | None) -> dict[str, Tensor]:
+    """From a sample's raw `image` [rows, width] and `views` [rows, views, width]. Labels play no part."""
+    space = {"rectified": (image >= 0).all()}
+    values = _tempered(space, image)
+    space["centre"] = values.mean(0)
+    centred = values - space["centre"]
+    if views is not None and (views != image[:, None]).any():
+        space["damping"] = _damping((_tempered(space, views) - values[:, None]).flatten(0, 1))
+        centred = dots(centred, space["damping"])
+    length = centred.square().sum(1).mean().sqrt()
+    space["length"] = length.where(length > 0, 1)
+    return space
+
+
+def embed(space: Mapping[str, Tensor], image: Tensor) -> Tensor:
+    """[rows, width + 1] unit vectors."""
+    return _lifted(_damped(space, _tempered(space, image) - space["centre"]) / space["length"])
+
+
+def embed_directions(space: Mapping[str, Tensor], directions: Tensor) -> Tensor:
+    """The same for points a typical length from the centre, in these `directions`."""
+    return _lifted(F.normalize(_damped(space, directions)))
+
+
+def _tempered(space: Mapping[str, Tensor], image: Tensor) -> Tensor:
+    """Features that come out of a ReLU are skewed, and compare better by their square roots."""
+    return image.relu().sqrt() if space["rectified"] else image
+
+
+def _damping(moves: Tensor) -> Tensor:
+    """[width, width]: shrinks the directions in which augmentation moves a picture, since they say little of its class.
+
+    To first order this is what training on the views does, and no view can stand in for its left-out picture.
+    """
+    variances, directions = torch.linalg.eigh(dots(moves.T, moves.T))
+    return (directions * (1 + VIEW_DAMPING * variances / variances.mean()).rsqrt()).T
+
+
+def _damped(space: Mapping[str, Tensor], centred: Tensor) -> Tensor:
+    return dots(centred, space["damping"]) if "damping" in space else centred
+
+
+def _lifted(vectors: Tensor) -> Tensor:
+    return F.normalize(F.pad(vectors, (0, 1), value=LIFT))
