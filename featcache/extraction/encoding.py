@@ -1,7 +1,6 @@
 """Running the encoders on what a cache lacks. The only module of extraction that imports torch."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -25,7 +24,9 @@ _BYTES_A_TOKEN = 3  # of UTF-8: a Chinese character, or a short piece of a word
 
 
 class Encoding:
-    def __init__(self, roster: Roster, device: str, precision: str, seconds: Counter, progress: Progress) -> None:
+    def __init__(
+        self, roster: Roster, device: str, precision: str, seconds: dict[str, float], progress: Progress
+    ) -> None:
         self._roster, self._precision, self._seconds, self._progress = roster, precision, seconds, progress
         self._device, reason = choose_device(device)
         self._engines: dict[tuple[str, ...], PictureEngine] = {}
@@ -60,7 +61,7 @@ class Encoding:
     ) -> None:
         """Encode and store pictures. `failed` hears the reasons for those that cannot be read, and may raise."""
         engine = self._engine(todo)
-        before = Counter(engine.seconds)
+        before = dict(engine.seconds)
         with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
             for lacking, files in todo:
                 records = {name: self._roster.backbones[name] for name in lacking}
@@ -79,12 +80,13 @@ class Encoding:
                         if batch.failures:
                             failed(batch.failures)
                         advance(len(batch.keys) + len(batch.failures))
-        self._seconds += Counter(engine.seconds) - before
+        for part in before:
+            self._seconds[part] += engine.seconds[part] - before[part]
 
     def texts(self, writer: Writer, name: str, lacking: dict[Kind, list[str]]) -> None:
         start, writing = time.perf_counter(), writer.seconds
         model, record = self._roster.text_encoder(name), self._roster.text_encoders[name]
-        if tensors := lacking.get("layers"):
+        if (tensors := lacking.get("layers")) and record.text_layer is not None:
             weights = model.remaining_layers(record.text_layer)[1]
             writer.add(record.shelf("layers"), EXACT, text_keys(tensors), [weights[t].reshape(-1, 1) for t in tensors])
 

@@ -22,8 +22,9 @@ from featcache.extraction.rows import default_cache, imported_keys, refuse_takeo
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
 from featcache.extraction.work import PictureWork, Share, picture_work, text_work
 from featcache.progress import Progress
-from featcache.store import Cache
+from featcache.store import Cache, open_cache
 from featcache.store.index import IMPORTED, Index, Kind, Manifest, strings_of
+from featcache.store.shards import among
 from featcache.store.writer import Writer, earlier_index, writing
 from featcache.tables import Table, Task, read_table
 
@@ -82,7 +83,8 @@ def extract(
     with writing(path, progress) as writer:
         job.prepare(writer.earlier)
         job.fill(writer, Share())
-        result = Cache(path, job.commit(writer))
+        job.commit(writer)
+        result = open_cache(path)
     job.seconds["writing"] += writer.seconds
     job.report(result, time.perf_counter() - start)
     return result
@@ -92,7 +94,7 @@ class _Extraction:
     def __init__(
         self, path: Path, table: Table, request: Request, precision: str, device: str, replace: bool, progress: Progress
     ) -> None:
-        self.seconds: Counter = Counter()
+        self.seconds = {"reading": 0.0, "model": 0.0, "writing": 0.0}
         self._path, self._table, self._progress = path, table, progress
         self._precision, self._device, self._replace = precision, device, replace
         self._roster = Roster(request, table, progress)
@@ -138,7 +140,7 @@ class _Extraction:
             )
         writer.publish()
 
-    def commit(self, writer: Writer) -> Index:
+    def commit(self, writer: Writer) -> None:
         backbones = tuple(
             changed(record, width=writer.shelf(record.shelf("vectors")).width) if record.source else record
             for record in self._roster.backbones.values()
@@ -148,9 +150,10 @@ class _Extraction:
         manifest = Manifest(table.task, str(table.root), table.bounds, backbones, texts, shards)
         index = Index(manifest, with_splits(table, self._rows, self._earlier, self._progress), self._rows)
         imported = {record.shelf("vectors") for record in backbones if not record.source}
-        return writer.commit(index, manifest.shelves() - imported)
+        writer.commit(index, manifest.shelves() - imported)
 
     def report(self, cache: Cache, total: float) -> None:
+        self._roster.warn_of_changed_weights()
         if len(failures := cache.failures):
             self._progress.warn(
                 f"Set aside {len(failures):,} of {len(self._rows):,} rows, such as {failures['image'].iloc[0]} "
@@ -159,10 +162,11 @@ class _Extraction:
         if not self._encoded.total():
             self._progress.note(f"Nothing to compute: the cache had it all ({total:.1f} s).")
             return
-        parts = ", ".join(f"{part} {self.seconds[part]:.1f} s" for part in ("reading", "model", "writing"))
+        parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in self.seconds.items())
+        rest = max(0, total - sum(self.seconds.values()))
         self._progress.note(
             f"Encoded {self._encoded['pictures']:,} pictures and {self._encoded['strings']:,} strings in "
-            f"{total:.1f} s: {parts}, loading and the rest {max(0, total - self.seconds.total()):.1f} s."
+            f"{total:.1f} s: {parts}, loading and the rest {rest:.1f} s."
         )
 
     @cached_property
@@ -171,13 +175,13 @@ class _Extraction:
 
         return Encoding(self._roster, self._device, self._precision, self.seconds, self._progress)
 
-    def _overlap(self, earlier: Index) -> tuple[pd.Series, pd.Series]:
+    def _overlap(self, earlier: Index) -> tuple[np.ndarray, np.ndarray]:
         """Which new rows the cache has, and which of its rows are still there: by content, or else by place."""
         new, old = self._rows, earlier.rows
-        known, before = new["picture"].isin(old["picture"]), old["picture"].isin(new["picture"])
+        known, before = among(new["picture"], old["picture"]), among(old["picture"], new["picture"])
         imported = not any(record.source for record in earlier.manifest.backbones)
         if imported or earlier.manifest.root == str(self._table.root):
-            known, before = known | new["file"].isin(old["file"]), before | old["file"].isin(new["file"])
+            known, before = known | among(new["file"], old["file"]), before | among(old["file"], new["file"])
         return known, before
 
     def _work(self, writer: Writer, share: Share) -> tuple[list[PictureWork], dict[str, dict[Kind, list[str]]]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from dataclasses import replace as changed
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from featcache.extraction.rows import by_image, default_cache, imported_keys, re
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
 from featcache.store.index import IMPORTED, Index, Manifest
-from featcache.store.shards import SHARD_BYTES, key_of, text_keys
+from featcache.store.shards import SHARD_BYTES, among, key_of, text_keys
 from featcache.store.writer import Writer, stored_bytes, writing
 from featcache.tables import Table, Task, read_table
 
@@ -116,7 +117,8 @@ class _Array:
 
     def _fits_float16(self) -> bool:
         """Whether rounding is small beside every column's spread. Hand-made features come in any scale and offset."""
-        sample = np.array(_opened(self.source)[:: max(1, self.length // 500)], np.float64)
+        step = max(1, self.length // 500)
+        sample = np.concatenate([block[::step].astype(np.float64) for _, block in self.blocks()])
         with np.errstate(over="ignore"):
             error = np.sqrt(np.square(sample.astype(np.float16) - sample).mean(0))
         return bool(((error <= 0.01 * sample.std(0)) | (np.ptp(sample, axis=0) == 0)).all())
@@ -145,17 +147,18 @@ def _new_index(
     images = table.frame["image"]
     rows = pd.DataFrame({"file": table.files, "picture": text_keys(images.tolist()), "stamp": "", "reason": ""})
     backbones = {array.name: array.record for array in arrays}
-    root, texts, shards = str(table.root), (), ()
+    manifest = Manifest(table.task, str(table.root), table.bounds, (), ())
     if earlier:
         before = earlier.manifest
-        refuse_takeover(cache, earlier, images.isin(earlier.table["image"]), earlier.table["image"].isin(images))
+        refuse_takeover(cache, earlier, among(images, earlier.table["image"]), among(earlier.table["image"], images))
         for record in before.backbones:
             if record.source and record.name in backbones:
                 raise FeatcacheError(f"The cache {cache} has a backbone {record.name!r}; import under another name.")
             if not record.source and record.name not in backbones:
                 keys = keys | {record.name: imported_keys(cache, earlier, record.name, images)}
         if any(record.source for record in before.backbones):
-            rows, root = pd.DataFrame({column: by_image(earlier, column, images) for column in rows}), before.root
+            rows = pd.DataFrame({column: by_image(earlier, column, images) for column in rows.columns})
+            manifest = changed(manifest, root=before.root)
             rows["stamp"] = rows["stamp"].fillna("")
             if (new := rows.isna().any(axis=1)).any():
                 raise FeatcacheError(
@@ -163,7 +166,7 @@ def _new_index(
                     f"{images[new].iloc[0]!r}; run `featcache extract` on this table first, or give another --cache."
                 )
         backbones = {record.name: record for record in before.backbones} | backbones
-        texts, shards = before.text_encoders, before.shards
+        manifest = changed(manifest, text_encoders=before.text_encoders, shards=before.shards)
     rows = rows.assign(**{IMPORTED + name: keys[name] for name in backbones if name in keys})
-    manifest = Manifest(table.task, root, table.bounds, tuple(backbones.values()), texts, shards)
+    manifest = changed(manifest, backbones=tuple(backbones.values()))
     return Index(manifest, with_splits(table, rows, earlier, progress), rows)

@@ -18,8 +18,8 @@ def beyond_english(frame: pd.DataFrame) -> str | None:
     if "language" in frame and (tags := set(frame["language"].unique()) - {""}):
         others = sorted(tag for tag in tags if not _ENGLISH_TAG.fullmatch(tag))
         return f"the table's languages include {', '.join(others[:5])}" if others else None
-    texts = frame["text"].drop_duplicates()
-    texts = texts.sample(min(len(texts), _SAMPLE), random_state=0).tolist()
+    distinct = frame["text"].drop_duplicates()
+    texts = distinct.sample(min(len(distinct), _SAMPLE), random_state=0).tolist()
     share = sum(map(_looks_foreign, texts)) / len(texts)
     return f"about {share:.0%} of the texts do not look English" if share > _SHARE else None
 

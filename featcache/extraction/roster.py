@@ -64,6 +64,14 @@ class Roster:
         for name in self.text_encoders:
             self._set_text_layer(name)
 
+    def warn_of_changed_weights(self) -> None:
+        """An encoder that is neither named nor needed is not loaded, so its features are those of its old weights."""
+        for name, record in (self.text_encoders | self.backbones).items():
+            if record.files and Path(record.files[0][0]).exists() and not encoders.unchanged(record.files):
+                self._progress.warn(
+                    f"The files of {name} have changed; name it in this command to bring it up to date."
+                )
+
     def backbone(self, name: str) -> "Backbone":
         """The loaded backbone. Its record is brought up to date, so look at the shelves again afterwards."""
         record = self.backbones[name]
@@ -157,9 +165,8 @@ class Roster:
                 f"The text encoder {name} has no layer {layer}; give --text-layer 0 to {record.layers}."
             )
         if layer != record.text_layer or (record.source, True) in self._models:
-            config, weights = {}, {}
-            if layer is not None and layer < record.layers:
-                config, weights = self.text_encoder(name).remaining_layers(layer)
+            halfway = layer is not None and layer < record.layers
+            config, weights = self.text_encoder(name).remaining_layers(layer or 0) if halfway else ({}, {})
             shapes = {tensor: value.shape for tensor, value in weights.items()}
             record = self.text_encoders[name]
             self.text_encoders[name] = replace(record, text_layer=layer, layer_config=config, layer_shapes=shapes)

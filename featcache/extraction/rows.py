@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ def default_cache(data: str | Path | pd.DataFrame | Table) -> Path:
     return HOME / (re.sub(r"[^\w.-]+", "-", name).strip(".-") or "table")
 
 
-def refuse_takeover(cache: Path, earlier: Index, known: pd.Series, known_before: pd.Series) -> None:
+def refuse_takeover(cache: Path, earlier: Index, known: np.ndarray, known_before: np.ndarray) -> None:
     """Refuse a table that neither mostly contains the cache's nor is mostly contained in it.
 
     `known` says which new rows the cache has, and `known_before` which of the cache's rows the new table has.
@@ -64,10 +65,9 @@ def with_splits(table: Table, rows: pd.DataFrame, earlier: Index | None, progres
         previous |= splits_to_keep(earlier.table, earlier.rows["picture"].tolist())
 
     usable = (rows["reason"] == "").to_numpy()
-    part = replace(table, frame=table.frame[usable].reset_index(drop=True), files=rows["file"][usable].tolist())
+    part = replace(table, frame=table.frame[usable].reset_index(drop=True), files=list(compress(table.files, usable)))
     assigned = assign_splits(part, rows["picture"][usable].tolist(), previous=previous, progress=progress)
-    splits = table.frame["split"].to_numpy(object, copy=True)
-    splits[usable] = assigned.frame["split"].to_numpy(object)
-    for row in np.flatnonzero(~usable):  # remembered for the day that the file is back
-        splits[row] = splits[row] or previous.get(rows["picture"].iat[row], "")
-    return table.frame.assign(split=splits)
+    given = table.frame["split"][~usable]
+    remembered = [previous.get(key, "") for key in rows["picture"][~usable]]  # for the day that the file is back
+    splits = [assigned.frame["split"].set_axis(np.flatnonzero(usable)), given.where(given != "", remembered)]
+    return table.frame.assign(split=pd.concat(splits).sort_index())

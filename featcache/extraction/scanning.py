@@ -12,7 +12,7 @@ from featcache.errors import FeatcacheError
 from featcache.pictures import BadPicture, open_picture
 from featcache.progress import Progress
 from featcache.store.index import Index
-from featcache.store.shards import key_of
+from featcache.store.shards import among, key_of
 from featcache.tables import Table
 
 SETTLED_NS = 2 * 10**9
@@ -86,7 +86,7 @@ def _compare(rows: pd.DataFrame, earlier: Index, root: Path, progress: Progress)
     if len(changed) and any(record.source for record in earlier.manifest.backbones):
         progress.note(f"{len(changed):,} files have new content since the last extraction, such as {changed[0]}.")
 
-    failed = rows["picture"].isin(earlier.rows["picture"][earlier.rows["reason"] != ""]) & (rows["reason"] == "")
+    failed = (rows["reason"] == "") & among(rows["picture"], earlier.rows["picture"][earlier.rows["reason"] != ""])
     reasons = {}
     for key, file in rows[failed].drop_duplicates("picture")[["picture", "file"]].itertuples(index=False):
         try:

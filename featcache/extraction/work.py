@@ -11,7 +11,7 @@ import pandas as pd
 
 from featcache.store import EncoderRecord
 from featcache.store.index import Kind
-from featcache.store.shards import text_keys
+from featcache.store.shards import among, text_keys
 from featcache.store.writer import Writer
 
 
@@ -54,15 +54,17 @@ def picture_work(
     for record in records:
         for kind in record.picture_kinds if record.source else ():
             lacking = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact)
+            if kind == "views":
+                lacking &= among(keys, rows["picture"][usable & training])
             wants.append((record.name, kind))
-            lacks.append(
-                lacking & keys.isin(rows["picture"][usable & training]).to_numpy() if kind == "views" else lacking
-            )
+            lacks.append(lacking)
 
     matrix = np.stack(lacks, axis=1)
-    todo = matrix.any(axis=1)
+    todo = np.flatnonzero(matrix.any(axis=1))
     groups: dict[bytes, dict[str, str]] = defaultdict(dict)
-    for key, file, row in zip(keys[todo].tolist(), pictures["file"][todo].tolist(), matrix[todo], strict=True):
+    for key, file, row in zip(
+        keys.iloc[todo].tolist(), pictures["file"].iloc[todo].tolist(), matrix[todo], strict=True
+    ):
         groups[row.tobytes()][key] = file
     work = []
     for pattern, files in groups.items():

@@ -112,7 +112,7 @@ class Cache:
         return self._of_pictures(record, "grid", rows, None)[0]
 
     def views(self, name: str | None = None, *, rows: npt.ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Augmented views [rows, N, width] in the stored type, and which rows have them (training rows do)."""
+        """Augmented views [rows, N, width] in the stored type, and which rows have them (all training rows do)."""
         record = self._backbone(name)
         if not record.views:
             raise FeatcacheError(f"The cache {self.path} has no views for {record.name!r}; extract with --views N.")

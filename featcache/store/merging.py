@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
-import pyarrow.compute as pc
 
-from featcache.store.shards import SHARD_BYTES, Shard, Shelf, Strings, arrow_strings
+from featcache.store.shards import SHARD_BYTES, Shard, Shelf, Strings, among
 
 
 def merge(shelf: Shelf, in_use: Collection[str], keep: Strings | None = None) -> set[str]:
@@ -17,7 +16,7 @@ def merge(shelf: Shelf, in_use: Collection[str], keep: Strings | None = None) ->
     """
     live = shelf.find(shelf.keys) == np.arange(len(shelf.keys))
     if keep is not None:
-        live &= pc.is_in(shelf.keys, value_set=arrow_strings(keep)).to_numpy()
+        live &= among(shelf.keys, keep)
     masks = dict(zip(shelf.shards, np.split(live, shelf.starts[1:-1]), strict=False))
 
     names = set()

@@ -31,7 +31,7 @@ def shard_bytes(cache: Path) -> int:
 
 
 def _keys_in_use(index: Index) -> dict[str, list[str]]:
-    keep = defaultdict(list)  # two names for the same weights share their shelves
+    keep: dict[str, list[str]] = defaultdict(list)  # two names for the same weights share their shelves
     for record in index.manifest.backbones:
         for kind in record.picture_kinds:
             keep[record.shelf(kind)] += index.keys(record).tolist()

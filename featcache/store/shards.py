@@ -8,9 +8,11 @@ spread over immutable shards named `SHELF.CHECKSUM.h5`.
 import mmap
 import re
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -26,7 +28,7 @@ SHARD_BYTES = 32 << 20
 EXACT = "fp32"
 _GATHER_VALUES = 1 << 18  # a step of reading that stays in the processor's cache
 
-Strings = Sequence[str] | pd.Series | np.ndarray | pa.Array
+Strings: TypeAlias = Sequence[str] | pd.Series | np.ndarray | pa.Array
 
 
 def key_of(content: bytes | np.ndarray) -> str:
@@ -38,8 +40,13 @@ def text_keys(texts: Iterable[str]) -> list[str]:
 
 
 def arrow_strings(strings: Strings) -> pa.LargeStringArray:
-    array = pa.array(strings, pa.large_string())
+    array = strings if isinstance(strings, pa.ChunkedArray) else pa.array(strings, pa.large_string())
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def among(strings: Strings, others: Strings) -> np.ndarray:
+    """Whether each of `strings` is one of `others`. pandas' `isin` takes seconds for a million."""
+    return np.asarray(pc.is_in(arrow_strings(strings), value_set=arrow_strings(others)))
 
 
 def offsets_of(sizes: npt.ArrayLike) -> np.ndarray:
@@ -105,7 +112,7 @@ class Shelf:
 
     def __init__(self, shards: Iterable[Shard]) -> None:
         self.shards = sorted(shards, key=lambda shard: (shard.precision != EXACT, -shard.size, shard.path.name))
-        self.keys = pa.chunked_array([shard.keys for shard in self.shards], pa.large_string())
+        self.keys = arrow_strings(pa.chunked_array([shard.keys for shard in self.shards], pa.large_string()))
         self.starts = offsets_of([len(shard.keys) for shard in self.shards])
         self.sizes = np.concatenate([np.zeros(0, np.int64), *(np.diff(shard.offsets) for shard in self.shards)])
         self.width = self.shards[0].extent.shape[1] if self.shards else 0
@@ -120,7 +127,7 @@ class Shelf:
     def lacks(self, keys: Strings, *, exact: bool = False) -> np.ndarray:
         """Whether each key is absent, or with `exact`, was not computed in fp32."""
         shelf = Shelf(shard for shard in self.shards if shard.precision == EXACT) if exact else self
-        return shelf.find(keys) < 0
+        return ~among(keys, shelf.keys)
 
     def read(self, positions: np.ndarray, dtype: npt.DTypeLike | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The items at `positions`, end to end [total, width], and their offsets [n + 1]."""
@@ -130,10 +137,10 @@ class Shelf:
         result = np.empty((offsets[-1], self.width), dtype)
         order = np.argsort(positions, kind="stable")
         wanted = np.split(order, np.searchsorted(positions[order], self.starts[1:-1]))
-        for shard, start, targets in zip(self.shards, self.starts, wanted, strict=False):
-            if not len(targets):
-                continue
-            values, items = shard.values(), positions[targets] - start
+
+        def copy(number: int) -> None:
+            shard, targets = self.shards[number], wanted[number]
+            values, items = shard.values(), positions[targets] - self.starts[number]
             if len(result) == len(positions):  # plain vectors, of which there may be millions
                 step = max(1, _GATHER_VALUES // max(1, self.width))
                 for at in range(0, len(items), step):
@@ -142,6 +149,9 @@ class Shelf:
                 for target, item in zip(targets, items, strict=True):
                     begin, end = shard.offsets[item : item + 2]
                     result[offsets[target] : offsets[target + 1]] = values[begin:end]
+
+        with ThreadPoolExecutor(4) as pool:  # widening float16 is slower than the memory
+            list(pool.map(copy, [number for number, targets in enumerate(wanted) if len(targets)]))
         return result, offsets
 
 

@@ -36,7 +36,10 @@ def earlier_index(cache: Path, progress: Progress | None = None) -> Index | None
         return read_index(cache)
     except Damaged as damage:
         if progress:
-            progress.warn(f"The index of {cache} {damage.cause}: making it anew, with splits that may differ.")
+            progress.warn(
+                f"The index of {cache} {damage.cause}: making it anew, with only the encoders named now, "
+                "and with splits that may differ."
+            )
         return None
 
 

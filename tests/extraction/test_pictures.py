@@ -197,6 +197,8 @@ def test_an_encoder_is_known_by_its_weights(album, tiny_timm, tmp_path, assert_f
     weights = {name: tensor.clone() for name, tensor in load_file(copy / "model.safetensors").items()}
     weights["conv1.weight"] *= -1
     save_file(weights, copy / "model.safetensors")
+    album.extract(**EXACT)
+    assert album.said("files of tiny_timm have changed")
     assert_fresh(album.extract(str(copy), **EXACT), str(copy))
     assert album.said("weights or the preprocessing of tiny_timm changed")
 

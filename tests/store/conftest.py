@@ -5,6 +5,12 @@ import pytest
 from featcache import import_features
 
 
+@pytest.fixture(autouse=True)
+def quick_disk(monkeypatch):
+    """No test cuts the power, and waiting for the disk would be most of their time."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
 @pytest.fixture
 def imported(tmp_path):
     """Imports rows 0 to `count` into one cache; row i's vector depends on i alone, and float16 holds it exactly."""
