@@ -62,7 +62,7 @@ def read_parquet(path: Path) -> pd.DataFrame:
     try:
         # Without pandas' metadata, an index comes back as the column that it was.
         frame = pq.ParquetFile(path).read().to_pandas(ignore_metadata=True, integer_object_nulls=True)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, ValueError) as error:
         raise FeatcacheError(f"{path} is not a readable Parquet file ({error}); write it again.") from error
     return as_strings(frame.drop(columns="__index_level_0__", errors="ignore"))
 
@@ -83,8 +83,11 @@ def as_strings(frame: pd.DataFrame, first_row: int = 1) -> pd.DataFrame:
 def _as_string(value: Any) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, list | tuple | np.ndarray):
-        return "|".join([item if isinstance(item, str) else _as_string(item) for item in value])
+    if isinstance(value, (list, tuple, np.ndarray)):
+        try:
+            return "|".join(value)
+        except TypeError:
+            return "|".join(map(_as_string, value))
     if isinstance(value, set | frozenset):
         return "|".join(sorted(map(_as_string, value)))
     if isinstance(value, bytes):

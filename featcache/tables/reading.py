@@ -109,7 +109,8 @@ def _from_rows(
     root = root or home
     for path in paths[paths.str.contains(r"^~/|^file://|[^\x00-\x7f]")].unique():
         found.setdefault(path, _on_disk(path, root))
-    return Table(frame, task, root, [found.get(path, path) for path in paths.tolist()], given=given)
+    located = [found.get(path, path) for path in paths.tolist()] if found else paths.tolist()
+    return Table(frame, task, root, located, given=given)
 
 
 def _on_disk(path: str, root: Path) -> str:

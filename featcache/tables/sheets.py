@@ -44,7 +44,6 @@ def read_delimited(path: Path, image: set[str], progress: Progress) -> pd.DataFr
             names=range(header.count(delimiter) + 1 + _SPARE_CELLS),
             dtype=str,
             na_filter=False,
-            low_memory=False,
             skip_blank_lines=False,
             skipinitialspace=True,
         )
