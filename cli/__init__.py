@@ -1,5 +1,7 @@
 """The `featcache` command. It parses and prints; heavy imports wait inside the commands, so help is instant."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -20,6 +22,9 @@ app.add_typer(training.commands)
 
 
 def main() -> None:
+    # Importing torch makes a million lasting objects, which the collector would walk many times, and again at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="featcache")
     except FeatcacheError as error:
