@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Loss = Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asymmetric"]
 
 
 class Config(BaseModel):
@@ -23,7 +24,7 @@ class WordsConfig(Config):
 class TrainingConfig(Config):
     """For heads that learn by gradient. `None` means chosen from the data."""
 
-    loss: Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asymmetric"] = "logit-adjusted"
+    loss: Loss = "logit-adjusted"
     sampler: Literal["shuffle", "cb-resample"] = "shuffle"
     tau: NonNegativeFloat | None = None
     """Logit adjustment's strength; by default what the metric asks for."""
@@ -39,15 +40,24 @@ class TrainingConfig(Config):
     epochs: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     lr: PositiveFloat = 3e-3
-    weight_decay: NonNegativeFloat = 0.05
+    weight_decay: NonNegativeFloat = 0.3
     keep: Literal["last", "best"] = "last"
     """Which epoch's weights: the last, or the best on validation with the starting point as a candidate."""
 
-    noise: NonNegativeFloat = 0.5
+    noise: NonNegativeFloat = 0.4
     """Gaussian noise on the image vectors, relative to their spread."""
-    dropout: Fraction = 0.2
+    dropout: Fraction = 0.1
     """Dropout on the image vectors."""
+    mixup: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Each row, with its labels and words, takes a share up to this of another row. Not for pairs."""
     views: bool = True
     """Whether to draw on the cache's augmented views."""
     precision: Literal["auto", "fp32"] = "auto"
     """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
+
+
+class TokensConfig(TrainingConfig):
+    """For heads that read the token states of pairs."""
+
+    text: str | None = None
+    """The text encoder whose states are read; by default the first in the cache that has them."""

@@ -6,13 +6,30 @@ from functools import cached_property
 from typing import Literal, Protocol, Self
 
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from featcache.heads.metrics import Metric
 from featcache.tables.table import Task
 
-Need = Literal["words", "texts", "grid", "tokens"]
-"""Something beyond image vectors and labels that a head may ask for."""
+Need = Literal["words", "texts", "tower", "grid", "tokens"]
+"""Something beyond image vectors and labels that a head may ask for. Only pairs have "tokens", and "tower": the part
+of "texts" that comes from the backbones' own text towers."""
+TOKEN_ROWS = 64
+"""The most rows of token states that are scored at once: one row can be as large as a thousand image vectors."""
+
+
+@dataclass(frozen=True)
+class TextLayers:
+    """The shape of BERT's layers, under transformers' names. Nothing else of a stored config is ever used."""
+
+    num_hidden_layers: NonNegativeInt
+    num_attention_heads: PositiveInt
+    intermediate_size: PositiveInt
+    layer_norm_eps: float = 1e-5
+    hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu"
+    position_embedding_type: Literal["absolute"] = "absolute"
+    is_decoder: Literal[False] = False
 
 
 @dataclass(frozen=True)
@@ -36,7 +53,18 @@ class Problem:
     words_per_row: int = 0
     """The mean over the training rows that have words, rounded."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The last dimension of each of `Batch.extra`, and of each text encoder's vectors as "text:NAME"."""
+    """The width of the "grid", of each text encoder's vectors as "text:NAME", and of its states as "tokens:NAME"."""
+    towers: tuple[str, ...] = ()
+    """For pairs: the backbones whose image vectors share the space of "text:NAME"."""
+    text_layers: TextLayers | None = None
+    """For pairs: the text encoder's layers that follow the token states, unless those are its last."""
+
+    def encoders(self, kind: Literal["text", "tokens"]) -> dict[str, int]:
+        """The text encoders whose vectors, or whose token states, the head is given, with their widths."""
+        return {key.partition(":")[2]: size for key, size in self.sizes.items() if key.startswith(f"{kind}:")}
+
+    def by_backbone(self, image: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.backbones, image.split(list(self.widths), -1), strict=True))
 
     @property
     def width(self) -> int:
@@ -59,7 +87,13 @@ class Batch:
     words: Tensor = field(default_factory=lambda: torch.empty(0))
     """[rows, vocabulary] of 0 and 1. A row may have none."""
     extra: Mapping[str, Tensor] = field(default_factory=dict)
-    """Other inputs by name, such as "grid": [rows, cells, channels]."""
+    """Other inputs by name:
+
+    - "grid": [rows, cells, channels].
+    - "text:NAME", for pairs: [rows, windows, width], a vector for each window of the text and zeros after its last.
+    - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
+    - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.
+    """
 
 
 class Column(Protocol):
@@ -83,6 +117,8 @@ class Rows:
     views: Tensor | None = None
     """[rows, views, width]: augmented views of `image`; training rows only."""
     extra: Mapping[str, Column] = field(default_factory=dict)
+    texts: Tensor | None = None
+    """For pairs: [rows] numbers, equal where rows have the same text."""
 
     def __len__(self) -> int:
         return len(self.pictures)
@@ -104,6 +140,7 @@ class Rows:
         return Batch(image.float(), extra=extra, **known)
 
     def batches(self, size: int, *, augment: bool = False) -> Iterator[Batch]:
+        size = min(size, TOKEN_ROWS) if "tokens" in self.extra else size
         for index in torch.arange(len(self), device=self.device).split(size):
             yield self.take(index, augment=augment)
 
@@ -138,7 +175,11 @@ class Data:
     train: Rows
     val: Rows
     texts: Mapping[str, TextSpace] = field(default_factory=dict)
-    """By text encoder, for heads that use "texts"."""
+    """By text encoder, for classifiers that use "texts"."""
+    pretrained: Mapping[str, Tensor] = field(default_factory=dict)
+    """The weights of `Problem.text_layers`, under transformers' names."""
+    english: Tensor | None = None
+    """For pairs: [training rows] booleans, true where the text is in English, the one language of most towers."""
 
     @cached_property
     def spread(self) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ A `TrainedHead` learns by gradient, in one stage or several; a `ClosedFormHead` 
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -71,6 +71,8 @@ class Stage:
     """Set the stage's first weights from the data or from earlier stages."""
     effort: float = 1.0
     """Scales the automatic number of epochs."""
+    rates: Mapping[nn.Module, float] = field(default_factory=dict)
+    """Learning rates for parts of `modules` that do not take the config's, such as pretrained layers. 0 freezes."""
 
     @classmethod
     def on_frozen(
@@ -102,6 +104,7 @@ class TrainedHead(Head):
         "loss": "ce",
         "noise": 0.0,
         "dropout": 0.0,
+        "mixup": 0.0,
         "keep": "last",
     }
     mean: Tensor

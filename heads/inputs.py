@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from featcache.heads.data import Column, Need, Rows
+from featcache.heads.pair_inputs import read_texts, token_encoders, towers
 from featcache.store import Cache
 from featcache.tables.names import Names
 
@@ -37,7 +38,10 @@ def read_rows(
         first_rows = positions[np.unique(pictures, return_index=True)[1]]
         grid = cache.grid(next(name for name in backbones if cache.encoder(name).grid), rows=first_rows)
         columns["grid"] = Shared(torch.from_numpy(grid).to(device), index)
-    return Rows(image, index, extra=columns)
+    if cache.task != "pairs":
+        return Rows(image, index, extra=columns)
+    texts, text_columns = read_texts(cache, frame["text"], extra, device)
+    return Rows(image, index, extra=columns | text_columns, texts=texts)
 
 
 def read_views(cache: Cache, positions: np.ndarray, backbones: Sequence[str], image: Tensor) -> Tensor | None:
@@ -60,6 +64,10 @@ def lacking(cache: Cache, backbones: Sequence[str], need: Need) -> str | None:
         return "spatial grids, which the cache lacks; extract again with --grid"
     if need == "texts" and not cache.text_encoders:
         return "text vectors, which the cache lacks; extract with a backbone that has a text tower, such as clip-b32"
+    if need == "tower" and not towers(cache, backbones):
+        return "a backbone with its own text tower; extract and train with one, such as --backbone clip-b32"
+    if need == "tokens" and not token_encoders(cache):
+        return "token states, which the cache lacks; extract again with --text mbert"
     return None
 
 

@@ -5,10 +5,10 @@ calls the same fused kernels through torch's functional interface.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
@@ -27,9 +27,13 @@ def rate(config: TrainingConfig, progress: float) -> float:
 
 
 class Adam:
-    def __init__(self, parameters: Iterable[Tensor], config: TrainingConfig) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], config: TrainingConfig, rates: Mapping[nn.Module, float] | None = None
+    ) -> None:
+        """`rates` stand in for `config.lr` in some modules."""
         self.config = config
-        self.parameters = list(parameters)
+        self.factors = {p: lr / config.lr for module, lr in (rates or {}).items() for p in module.parameters()}
+        self.parameters = [p for p in parameters if self.factors.get(p) != 0]
         self.moments = [
             (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device)) for p in self.parameters
         ]
@@ -38,8 +42,10 @@ class Adam:
     def step(self, lr: float) -> None:
         """Apply and clear the gradients."""
         live = [(p, p.grad, *m) for p, m in zip(self.parameters, self.moments, strict=True) if p.grad is not None]
-        if not live:
-            return
+        for factor in {self.factors.get(p, 1.0) for p, *_ in live}:
+            self._update([entry for entry in live if self.factors.get(entry[0], 1.0) == factor], lr * factor)
+
+    def _update(self, live: list[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]], lr: float) -> None:
         parameters, gradients, means, squares, steps = map(list, zip(*live, strict=True))
         update = adamw if self.config.optimizer == "adamw" else adam
         with torch.no_grad():

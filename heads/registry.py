@@ -14,6 +14,10 @@ from featcache.heads.classifiers.plain import MLP, Linear
 from featcache.heads.classifiers.zero_shot import ZeroShot
 from featcache.heads.digest import digest
 from featcache.heads.head import ClosedFormHead, Head, TrainedHead
+from featcache.heads.matchers.auto import AutoMatcher
+from featcache.heads.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
+from featcache.heads.matchers.cross_encoder import CrossEncoder
+from featcache.heads.matchers.igfe import IGFE
 from featcache.tables.table import Task
 
 CLASSIFIERS: dict[str, type[Head]] = {
@@ -27,12 +31,20 @@ CLASSIFIERS: dict[str, type[Head]] = {
     "cmfl": CMFL,
     "cmrr": CMRR,
 }
-MATCHERS: dict[str, type[Head]] = {}
+MATCHERS: dict[str, type[Head]] = {
+    "cosine": Cosine,
+    "igfe": IGFE,
+    "auto": AutoMatcher,
+    "cross-encoder": CrossEncoder,
+    "text-only": TextOnly,
+    "image-only": ImageOnly,
+    "always-no": AlwaysNo,
+}
 HEADS: dict[Task, dict[str, type[Head]]] = {"single": CLASSIFIERS, "multi": CLASSIFIERS, "pairs": MATCHERS}
 DEFAULT_HEADS: dict[Task, tuple[str, ...]] = {
     "single": ("linear", "cmltnet", "auto"),
     "multi": ("linear", "cmltnet", "auto"),
-    "pairs": ("cosine", "igfe", "auto"),
+    "pairs": ("cosine", "igfe", "auto", "text-only", "image-only", "always-no"),
 }
 
 HeadName = str | Path | type[Head]

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from featcache.devices import has_fast_bf16
+from featcache.heads.augmenting import Augmenter
 from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Batch, Data, Problem, Rows
 from featcache.heads.head import Head, Stage, TrainedHead
@@ -63,28 +63,6 @@ def _finite(parts: Iterable[Tensor]) -> np.ndarray:
     return logits
 
 
-class FeatureNoise:
-    """Gaussian noise, then dropout. Drawing them costs more than a head's layers, so each batch takes a window
-    of one long draw, from a random offset."""
-
-    SLACK = 1 << 17
-
-    def __init__(self, config: TrainingConfig, size: int, device: torch.device) -> None:
-        self.active = bool(config.noise or config.dropout)
-        if self.active:
-            self.keep = (torch.rand(size + self.SLACK, device=device) >= config.dropout) / (1 - config.dropout)
-            self.noise = torch.randn(size + self.SLACK, device=device) * config.noise * self.keep
-
-    def __call__(self, batch: Batch) -> Batch:
-        if not self.active:
-            return batch
-        start = int(torch.randint(self.SLACK, ()))
-        noise, keep = (
-            draw[start : start + batch.image.numel()].view_as(batch.image) for draw in (self.noise, self.keep)
-        )
-        return replace(batch, image=torch.addcmul(noise, batch.image, keep))
-
-
 class StageTrainer:
     """Draws its random numbers from torch's global generator, which the caller seeds."""
 
@@ -97,8 +75,8 @@ class StageTrainer:
         self.epochs = epochs(self.config, len(data.train), stage.effort)
         self.criterion = Criterion(self.config, data.problem, data.train.labels)
         self.modules = nn.ModuleList(stage.modules)
-        self.optimizer = Adam((p for p in self.modules.parameters() if p.requires_grad), self.config)
-        self.noise = FeatureNoise(self.config, max(self.batch_size, SCORING_ROWS) * data.problem.width, self.device)
+        self.optimizer = Adam((p for p in self.modules.parameters() if p.requires_grad), self.config, stage.rates)
+        self.augment = Augmenter(self.config, data.problem, max(self.batch_size, SCORING_ROWS), self.device)
         self.autocast = torch.autocast("cpu", enabled=False)
         if mixed_precision(self.config, self.device):
             self.autocast = torch.autocast(self.device.type, torch.bfloat16)
@@ -141,29 +119,29 @@ class StageTrainer:
         return float(total) / len(steps)
 
     def _fresh_batch(self, index: Tensor, epoch: int) -> Batch:
-        return self.noise(self.head.standardise(self.data.train.take(index, augment=self.config.views)))
+        return self.augment(self.head.standardise(self.data.train.take(index, augment=self.config.views)))
 
     @torch.no_grad()
     def _frozen_batches(self) -> Callable[[Tensor, int], Batch]:
         """Run the earlier stages ahead of time, and return a function that only looks their results up."""
         assert self.stage.frozen is not None
         train = self.data.train
-        varies = self.noise.active or train.views is not None
+        varies = self.augment.active or train.views is not None
         copies = min(self.epochs, max(1, FROZEN_ROWS // len(train))) if varies else 1
         table: dict[str, Tensor] = {}
-        for slots in torch.arange(copies * len(train), device=self.device).split(SCORING_ROWS):
+        for slots in torch.randperm(copies * len(train), device=self.device).split(SCORING_ROWS):
+            batch = self._fresh_batch(slots % len(train), 0)
             with self.autocast:
-                results = self.stage.frozen(self._fresh_batch(slots % len(train), 0))
+                results = {**self.stage.frozen(batch), "labels": batch.labels}
             for name, result in results.items():
                 if name not in table:
                     table[name] = result.new_empty(copies * len(train), *result.shape[1:])
                 table[name].index_copy_(0, slots, result)
 
         def take(index: Tensor, epoch: int) -> Batch:
-            assert train.labels is not None
             slots = index + epoch % copies * len(train)
             extra = {name: column.index_select(0, slots) for name, column in table.items()}
-            return Batch(torch.empty(0), train.labels.index_select(0, index).float(), extra=extra)
+            return Batch(torch.empty(0), extra.pop("labels"), extra=extra)
 
         return take
 

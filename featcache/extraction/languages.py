@@ -24,6 +24,14 @@ def beyond_english(frame: pd.DataFrame) -> str | None:
     return f"about {share:.0%} of the texts do not look English" if share > _SHARE else None
 
 
+def in_english(frame: pd.DataFrame) -> pd.Series:
+    """For each row, whether its text is English: by its `language`, or by its looks where it has none."""
+    tags = frame["language"] if "language" in frame else pd.Series("", frame.index)
+    looks = {text: not _looks_foreign(text) for text in frame["text"][tags == ""].unique()}
+    tagged = {tag: bool(_ENGLISH_TAG.fullmatch(tag)) for tag in tags.unique()}
+    return tags.map(tagged).where(tags != "", frame["text"].map(looks)).astype(bool)
+
+
 def _looks_foreign(text: str) -> bool:
     words = set(re.findall(r"[^\W\d_]+", text[:300].lower()))
     return not words & _ENGLISH and bool(words & _OTHER or not all(word.isascii() for word in words))

@@ -12,12 +12,14 @@ import pandas as pd
 import torch
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.config import Config, WordsConfig
+from featcache.extraction.languages import in_english
+from featcache.heads.config import Config, TokensConfig, WordsConfig
 from featcache.heads.data import Data, Need, Problem, Rows, TextSpace
 from featcache.heads.digest import digest
 from featcache.heads.head import Head
 from featcache.heads.inputs import count_names, lacking, multi_hot, read_rows, read_views
 from featcache.heads.metrics import Metric
+from featcache.heads.pair_inputs import read_layers, text_inputs, towers
 from featcache.store import Cache
 from featcache.tables import Task, assign_folds
 
@@ -69,6 +71,10 @@ class Study:
     ) -> tuple[Data, str]:
         """What the head may learn from, and a key that changes whenever that does."""
         wanted = tuple(need for need in (*kind.needs, *kind.uses) if not self._lacking(need, backbones))
+        if self.task == "pairs":
+            encoder = config.text if isinstance(config, TokensConfig) else None
+            extra = ["grid"] * ("grid" in wanted) + text_inputs(self.cache, backbones, wanted, encoder)
+            return self._remember("data", (backbones, fold, tuple(extra)), self._pairs)
         words = config if isinstance(config, WordsConfig) else WordsConfig()
         setting = (words.words, words.vocabulary, seed if words.words == "shuffled" else 0)
         return self._remember("data", (backbones, fold, wanted, setting), self._data)
@@ -119,6 +125,19 @@ class Study:
         spaces = {name: list(vars(space).values()) for name, space in texts.items()}
         return Data(problem, train, data.val, texts), digest(key, astuple(problem), train.words, spaces)
 
+    def _pairs(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
+        data, key = self._pictures(backbones, fold, extra)
+        sizes = {name: self.cache.text_encoder(name.partition(":")[2]).width for name in extra if name != "grid"}
+        aligned = tuple(name for name in towers(self.cache, backbones) if f"text:{name}" in sizes)
+        problem = replace(data.problem, sizes={**data.problem.sizes, **sizes}, towers=aligned)
+        weights: dict[str, torch.Tensor] = {}
+        for encoder in problem.encoders("tokens"):
+            layers, weights = read_layers(self.cache, encoder)
+            problem = replace(problem, text_layers=layers)
+        english = torch.tensor(in_english(self.development[self.fold_of != fold]).to_numpy(), device=self.device)
+        data = replace(data, problem=problem, pretrained=weights, english=english)
+        return data, digest(key, astuple(problem), weights, english, data.train.texts)
+
     def _pictures(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         frames = self.development[self.fold_of != fold], self.development[self.fold_of == fold]
         counts = count_names(frames[0]["label"])
@@ -142,7 +161,7 @@ class Study:
             rows=len(train),
             backbones=backbones,
             widths=tuple(self.cache.encoder(name).width for name in backbones),
-            sizes={name: value.shape[-1] for name, value in sample.extra.items()},
+            sizes={name: value.shape[-1] for name, value in sample.extra.items() if name == "grid"},
         )
         contents = [
             (rows.image, rows.pictures, rows.labels, rows.views, {name: vars(c) for name, c in rows.extra.items()})

@@ -1,0 +1,102 @@
+"""BERT's encoder layers on tokens without padding. They serve as a small new encoder and as BERT's own later layers.
+
+They are written out because training must not import transformers, and a config from a cache may be a stranger's.
+"""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from featcache.errors import FeatcacheError
+from featcache.heads.config import TokensConfig
+from featcache.heads.data import TextLayers
+
+HEAD_WIDTH = 32
+_BERT_NAMES = {
+    "attend": [f"attention.self.{part}" for part in ("query", "key", "value")],
+    "mix": ["attention.output.dense"],
+    "attention_norm": ["attention.output.LayerNorm"],
+    "expand": ["intermediate.dense"],
+    "contract": ["output.dense"],
+    "output_norm": ["output.LayerNorm"],
+}
+
+
+class EncoderConfig(TokensConfig):
+    """For heads that train a small transformer on token states."""
+
+    width: PositiveInt = 64
+    layers: NonNegativeInt = 1
+    weight_decay: NonNegativeFloat = 0.05
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int, shape: TextLayers) -> None:
+        super().__init__()
+        self.shape = shape
+        self.attend, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.expand = nn.Linear(width, shape.intermediate_size)
+        self.contract = nn.Linear(shape.intermediate_size, width)
+        self.attention_norm, self.output_norm = (nn.LayerNorm(width, shape.layer_norm_eps) for _ in range(2))
+
+    def forward(self, states: Tensor, mask: Tensor, places: Tensor) -> Tensor:
+        """Only attention sees padding. `places` are the states' positions in the flattened `mask`."""
+        projected = self.attend(states)
+        if projected.is_cpu:  # where attention's gradient is several times slower in bfloat16
+            projected = projected.float()
+        padded = projected.new_zeros(mask.numel(), projected.shape[1]).index_copy_(0, places, projected)
+        query, key, value = padded.view(*mask.shape, 3, self.shape.num_attention_heads, -1).permute(2, 0, 3, 1, 4)
+        with torch.autocast("cpu", enabled=False):
+            attended = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
+        attended = attended.transpose(1, 2).reshape(mask.numel(), -1).index_select(0, places)
+        states = self.attention_norm(states + self.mix(attended))
+        hidden = F.gelu(self.expand(states), approximate="none" if self.shape.hidden_act == "gelu" else "tanh")
+        return self.output_norm(states + self.contract(hidden))
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int, shape: TextLayers) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(width, shape) for _ in range(shape.num_hidden_layers))
+
+    @classmethod
+    def small(cls, config: EncoderConfig) -> Self:
+        heads = config.width // HEAD_WIDTH if config.width % HEAD_WIDTH == 0 else 1
+        return cls(config.width, TextLayers(config.layers, heads, 2 * config.width))
+
+    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
+        """[tokens, width] in and out: sequences end to end, with these `lengths`. None attends to another."""
+        mask = filled(lengths)
+        places = mask.flatten().nonzero()[:, 0]
+        for layer in self.layers:
+            states = layer(states, mask, places)
+        return states
+
+    def load_bert(self, weights: Mapping[str, Tensor]) -> None:
+        """Take the weights of transformers' `BertEncoder`."""
+        try:
+            self.layers.load_state_dict(
+                {
+                    f"{n}.{ours}.{kind}": torch.cat([weights[f"layer.{n}.{part}.{kind}"] for part in theirs])
+                    for n in range(len(self.layers))
+                    for ours, theirs in _BERT_NAMES.items()
+                    for kind in ("weight", "bias")
+                }
+            )
+        except (KeyError, RuntimeError):
+            raise FeatcacheError("The text encoder's cached layers are not BERT's; extract again.") from None
+
+
+def filled(lengths: Tensor) -> Tensor:
+    """[sequences, longest] booleans: where each sequence has a token."""
+    return torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+
+
+def mean_of(states: Tensor, lengths: Tensor) -> Tensor:
+    """[sequences, width] the mean state of each sequence, in float32."""
+    sums = torch.zeros(len(lengths), states.shape[1], device=states.device)
+    return sums.index_add(0, torch.repeat_interleave(lengths), states.float()) / lengths[:, None]
