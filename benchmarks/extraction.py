@@ -18,17 +18,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
-from featcache.devices import choose_device
+from featcache.devices import choose_device, has_fast_bf16
 from featcache.encoders import load_backbone, load_text_encoder, parse_name
 
 BATCH = 64
-WORDS = "a the two small brown dog cat child woman man red ball street beach runs sits holds on in with near".split()
+WORDS = "a the two small brown dog cat child woman man red ball street beach runs sits holds on in with near"
 
 
 class Pictures(torch.utils.data.Dataset):
@@ -73,6 +74,10 @@ def stock_loop(model, transform, paths, device, workers, autocast):
     model.to(device)
     with torch.no_grad(), torch.autocast(device.type, enabled=autocast):
         return torch.cat([model(batch.to(device)).float().cpu() for batch in loader]).numpy()
+
+
+def autocast_pays(device):
+    return device.type != "cpu" or has_fast_bf16(device)
 
 
 def random_weights(architecture, folder):
@@ -128,18 +133,22 @@ class Rows:
 
 def time_loops(name, paths, device, workers):
     """Returns the stock loop's best worker count."""
+    from featcache.encoders.decoding import read_file
     from featcache.encoders.picture_engine import Picture, PictureEngine
 
     model, transform = stock_backbone(name)
-    stock_loop(model, transform, paths[:BATCH], device, 0, autocast=True)  # warm up
+    autocast = autocast_pays(device)
+    stock_loop(model, transform, paths[: 2 if device.type == "cpu" else BATCH], device, 0, autocast)  # warm up
     engine = PictureEngine([load_backbone(name)], device)
     [(label, outputs)] = engine.outputs.items()
     rows, seconds = Rows("loop", len(paths)), {}
     for count in workers:
-        seconds[count] = rows.time(
-            f"stock, autocast, {count} workers", lambda n=count: stock_loop(model, transform, paths, device, n, True)
-        )
-    batches = engine.encode(Picture(path.name, path.read_bytes) for path in paths)
+        stock = partial(stock_loop, model, transform, paths, device, count)
+        if device.type == "cpu":
+            seconds[count] = rows.time(f"stock, fp32, {count} workers", partial(stock, autocast=False))
+        if autocast:
+            seconds[count] = rows.time(f"stock, autocast, {count} workers", partial(stock, autocast=True))
+    batches = engine.encode(Picture(path.name, partial(read_file, path)) for path in paths)
     rows.time(f"featcache, {outputs.precision}", lambda: np.concatenate([batch.vectors[label] for batch in batches]))
     if device.type == "cuda":
         pixels = torch.zeros(4 * BATCH, *transform(Image.open(paths[0]).convert("RGB")).shape, device=device)
@@ -161,7 +170,8 @@ def time_processes(name, paths, device, workers, scratch):
     ours = ("-m", "featcache", "extract", table, "--cache", scratch / "cache", "--backbone", name, "--text", "none")
     rows = Rows("whole process", len(paths))
     rows.time(f"stock, fp32, {workers} workers", python(*stock))
-    rows.time(f"stock, autocast, {workers} workers", python(*stock, "--autocast"))
+    if autocast_pays(device):
+        rows.time(f"stock, autocast, {workers} workers", python(*stock, "--autocast"))
     rows.time("featcache extract", python(*ours, "--device", device))
     rows.time("featcache extract, unchanged", python(*ours, "--device", device))
 
@@ -170,7 +180,7 @@ def time_texts(name, count, device):
     from featcache.encoders.text_engine import TextEngine
 
     draw = random.Random(0)
-    texts = [" ".join(draw.choices(WORDS, k=draw.randint(6, 20))) for _ in range(count)]
+    texts = [" ".join(draw.choices(WORDS.split(), k=draw.randint(6, 20))) for _ in range(count)]
     model, _, tokenizer = stock_open_clip(name)
     model.to(device)
 
@@ -182,7 +192,8 @@ def time_texts(name, count, device):
     stock(texts[:2], autocast=False)  # warm up
     engine, rows = TextEngine(load_text_encoder(name), device), Rows("captions of 6 to 20 words", count)
     rows.time("stock, fp32", lambda: stock(texts, autocast=False))
-    rows.time("stock, autocast", lambda: stock(texts, autocast=True))
+    if autocast_pays(device):
+        rows.time("stock, autocast", lambda: stock(texts, autocast=True))
     rows.time(f"featcache, {engine.precision}", lambda: engine.vectors(texts))
 
 
@@ -195,13 +206,13 @@ def main():
     parser.add_argument("--folder", type=Path, help="take JPEGs from here instead")
     parser.add_argument("--random-weights", action="store_true", help="the encoder is a timm architecture")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--workers", type=int, nargs="+", help="for the stock loop; by default all cores, and half")
+    parser.add_argument("--workers", type=int, nargs="+", help="for the stock loop; by default one for each core")
     parser.add_argument("--only", choices=["loops", "processes"])
     parser.add_argument("--table", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--autocast", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     device, name = choose_device(options.device)[0], options.encoder
-    workers = options.workers or [os.cpu_count(), os.cpu_count() // 2]
+    workers = options.workers or [os.cpu_count()]
     if options.what == "stock":
         paths = [line.strip('"') for line in options.table.read_text(encoding="utf-8").splitlines()[1:]]
         features = stock_loop(*stock_backbone(name), paths, device, workers[0], options.autocast)

@@ -42,7 +42,7 @@ def identify(files: Sequence[Path], settings: dict[str, Any]) -> tuple[str, tupl
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     for path in files:
         with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
+            digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())
     return digest.hexdigest(), stamps
 
 

@@ -1,6 +1,6 @@
 """transformers' picture, text and two-tower models, from a folder written by `save_pretrained`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,7 @@ def load_text_encoder(source: Source) -> TextEncoder:
         raise FeatcacheError(f"The folder {folder} holds no tokenizer; save it there with save_pretrained.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, padding_side="right")
     config = model.config.get_text_config()
+    forward: Callable[..., tuple[Tensor, Tensor | None]]
     if is_tower:
         del model.vision_model
         forward = partial(_read_aligned, masked="attention_mask" in tokenizer.model_input_names)
@@ -60,7 +61,7 @@ def load_text_encoder(source: Source) -> TextEncoder:
     else:
         model.sentence_pooling, pooling_files = read_pooling(folder)
         files += pooling_files
-        forward, layers = partial(_read), config.num_hidden_layers
+        forward, layers = _read, config.num_hidden_layers
         windows = _windows(tokenizer, config, read_config(folder / "sentence_bert_config.json"), pad_fully=False)
     ids = torch.tensor(windows.split(["a"])[0])
     with torch.no_grad():

@@ -53,8 +53,9 @@ def load_text_encoder(source: Source) -> TextEncoder:
 
 def _load(source: Source) -> tuple[Any, str, list[Path], dict[str, Any]]:
     """The whole model, open_clip's name for it, its files and its settings."""
+    published: dict[str, Any] = {}
     if isinstance(source.location, Path):
-        name, published = f"local-dir:{source.location}", {}
+        name = f"local-dir:{source.location}"
         weights = weight_files(source.location, (*WEIGHTS, "model.safetensors"))[0]
         files, pretrained = [weights, source.location / "open_clip_config.json"], None
     else:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from PIL import Image
 from featcache.encoders.decoding import decode
 from featcache.encoders.encoder import Backbone
 from featcache.encoders.precision import LABELS, is_exact
-from featcache.encoders.runner import Runner, batch_size
+from featcache.encoders.runner import Runner
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
 from featcache.pictures import BadPicture
@@ -53,7 +54,8 @@ class Outputs:
     """The shapes and precision of what a backbone gives, known before any picture is read."""
 
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool) -> None:
-        self._plain, self._gridded = Runner(backbone, device, exact), None
+        self._plain = Runner(backbone, device, exact)
+        self._gridded: Runner | None = None
         self._make_gridded = partial(Runner, backbone, device, exact, grid=True)
         self.width: int = self._plain.expected[0].shape[1]
         # "fp32" promises the upstream transform as well, which a drafted JPEG does not get.
@@ -100,9 +102,8 @@ class PictureEngine:
     ) -> Generator[PictureBatch, None, None]:
         """Small batches in the order of `pictures`. By default, a vector from every backbone."""
         wants = dict.fromkeys(self.outputs, Want()) if wants is None else wants
-        for name, want in wants.items():
-            self.outputs[name].runner(want.grid)  # made here, not by several threads at once
-        tasks = batched(pictures, batch_size(self._device))
+        runners = [self.outputs[name].runner(want.grid) for name, want in wants.items()]  # made before threads start
+        tasks = batched(pictures, max(runner.batch_size for runner in runners))
         busy, before, waited = np.zeros(2), np.array(list(self.seconds.values())), 0.0
         with closing(in_threads(partial(self._encode_batch, wants), tasks, worker_count(self._device))) as results:
             start = time.perf_counter()
@@ -120,7 +121,7 @@ class PictureEngine:
         inputs = defaultdict(list)
         for picture in pictures:
             if stop.is_set():
-                break
+                raise CancelledError
             try:
                 for slot, pixels in self._prepare(picture, wants).items():
                     inputs[slot].append(pixels)
@@ -130,12 +131,9 @@ class PictureEngine:
         read = time.perf_counter()
 
         def run(name: str, view: int | None, grid: bool) -> list[np.ndarray]:
-            runner = self.outputs[name].runner(grid)
-            if not batch.keys or stop.is_set():
-                return [output[:0] for output in runner.expected]
-            buffer = runner.buffer()
-            np.stack(inputs[name, view], out=buffer.numpy()[: len(batch.keys)])
-            return [output[: len(batch.keys)] for output in runner(buffer)]
+            if stop.is_set():
+                raise CancelledError
+            return self.outputs[name].runner(grid)(inputs[name, view])
 
         for name, want in wants.items():
             if want.vector or want.grid:
@@ -143,14 +141,13 @@ class PictureEngine:
                 batch.vectors |= {name: outputs[0]} if want.vector else {}
                 batch.grids |= {name: outputs[1]} if want.grid else {}
             if want.views:
-                views = [run(name, view, grid=False)[0] for view in range(want.views)]
-                if not stop.is_set():
-                    batch.views[name] = np.stack(views, axis=1)
+                batch.views[name] = np.stack([run(name, view, grid=False)[0] for view in range(want.views)], axis=1)
         return batch, (read - start, time.perf_counter() - read)
 
     def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> dict[tuple[str, int | None], np.ndarray]:
         """uint8 pixels by backbone and view; None is the plain picture."""
-        data, inputs = picture.read(), {}
+        data = picture.read()
+        inputs: dict[tuple[str, int | None], np.ndarray] = {}
         decoded: dict[int | None, np.ndarray] = {}
         for name, want in wants.items():
             preprocessing = self._preprocessing[name]

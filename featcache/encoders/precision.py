@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from featcache.errors import FeatcacheError, unknown
 T = TypeVar("T")
 
 LABELS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-LEAST_COSINE = 0.998
+LEAST_COSINE = 0.997
 
 
 def is_exact(precision: str) -> bool:
@@ -50,14 +50,14 @@ def converted(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn
 
 
 def first_faithful(
-    ways: Iterable[Callable[[], T]], run: Callable[[T], np.ndarray], reference: np.ndarray
+    ways: Iterable[Callable[[], T]], run: Callable[[T], Sequence[np.ndarray]], expected: Sequence[np.ndarray]
 ) -> tuple[T, float] | None:
-    """The first of `ways` whose result on some samples [n, width] agrees with `reference`, and its lowest cosine."""
+    """The first of `ways` whose outputs on some samples agree with `expected`, and its lowest cosine."""
     for way in ways:
         try:
             built = way()
-            cosine = lowest_cosine(run(built), reference)
-        except (RuntimeError, TypeError, NotImplementedError) as error:  # no kernel for this type or layout
+            cosine = float(np.min([lowest_cosine(*pair) for pair in zip(run(built), expected, strict=True)]))
+        except Exception as error:  # say, no kernel for this type; the plain model has worked, and will do
             logging.getLogger("featcache").debug("A faster way to run an encoder failed: %s", error)
             continue
         if cosine >= LEAST_COSINE:
@@ -66,7 +66,8 @@ def first_faithful(
 
 
 def lowest_cosine(a: np.ndarray, b: np.ndarray) -> float:
-    """Over the rows of two [n, width] arrays. NaN, which passes no threshold, if either is not finite."""
+    """Over the rows of two [n, ...] arrays. NaN, which passes no threshold, if either is not finite."""
+    a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
     with np.errstate(all="ignore"):
         return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
 

@@ -18,24 +18,27 @@ from featcache.encoders.encoder import Backbone
 from featcache.encoders.fusion import fuse_for_cpu, simplify
 from featcache.encoders.preprocessing import sample_picture
 from featcache.encoders.recording import Program, record, replay
+from featcache.encoders.workers import batched
 
 GRID_SIDE = 7  # finer maps are averaged down to this
 CPU = torch.device("cpu")
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
 
 
-def batch_size(device: torch.device) -> int:
-    return 8 if device.type == "cpu" else 32
+def _batch_size(module: nn.Module, device: torch.device) -> int:
+    """On a CPU a convolutional net's maps should stay in the cache, while a transformer's weights never fit there."""
+    if device.type != "cpu":
+        return 32
+    return 4 if sum(isinstance(layer, nn.Conv2d) for layer in module.modules()) > 1 else 8
 
 
 class Runner:
-    """Calling it with pixels [batch, height, width, 3] gives vectors [batch, width] and, with `grid`, grids."""
+    """Gives vectors [n, width] and, with `grid`, grids [n, cells, channels]. Threads may share it."""
 
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
         self.backbone, self.device, self.grid = backbone, device, grid
-        samples = self.buffer()
-        for index in range(2):
-            samples[index] = torch.from_numpy(np.array(backbone.preprocessing.centre(sample_picture(index))))
+        self.batch_size = _batch_size(backbone.module, device)
+        samples = self._batch([np.asarray(backbone.preprocessing.centre(sample_picture(seed))) for seed in range(2)])
         self.dtype, self.program = torch.float32, self._upstream(device)
         self.expected = self._run(self.program, samples[:2])
         if not all(np.isfinite(output).all() for output in self.expected):
@@ -43,21 +46,31 @@ class Runner:
         self.reason = "as asked"
         if not exact:
             found = precision.first_faithful(
-                self._ways(),
-                lambda way: self._run(way[1], samples)[-1][:2].reshape(2, -1),
-                self.expected[-1].reshape(2, -1),
+                self._ways(), lambda way: [output[:2] for output in self._run(way[1], samples)], self.expected
             )
             (self.dtype, self.program), cosine = found or ((self.dtype, self.program), 1.0)
             self.reason = precision.reason(device, self.dtype, cosine)
 
-    def buffer(self) -> Tensor:
-        """Room for one batch of pixels, from which the device can copy while it computes."""
-        shape = (batch_size(self.device), *self.backbone.preprocessing.size, 3)
-        return torch.zeros(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`pictures` are uint8 [height, width, 3], of the input's size."""
+        parts = [self._encode(part) for part in batched(pictures, self.batch_size)]
+        empty = [output[:0] for output in self.expected]
+        return [np.concatenate(outputs) for outputs in zip(empty, *parts, strict=True)]
 
-    def __call__(self, pixels: Tensor) -> list[np.ndarray]:
-        outputs = self._run(self.program, pixels)
-        finite = np.all([np.isfinite(output).reshape(len(pixels), -1).all(1) for output in outputs], axis=0)
+    def _batch(self, pictures: Sequence[np.ndarray]) -> Tensor:
+        """Padded with black. On CUDA it is pinned, so that the device can copy it while it computes."""
+        shape = (self.batch_size, *self.backbone.preprocessing.size, 3)
+        batch = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        pixels = batch.numpy()
+        pixels[len(pictures) :] = 0
+        for row, picture in zip(pixels, pictures, strict=False):
+            row[:] = picture
+        return batch
+
+    def _encode(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
+        pixels = self._batch(pictures)
+        outputs = [output[: len(pictures)] for output in self._run(self.program, pixels)]
+        finite = np.all([np.isfinite(output).reshape(len(pictures), -1).all(1) for output in outputs], axis=0)
         for row in np.flatnonzero(~finite):  # float16 can overflow on a picture unlike the samples
             with torch.inference_mode():
                 for output, redone in zip(outputs, self._upstream(CPU)(pixels[row : row + 1]), strict=True):
@@ -81,14 +94,17 @@ class Runner:
                 outputs = [output.to(CPU, non_blocking=True) for output in program(pixels)]
                 done.record()
             done.synchronize()
-        return [output.numpy().copy() for output in outputs]  # out of pinned memory, which is scarce
+        return [output.numpy() for output in outputs]
 
     def _features(self, module: nn.Module, inputs: Tensor) -> list[Tensor]:
         vectors, maps = self.backbone.forward(module, inputs, self.grid)
         if maps is None:
             return [vectors.float()]
-        cells = nn.functional.adaptive_avg_pool2d(maps.float(), [min(side, GRID_SIDE) for side in maps.shape[2:]])
-        return [vectors.float(), cells.flatten(2).transpose(1, 2).contiguous()]
+        # A matrix does the averaging, since MPS pools only sizes that divide evenly.
+        rows, columns = maps.shape[2:]
+        one_hot = torch.eye(rows * columns).view(-1, rows, columns)
+        shares = nn.functional.adaptive_avg_pool2d(one_hot, (min(rows, GRID_SIDE), min(columns, GRID_SIDE)))
+        return [vectors.float(), shares.flatten(1).t().to(maps.device) @ maps.float().flatten(2).transpose(1, 2)]
 
     def _upstream(self, device: torch.device) -> Program:
         module = precision.converted(self.backbone.module, device, torch.float32)
@@ -109,7 +125,7 @@ class Runner:
 
     def _accelerated(self, dtype: torch.dtype, rewrite: bool) -> tuple[torch.dtype, Program]:
         model: Program = partial(self._features, precision.converted(self.backbone.module, self.device, dtype))
-        blank = self.buffer().to(self.device)
+        blank = self._batch([]).to(self.device)
 
         def prepare(pixels: Tensor) -> Tensor:
             return self.backbone.preprocessing.normalise(pixels).to(dtype)

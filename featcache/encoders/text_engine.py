@@ -1,6 +1,7 @@
 """Texts in, vectors and token states out. Texts of one length run together, so little padding is computed."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,16 +40,14 @@ class TextEngine:
         self, encoder: TextEncoder, device: torch.device, precision: str = "auto", progress: Progress = Progress()
     ) -> None:
         self.encoder, self._device, self._exact = encoder, device, precisions.is_exact(precision)
-        self._module, dtype, reason = precisions.converted(encoder.module, device, torch.float32), torch.float32, ""
-        cosine = 1.0
+        self._module, dtype, cosine = precisions.converted(encoder.module, device, torch.float32), torch.float32, 1.0
         if not self._exact and (half := precisions.half_precision(device)):
             samples = [windows[0] for windows in encoder.windows.split(SAMPLES)]
-            found = precisions.first_faithful(
+            if found := precisions.first_faithful(
                 [partial(precisions.converted, encoder.module, device, half)],
-                lambda module: self._run(module, samples, None)[0],
-                self._run(self._module, samples, None)[0],
-            )
-            if found:
+                lambda module: self._run(module, samples, None)[:1],
+                self._run(self._module, samples, None)[:1],
+            ):
                 (self._module, cosine), dtype = found, half
         reason = "as asked" if self._exact else precisions.reason(device, dtype, cosine)
         self.precision = precisions.LABELS[dtype]
@@ -98,7 +97,7 @@ class TextEngine:
         vectors, states = [], []
         for part in batched(rows, max(1, self._tokens // self._length(rows))):
             if stop.is_set():
-                return TextBatch()
+                raise CancelledError
             # float16 can overflow on a text unlike the samples.
             for module in (self._module, self.encoder.module):
                 pooled, tokens = self._run(module, part, layer)
@@ -118,8 +117,10 @@ class TextEngine:
         mask = (torch.arange(length) < torch.tensor([len(row) for row in rows])[:, None]).long()
         with _OneDnnLinear() if precisions.has_onednn(device) and not self._exact else nullcontext():
             vectors, states = self.encoder.forward(module, ids.to(device), mask.to(device), layer)
-        padded = [] if states is None else states.float().cpu().numpy()
-        return vectors.float().cpu().numpy(), [row[: len(real)] for row, real in zip(padded, rows, strict=False)]
+        if states is None:
+            return vectors.float().cpu().numpy(), []
+        padded = states.float().cpu().numpy()
+        return vectors.float().cpu().numpy(), [row[: len(real)] for row, real in zip(padded, rows, strict=True)]
 
 
 class _OneDnnLinear(TorchFunctionMode):

@@ -34,7 +34,7 @@ def in_threads(
 ) -> Generator[Result, None, None]:
     """`work(task, stop)` for each task, in order and only a little ahead of the consumer.
 
-    `stop` is set once the consumer has gone, and the result of work that sees it is never used.
+    `stop` is set once the consumer has gone, and work that sees it may give up by raising.
     """
     torch_threads, stop = torch.get_num_threads(), Event()
     pool = ThreadPoolExecutor(threads, "featcache", _use_one_core)

@@ -42,6 +42,13 @@ def test_the_short_cut_gives_pillows_pixels(kind, monkeypatch):
         np.testing.assert_array_equal(decoding.decode(data, at_least), open_picture(data, at_least))
 
 
-def test_a_cut_jpeg_is_still_a_bad_picture():
+@pytest.mark.parametrize("padding", [b"", bytes(20_000)], ids=["cut", "filled with zeros"])
+def test_a_cut_jpeg_is_still_a_bad_picture(padding):
     with pytest.raises(BadPicture, match="cut short"):
-        decoding.decode(PLAIN["plain"][:-2000], None)
+        decoding.decode(PLAIN["plain"][:-2000] + padding, None)
+
+
+@pytest.mark.parametrize("size", [0, 100, decoding.FIRST_READ, 18 * decoding.FIRST_READ])
+def test_a_file_is_read_whole(tmp_path, size):
+    (tmp_path / "file").write_bytes(content := np.random.default_rng(0).bytes(size))
+    assert decoding.read_file(tmp_path / "file") == content
