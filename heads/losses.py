@@ -1,7 +1,7 @@
 """Classification losses and class balancing, for any trained head.
 
-Labels are [rows, classes] of 0 and 1 in every task. Single-label losses use a softmax; the others treat each
-label as its own yes-or-no question and sum over labels, so that a row weighs about the same in every task.
+Labels are [rows, classes] in every task: 0 or 1, or between after mixup. Single-label losses use a softmax; the
+others treat each label as its own yes-or-no question, and sum over labels so that a row weighs alike in every task.
 """
 
 import torch
@@ -59,7 +59,7 @@ def squared_error(features: Tensor, target: Tensor) -> Tensor:
 
 def has(words: Tensor) -> Tensor:
     """[rows]: 1 where a row has any word. Rows without words take no part in the losses on words."""
-    return words.amax(1)
+    return words.amax(1).sign()
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -111,12 +111,13 @@ class Criterion:
             logits = logits + self._offsets
         elif config.loss == "ldam-drw":
             logits = logits - labels * self._margins
-        log_p = self.log_likelihood(logits, labels)
         if config.loss != "focal":
-            return -log_p
-        if config.alpha is None or self.task == "single":
-            return focal(log_p, config.gamma)
-        return focal(log_p, config.gamma) * (labels * config.alpha + (1 - labels) * (1 - config.alpha))
+            return -self.log_likelihood(logits, labels)
+        if self.task == "single":
+            return (labels * focal(logits.log_softmax(1), config.gamma)).sum(1, keepdim=True)
+        yes, no = (1, 1) if config.alpha is None else (config.alpha, 1 - config.alpha)
+        positive, negative = (focal(F.logsigmoid(z), config.gamma) for z in (logits, -logits))
+        return yes * labels * positive + no * (1 - labels) * negative
 
     def log_likelihood(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Log probabilities of the true answers: [rows, 1] when single-label, else [rows, classes]."""

@@ -19,7 +19,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import TrainingConfig, WordsConfig
+from featcache.heads.config import Fraction, TrainingConfig, WordsConfig
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.layers import block
@@ -41,6 +41,8 @@ class CMLTNetConfig(TrainingConfig, WordsConfig):
     width: PositiveInt = 300
     word_encoder: Literal["mlp", "vectors"] = "mlp"
     """An MLP on the multi-hot words, or on the mean of their cached vectors, which also start the embeddings."""
+    word_dropout: Fraction = 0.3
+    """The share of a row's words hidden from the word encoder in training."""
     top_k: PositiveInt | None = None
     """By default, the mean number of words in a training row."""
     weighted: bool = True
@@ -49,8 +51,8 @@ class CMLTNetConfig(TrainingConfig, WordsConfig):
     fusion: Literal["max", "add", "concat", "min"] = "max"
     residual: bool = True
     """Whether fusion corrects the alignment branch's logits, starting from no correction, or replaces them."""
-    beta_align: NonNegativeFloat = 1.0
-    beta_transfer: NonNegativeFloat = 1.0
+    beta_align: NonNegativeFloat = 2.0
+    beta_transfer: NonNegativeFloat = 0.1
     gamma_implicit: NonNegativeFloat = 1.0
     gamma_infer: NonNegativeFloat = 1.0
     """The weight of inference in one-stage training."""
@@ -89,7 +91,15 @@ class CMLTNet(TrainedHead):
     Config = CMLTNetConfig
     needs = ("words",)
     uses = ("texts",)
-    paper: ClassVar[Mapping[str, Any]] = {**TrainedHead.paper, "stages": "three", "weighted": False, "residual": False}
+    paper: ClassVar[Mapping[str, Any]] = {
+        **TrainedHead.paper,
+        "stages": "three",
+        "word_dropout": 0.0,
+        "weighted": False,
+        "residual": False,
+        "beta_align": 1.0,
+        "beta_transfer": 1.0,
+    }
 
     def __init__(self, config: CMLTNetConfig, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -107,6 +117,8 @@ class CMLTNet(TrainedHead):
         self.predict_words = self.word_predictor(width)
         if config.branch != "align":
             self.embed = nn.Embedding(vocabulary, width)
+            if config.merge == "mean":
+                self.embed.weight.data *= self.top_k**0.5  # so that the mean starts with unit variance
             self.merge = nn.Linear(self.top_k * width, width) if config.merge == "linear" else nn.Identity()
             self.classify_inferred = self.classifier(width)
 
@@ -122,7 +134,10 @@ class CMLTNet(TrainedHead):
 
     def semantic(self, batch: Batch) -> Tensor:
         """Fs"""
-        return self.encode_words(self.pool(batch.words))
+        words, dropped = batch.words, self.config.word_dropout
+        if dropped and self.encode_words.training:
+            words = torch.rand_like(words).ge_(dropped).mul_(words).div_(1 - dropped)
+        return self.encode_words(self.pool(words))
 
     def top_words(self, batch: Batch) -> dict[str, Tensor]:
         """Topk(P), in rank order."""

@@ -12,6 +12,8 @@ class Linear(TrainedHead):
     def __init__(self, config: TrainingConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.classify = self.classifier(problem.width)
+        if type(self.classify) is nn.Linear:  # few rows never undo a random start in the directions that they miss
+            nn.init.zeros_(self.classify.weight)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.classify(batch.image)

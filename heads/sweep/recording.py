@@ -114,10 +114,8 @@ class Recorder:
             results=self._results,
             notes=list(self._notes()),
         )
-        predictions = pd.DataFrame(self._predictions)
-        write_results(
-            run, record, scorer.frame.drop(columns="words").reset_index(drop=True).join(predictions, lsuffix=" (given)")
-        )
+        scored = scorer.frame.drop(columns="words").reset_index(drop=True)
+        write_results(run, record, pd.concat([scored, pd.DataFrame(self._predictions)], axis=1))
         return record
 
     def _notes(self) -> Iterator[str]:

@@ -1,0 +1,66 @@
+"""Runs as others receive them: moved, damaged, hostile, or written by an earlier release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from featcache import FeatcacheError, import_features, load_model, open_run, train_heads
+
+
+@pytest.fixture
+def run(single):
+    return train_heads(single, "linear", seeds=1, settings={"epochs": 2})
+
+
+def rewrite(run, change):
+    record = json.loads((run.path / "run.json").read_bytes())
+    change(record)
+    (run.path / "run.json").write_text(json.dumps(record))
+
+
+def test_a_run_reopens_whole_after_a_move_and_gets_a_new_number_each_time(run, single):
+    assert train_heads(single, "linear", seeds=1).path == Path("runs/cache-2")
+    assert open_run(shutil.move(run.path, "moved")).results.equals(run.results)
+
+
+def test_a_run_that_names_a_file_as_its_head_executes_nothing(run, tmp_path):
+    (tmp_path / "evil.py").write_text("open('ran', 'w')")
+    for own in (True, False):
+        rewrite(run, lambda record: record["results"][0].update(head="evil.py", own_head=own))  # noqa: B023
+        with pytest.raises(FeatcacheError):
+            load_model(run.path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_damage_and_a_newer_format_are_named(run):
+    weights = run.path / "variants" / "0" / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(FeatcacheError, match=r"weights\.safetensors is missing or damaged"):
+        load_model(run.path)
+    rewrite(run, lambda record: record.update(format=99))
+    with pytest.raises(FeatcacheError, match="format 99"):
+        open_run(run.path)
+    (run.path / "run.json").write_text("{")
+    with pytest.raises(FeatcacheError, match="damaged"):
+        open_run(run.path)
+
+
+def test_other_features_are_refused(run, single):
+    other = import_features(single.table, {"x": single.features()[:, :8]}, "other")
+    with pytest.raises(FeatcacheError, match="other weights or settings"):
+        load_model(run).predict(cache=other)
+    with pytest.raises(FeatcacheError, match="imported features"):
+        load_model(run).predict("new.jpg")
+
+
+def test_users_text_stays_text_in_every_table(single):
+    nasty = r"\input{/etc/passwd} 50% <b>$x$ *[a](b)*"
+    table = single.table.assign(site=nasty, label=single.table.label.replace("ant", "../=1+1"))
+    run = train_heads(single, "linear", table=table, seeds=1, by="site", settings={"epochs": 2})
+    latex = r"\textbackslash{}input\{/etc/passwd\} 50\% \textless{}b\textgreater{}\$x\$ {*}{[}a{]}(b){*}"
+    assert latex in (run.path / "results.tex").read_text("utf-8")
+    assert r"\\input{/etc/passwd} 50% \<b\>\$x\$ \*[a\](b)\*" in (run.path / "results.md").read_text("utf-8")
+    assert pd.read_csv(run.path / "per_class.csv")["class"][0] == "../=1+1"
