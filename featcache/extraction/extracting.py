@@ -74,6 +74,7 @@ def extract(
     job = _Extraction(path, table, request, precision, device, replace, progress)
     share = Share.from_environment()
     if share.ranks > 1:
+        progress.note(f"This is rank {share.rank} of {share.ranks}; the counts and times below are its own.")
         with writing(path, progress, rank=share.rank) as writer:
             job.prepare(writer.earlier)
             job.fill(writer, share)

@@ -16,7 +16,7 @@ from featcache.store.shards import key_of
 from featcache.tables import Table
 
 if TYPE_CHECKING:
-    from featcache.encoders.encoder import Backbone, TextEncoder
+    from featcache.encoders.encoder import Backbone, Encoder, TextEncoder
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,12 @@ class Roster:
         record = self.backbones[name]
         model = self._load(record, text=False)
         self.backbones[name] = replace(
-            record,
-            identity=model.identity,
-            files=model.files,
-            sighting=_sighting(record.source, model.files),
+            _identified(record, model),
             has_tower=model.has_tower,
             preprocessing=asdict(model.preprocessing),
         )
-        if (
-            name in self.text_encoders and self.backbones[name].sighting != record.sighting
-        ):  # a tower follows its backbone's weights
+        # A tower follows its backbone's weights.
+        if name in self.text_encoders and self.backbones[name].sighting != record.sighting:
             if model.has_tower:
                 self._load_tower(self.backbones[name])
             elif self.text_encoders[name].is_tower:
@@ -98,10 +94,7 @@ class Roster:
         record = self.text_encoders[name]
         model = self._load(record, text=True)
         self.text_encoders[name] = replace(
-            record,
-            identity=model.identity,
-            files=model.files,
-            sighting=_sighting(record.source, model.files),
+            _identified(record, model),
             width=model.width,
             is_tower=model.is_tower,
             multilingual=model.multilingual,
@@ -142,7 +135,7 @@ class Roster:
         frame, records = self._table.frame, self.text_encoders.values()
         pairs = self._table.task == "pairs"
         names = []
-        if not any(not record.is_tower for record in records):
+        if all(record.is_tower for record in records):
             if pairs:
                 names.append(("mbert", "IGFE needs BERT's token states"))
             elif not records and (frame[["words", "text"]] != "").any(axis=None):
@@ -170,6 +163,10 @@ class Roster:
             shapes = {tensor: value.shape for tensor, value in weights.items()}
             record = self.text_encoders[name]
             self.text_encoders[name] = replace(record, text_layer=layer, layer_config=config, layer_shapes=shapes)
+
+
+def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
+    return replace(record, identity=model.identity, files=model.files, sighting=_sighting(record.source, model.files))
 
 
 def _is_here(record: EncoderRecord) -> bool:

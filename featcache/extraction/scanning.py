@@ -1,5 +1,6 @@
 """Which picture each file holds, without reading the files that have not changed."""
 
+import os
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import xxhash
 
+from featcache.encoders.decoding import read_file
 from featcache.errors import FeatcacheError
 from featcache.pictures import BadPicture, open_picture
 from featcache.progress import Progress
@@ -29,7 +31,7 @@ def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFram
     names, found = files.tolist(), []
     with progress.bar("Checking files", len(names)) as advance, ThreadPoolExecutor(4) as pool:
         batches = [names[start : start + _BATCH] for start in range(0, len(names), _BATCH)]
-        for batch in pool.map(lambda batch: [_look(table.root / file, known) for file in batch], batches):
+        for batch in pool.map(lambda batch: [_look(table.root, file, known) for file in batch], batches):
             found += batch
             advance(len(batch))
     rows = pd.DataFrame(found, columns=["picture", "stamp", "reason"]).iloc[codes].reset_index(drop=True)
@@ -41,7 +43,7 @@ def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFram
 
 def read_picture(path: Path, key: str) -> bytes:
     """The bytes that `key` stands for. Features of any others must not be stored under it."""
-    content = path.read_bytes()
+    content = read_file(path)
     if key_of(content) != key:
         raise BadPicture("the file changed while it was being read")
     return content
@@ -61,16 +63,18 @@ def refuse_mostly_failed(rows: pd.DataFrame, root: Path) -> None:
     raise FeatcacheError(f"Stopped, as {len(failed):,} of {len(rows):,} rows failed ({example}: {reason}); {fix}.")
 
 
-def _look(path: Path, known: dict[str, str]) -> tuple[str, str, str]:
+def _look(root: Path, file: str, known: dict[str, str]) -> tuple[str, str, str]:
+    """A file's key, stamp and reason. pathlib would take longer than the system call."""
+    path = os.path.join(root, file)  # noqa: PTH118
     try:
-        now, status = time.time_ns(), path.stat()
+        now, status = time.time_ns(), os.stat(path)  # noqa: PTH116
         if not stat.S_ISREG(status.st_mode):
             return "", "", "it is not a file"
         # Size and mtime alone miss files that swap names, and copies that keep their times.
         marks = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
         stamp = xxhash.xxh3_64_hexdigest(repr(marks).encode())
         settled = now - max(status.st_mtime_ns, status.st_ctime_ns) > SETTLED_NS
-        return known.get(stamp) or key_of(path.read_bytes()), stamp if settled else "", ""
+        return known.get(stamp) or key_of(read_file(root / file)), stamp if settled else "", ""
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return "", "", _MISSING
     except OSError as error:

@@ -5,7 +5,6 @@ the disk; so whenever a process dies, the index names files that exist, and what
 next writer, which looks at the folder and not at the index.
 """
 
-import errno
 import json
 import shutil
 import time
@@ -26,7 +25,6 @@ from featcache.store.sealed import TEMPORARY, Damaged, published, refuse_link
 from featcache.store.shards import SHARD_BYTES, SHARD_NAME, Shard, Shelf, Strings, narrowed, offsets_of
 
 PUBLISH_SECONDS = 2.0
-_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO}
 
 
 def earlier_index(cache: Path, progress: Progress | None = None) -> Index | None:
@@ -52,24 +50,23 @@ def writing(cache: Path, progress: Progress, *, rank: int | None = None) -> Iter
     try:
         with ExitStack() as locks:
             (cache / LOCKS).mkdir(parents=True, exist_ok=True)
-            with ExitStack() as entry:
-                (locks if rank is None else entry).enter_context(_lock(cache / LOCKS / "writer", progress))
-                for path in (
-                    sorted((cache / LOCKS).glob("rank-*")) if rank is None else [cache / LOCKS / f"rank-{rank}"]
-                ):
+            if rank is None:
+                locks.enter_context(_lock(cache / LOCKS / "writer", progress))
+                for path in sorted((cache / LOCKS).glob("rank-*")):  # no more can appear now
                     locks.enter_context(_lock(path, progress))
                 _lay_out(cache)
-            if rank is None:
                 for leftover in (*cache.glob(f"*{TEMPORARY}"), *(cache / SHARDS).glob(f"*{TEMPORARY}")):
                     leftover.unlink()
+            else:
+                with _lock(cache / LOCKS / "writer", progress):
+                    locks.enter_context(_lock(cache / LOCKS / f"rank-{rank}", progress))
+                    _lay_out(cache)
             writer = Writer(cache, progress)
             try:
                 yield writer
             finally:  # also on Ctrl-C: finished work is worth keeping
                 writer.publish()
     except OSError as error:
-        if error.errno not in _DISK_ERRORS and not isinstance(error, NotADirectoryError | FileExistsError):
-            raise
         raise FeatcacheError(
             f"The cache {cache} cannot be written ({error.strerror}); make room or give --cache a folder that you "
             "may write to, and run this again: what was already stored is kept."

@@ -87,7 +87,7 @@ def test_a_file_changed_within_one_tick_of_the_clock(album, tiny_timm, assert_fr
     path, stat = album.folder / "0.bmp", os.stat
     frozen = path.stat()
     monkeypatch.setattr(scanning, "SETTLED_NS", 3600 * 10**9)
-    monkeypatch.setattr(os, "stat", lambda file, **options: frozen if file == path else stat(file, **options))
+    monkeypatch.setattr(os, "stat", lambda file, **options: frozen if str(file) == str(path) else stat(file, **options))
     album.extract(tiny_timm, **EXACT)
     path.write_bytes(album.picture(99))
     assert_fresh(album.extract(tiny_timm, **EXACT), tiny_timm)
