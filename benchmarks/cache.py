@@ -4,21 +4,16 @@
     python benchmarks/cache.py arrays --count 1200000 --width 512
 
 Pictures are tiny and so is the model, which has random weights: what is measured is everything but the model.
-Needs a POSIX system, for the peak memory of child processes.
 """
 
 import argparse
-import os
 import re
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from processes import Run, python
 
 TINY_MODEL = """
 import json, pathlib, sys, timm, safetensors.torch
@@ -32,23 +27,6 @@ STAT_EVERY_FILE = "import os, sys, pandas; [os.stat(path) for path in pandas.rea
 COPY_AS_FLOAT16 = "import numpy, sys; numpy.save(sys.argv[2], numpy.load(sys.argv[1]).astype('f2'))"
 LOAD_AS_FLOAT32 = "import numpy, sys; numpy.load(sys.argv[1]).astype('f4')"
 READ_FEATURES = "import featcache, sys; featcache.open_cache(sys.argv[1]).features()"
-
-
-class Run(NamedTuple):
-    seconds: float
-    megabytes: float
-    printed: str
-
-
-def python(*arguments: object) -> Run:
-    start = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(printed)
-    return Run(time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), printed)
 
 
 def show(what: str, run: Run, yardstick: str = "", beside: Run | None = None) -> None:

@@ -28,4 +28,14 @@ def main() -> None:
     try:
         app(prog_name="featcache")
     except FeatcacheError as error:
-        sys.exit(f"Error: {error}")
+        _fail(str(error))
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _fail(f"Cannot use {error.filename} ({error.strerror}); check the path, its permissions and its disk.")
+
+
+def _fail(message: str) -> None:
+    from featcache.cli.output import plain
+
+    sys.exit(f"Error: {plain(message)}")

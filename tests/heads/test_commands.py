@@ -1,0 +1,141 @@
+"""The commands, end to end on pictures."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from featcache.cli import app
+
+ROOT = Path(__file__).parents[2]
+COLOURS = {"007": (220, 30, 30), "NA": (30, 220, 30), "[bold]blue": (30, 30, 220)}
+
+
+def featcache(*arguments):
+    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def read(printed):
+    return pd.read_csv(io.StringIO(printed), dtype={"prediction": str}, keep_default_na=False)
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    random, rows = np.random.default_rng(0), []
+    Path("data").mkdir()
+    for number in range(48):
+        label = list(COLOURS)[number % 3]
+        pixels = np.uint8(COLOURS[label] + random.integers(-30, 30, (40, 40, 3)))
+        Image.fromarray(pixels).save(f"data/{number}.png")
+        rows.append(
+            (f"{number}.png", label, f"shade{number % 3}|square", ("train", "train", "val", "test")[number % 4])
+        )
+    frame = pd.DataFrame(rows, columns=["image", "label", "words", "split"])
+    frame.to_csv("data/table.csv", index=False)
+    return frame
+
+
+def test_a_run_alone_predicts_new_pictures_as_it_does_cached_rows(table, tiny_hf_clip):
+    featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_clip, "--grid", "--views", 2)
+    heads = ("--head", "cmrr", "--head", "cmltnet", "--head", "auto", "--head", "zero-shot")
+    printed = json.loads(
+        featcache(
+            "train-heads",
+            "c",
+            *heads,
+            "--set",
+            "epochs=25",
+            "--set",
+            "width=32",
+            "--seeds",
+            1,
+            "--out",
+            "run",
+            "--json",
+        )
+    )
+    assert [result["scores"]["all"]["mean"] for result in printed["results"][:3]] == [1, 1, 1]
+    cached = {
+        v: read(featcache("predict", "run", "--cache", "c", "--split", "test", "--scores", "--variant", v))
+        for v in ("cmrr", "auto")
+    }
+    test = table[table.split == "test"].reset_index(drop=True)
+    assert cached["auto"].prediction.tolist() == test.label.tolist()
+    assert list(cached["auto"]) == ["image", "prediction", *(f"score:{name}" for name in COLOURS)]
+
+    shutil.rmtree("c")
+    test[["image"]].to_csv("data/new.csv", index=False)
+    for variant, expected in cached.items():
+        pd.testing.assert_frame_equal(
+            read(featcache("predict", "run", "data/new.csv", "--scores", "--variant", variant)), expected, atol=0.02
+        )
+
+    Path("data/7.png").write_bytes(b"")
+    featcache("predict", "run", "data/new.csv", "--out", "out.xlsx")
+    saved = pd.read_excel("out.xlsx", engine="openpyxl", dtype=str, keep_default_na=False)
+    assert saved.prediction.tolist() == test.label.where(test.image != "7.png", "").tolist()
+    assert read(featcache("predict", "run", "data/3.png")).prediction.tolist() == ["007"]
+
+
+def test_training_imports_no_model_library_and_a_mistake_is_one_line(single):
+    script = """
+import sys, featcache.cli
+assert not {"torch", "pandas"} & set(sys.modules)
+featcache.train_heads("cache", seeds=1, settings={"epochs": 1})
+assert not {"open_clip", "timm", "transformers", "sklearn", "matplotlib", "torch._dynamo"} & set(sys.modules)
+sys.argv = ["featcache", "train-heads", "cache", "--set", "lrr=1"]
+featcache.cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1] == "Error: There is no setting of these heads called 'lrr'; did you mean 'lr'?"
+
+
+def test_the_demo_prints_its_table_and_the_commands_that_it_ran(tmp_path, tiny_hf_clip, monkeypatch):
+    monkeypatch.setattr("featcache.heads.training.epochs", lambda *arguments: 1)
+    *output, extract, train = featcache("demo", "--folder", tmp_path, "--backbone", tiny_hf_clip).splitlines()
+    assert [line.split()[0] for line in output if "[+" in line or "[-" in line] == ["cmltnet", "auto"]
+    assert extract.startswith(f"  featcache extract {tmp_path / 'emoji' / 'table.csv'} --cache")
+    assert train == f"  featcache train-heads {tmp_path / 'cache'} --out {tmp_path / 'run-1'}"
+    assert (tmp_path / "emoji" / "NOTICE.txt").exists()
+
+
+@pytest.mark.download
+def test_real_weights_tell_real_pictures_apart(tmp_path):
+    with zipfile.ZipFile(ROOT / "featcache" / "emoji.zip") as archive:
+        archive.extractall(tmp_path)
+    emoji = pd.read_csv(tmp_path / "table.csv")
+    emoji[emoji.label.isin(["animal-bird", "food-fruit", "face-smiling", "clothing"])].to_csv(
+        tmp_path / "few.csv", index=False
+    )
+    featcache("extract", tmp_path / "few.csv", "--cache", tmp_path / "c")
+    printed = featcache("train-heads", tmp_path / "c", "--seeds", 1, "--json", "--out", tmp_path / "run")
+    scores = {result["name"]: result["scores"]["all"]["mean"] for result in json.loads(printed)["results"]}
+    assert list(scores) == ["linear", "cmltnet", "auto"]
+    assert min(scores.values()) > 0.85
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [
+        path.parent.relative_to(ROOT)
+        for top in ("featcache", "heads", "cli")
+        for path in (ROOT / top).rglob("__init__.py")
+    ]
+    assert sorted(listed) == sorted(
+        "featcache" + ".".join(["", *path.parts]).removeprefix(".featcache") for path in found
+    )
