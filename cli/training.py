@@ -31,14 +31,15 @@ def train_heads(
         Option(
             metavar="NAME",
             help="linear, mlp, cmltnet, auto, zero-shot, arch-d, atnet, cmfl, cmrr or FILE.py; may be repeated "
-            "[default: linear, cmltnet, auto].",
+            "[default: linear, cmltnet, auto]. For pairs: cosine, igfe, auto, text-only, image-only, always-no "
+            "[default: these] or cross-encoder.",
         ),
     ] = None,
     backbone: Annotated[
         list[str] | None, Option(metavar="NAME", help="Repeat it to compare; A+B joins [default: all, joined].")
     ] = None,
     preset: Annotated[
-        str | None, Option(metavar="NAME", help="cmltnet-comparison, cmltnet-ablation or controls.")
+        str | None, Option(metavar="NAME", help="cmltnet-comparison, cmltnet-ablation, controls or igfe-ablation.")
     ] = None,
     recipe: Annotated[
         str | None, Option(metavar="default|paper", help="paper gives each paper's own settings.")
@@ -115,7 +116,11 @@ def predict(
     column: Columns = None,
     device: Device = "auto",
     out: Annotated[
-        Path | None, Option(metavar="FILE", help=".csv, .tsv, .xlsx, .jsonl or .parquet [default: standard output].")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help=".csv, .tsv, .xlsx, .jsonl or .parquet; .json for a MUSTI submission [default: standard output].",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -125,6 +130,16 @@ def predict(
     from featcache.tables import read_table, write_table
 
     opened, progress, table = open_run(run), RichProgress(), None
+    if out is not None and out.suffix.lower() == ".json":
+        if data is None or cache or split or scores or column:
+            raise FeatcacheError(
+                f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
+                "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
+            )
+        from featcache.heads.model import load_model
+
+        frame = load_model(opened, variant, head=head, device=device).submit(data, out, root=root, progress=progress)
+        return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
     if data is not None:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")

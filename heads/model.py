@@ -1,16 +1,19 @@
 """A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
 
 from featcache.devices import choose_device
+from featcache.encoders import load_backbone, load_text_encoder
 from featcache.errors import FeatcacheError, unknown
+from featcache.heads.data import Rows
 from featcache.heads.head import Head
 from featcache.heads.inputs import lacking, read_rows
 from featcache.heads.metrics import labels_of
@@ -22,8 +25,13 @@ from featcache.heads.training import score_rows
 from featcache.heads.weights import load_head
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
-from featcache.tables import Table, read_table
+from featcache.tables import Table, read_table, write_musti
+from featcache.tables.files import read_records
 
+if TYPE_CHECKING:
+    from featcache.encoders.encoder import Backbone, TextEncoder
+
+Loaded = TypeVar("Loaded", "Backbone", "TextEncoder")
 SPLITS = ("train", "val", "test")
 ROWS_AT_ONCE = 65_536
 
@@ -87,10 +95,52 @@ class Model:
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             return self._predict(self._extract(data, Path(folder), split, progress), None, scores, progress)
 
+    def submit(
+        self, source: str | Path, out: str | Path, *, root: Path | None = None, progress: Progress = Progress()
+    ) -> pd.DataFrame:
+        """Predict for a MUSTI file, write it again as `out` with the labels filled in, and return the predictions."""
+        source, out = Path(source), Path(out)
+        if self.head.problem.task != "pairs":
+            raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
+        table = read_table(source, root=root, task="pairs", progress=progress)
+        pairs, is_musti = read_records(source, Progress()) if source.suffix.lower() == ".json" else ((), False)
+        if not is_musti:
+            raise FeatcacheError(f"{source} is not MUSTI's JSON, so it has no submission; end {out} in .csv or .jsonl.")
+        if len(pairs) != len(table.frame):
+            raise FeatcacheError(f"{source} has empty pairs, which cannot be answered; delete them.")
+        if out.exists() and out.samefile(source):
+            raise FeatcacheError(f"The submission would overwrite its own source, {source}; give it another name.")
+        frame = self.predict(table, progress=progress)
+        if unread := (frame["prediction"] == "").sum():
+            progress.warn(f"A submission must answer every pair, so those {unread:,} are given NO.")
+        write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
+        return frame
+
+    def inputs(self, cache: Cache, frame: pd.DataFrame) -> Rows:
+        """What the head reads for the rows of `frame`, whose index holds their positions in the cache."""
+        self._refuse_other_features(cache)
+        return read_rows(cache, frame, self.head.problem.backbones, self.head.problem.sizes, self.device)
+
+    def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
+        """The same for the rows of a table whose pictures are all readable, encoded now."""
+        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
+            cache = self._extract(table, Path(folder), None, progress)
+            return self.inputs(cache, cache.table)
+
+    def load_backbones(self) -> "list[Backbone]":
+        """The picture encoders behind the head's image vectors, in the head's order."""
+        records = {encoder.name: encoder for encoder in self._encoders()[0]}
+        return [_loaded(records[name], load_backbone) for name in self.head.problem.backbones]
+
+    def load_token_encoder(self) -> "TextEncoder":
+        """The text encoder whose token states the head reads."""
+        [name] = self.head.problem.encoders("tokens")
+        return _loaded(next(encoder for encoder in self._encoders()[1] if encoder.name == name), load_text_encoder)
+
     def _encoders(self) -> tuple[list[Encoder], list[Encoder]]:
         """The backbones and the text encoders whose features the head reads."""
         problem, record = self.head.problem, self.run.record
-        read = {name.partition(":")[2] for name in problem.sizes} if problem.task == "pairs" else set()
+        read = problem.encoders("text") | problem.encoders("tokens") if problem.task == "pairs" else {}
         backbones = [encoder for encoder in record.backbones if encoder.name in problem.backbones]
         return backbones, [encoder for encoder in record.text_encoders if encoder.name in read]
 
@@ -111,13 +161,14 @@ class Model:
         table = replace(
             table, frame=frame if task == "pairs" else frame.assign(text=""), files=[table.files[i] for i in rows]
         )
-        beside = [encoder for encoder in texts if encoder.name not in self.head.problem.backbones]
+        beside = [encoder for encoder in texts if encoder.name not in self.head.problem.towers]
+        layers = (encoder.text_layer for encoder in texts if encoder.name in self.head.problem.encoders("tokens"))
         return extract(
             table,
             folder / "cache",
             backbones=[str(encoder.source) for encoder in backbones],
             text=[str(encoder.source) for encoder in beside or texts],
-            text_layer=next((encoder.text_layer for encoder in beside if encoder.text_layer is not None), None),
+            text_layer=next(layers, None),
             grid="grid" in self.head.problem.sizes,
             device=str(self.device),
             progress=progress,
@@ -172,10 +223,30 @@ class Model:
                         f"The cache {cache.path} lacks {encoder.name!r}, which this head reads; extract with it."
                     )
                 found = find(encoder.name)
-                if (found.identity, found.text_layer) != (encoder.identity, encoder.text_layer):
+                if encoder.name in problem.encoders("tokens") and found.text_layer != encoder.text_layer:
                     raise FeatcacheError(
-                        f"{encoder.name!r} has other weights or settings than when this head was trained; "
-                        "use the encoder as it was, or train the head again."
+                        f"The cache {cache.path} has the states of {encoder.name!r} at another layer than this head "
+                        f"reads; extract with --text-layer {encoder.text_layer}."
                     )
+                _refuse_other_weights(encoder, found.identity)
         if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
             raise FeatcacheError(f"This head needs {reason}.")
+
+
+def _loaded(encoder: Encoder, load: Callable[[str], Loaded]) -> Loaded:
+    if encoder.source is None:
+        raise FeatcacheError(
+            f"This head learned from the imported features {encoder.name!r}, so featcache has no model to look into; "
+            "train on a cache that `featcache extract` made."
+        )
+    loaded = load(encoder.source)
+    _refuse_other_weights(encoder, loaded.identity)
+    return loaded
+
+
+def _refuse_other_weights(encoder: Encoder, identity: str) -> None:
+    if identity != encoder.identity:
+        raise FeatcacheError(
+            f"{encoder.name!r} has other weights or settings than when this head was trained; "
+            "use the encoder as it was, or train the head again."
+        )

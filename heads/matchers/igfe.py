@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from featcache.heads.config import Loss
@@ -26,8 +26,9 @@ COSINE_SCALE = 10.0
 
 class IGFEConfig(EncoderConfig):
     loss: Loss = "focal"
+    lr: PositiveFloat = 1e-3
+    keep: Literal["last", "best"] = "best"
     instructor: bool = True
-    start: float = 0.0
     voting: Literal["learned", "equal"] = "learned"
     aligned: bool = True
     """Whether the cosines of the backbones' own text towers vote too. The paper has no such vote."""
@@ -57,7 +58,7 @@ class IGFE(TrainedHead):
         self.aligned = AlignedVote(problem) if config.aligned and problem.towers else None
         votes = encoders if config.voting == "learned" else 1
         self.vote = self._at_base_rates(votes, problem.counts)
-        nn.init.constant_(self.vote.weight, config.start if self.aligned else 1 / votes)
+        nn.init.constant_(self.vote.weight, 0 if self.aligned else 1 / votes)
         if self.aligned:  # training starts from the towers' answer
             nn.init.zeros_(self.vote.bias)
 

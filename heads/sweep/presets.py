@@ -1,5 +1,6 @@
 """Ready-made sweeps. The first row of each is its baseline."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,9 +50,29 @@ def controls(backbones: Sequence[str]) -> list[Row]:
     return [Row(name, "cmltnet", {"words": words}) for words, name in names.items()]
 
 
+def igfe_ablation(backbones: Sequence[str]) -> list[Row]:
+    """The IGFE paper's section 5. No tower votes, so that each row changes one thing in the paper's model."""
+
+    def row(name: str, subset: Sequence[str] = backbones, **changes: Any) -> Row:
+        paper = {"aligned": False, "instructor": True, "voting": "learned", "loss": "focal", "gamma": 2, "alpha": 0.3}
+        return Row(name, "igfe", paper | changes, tuple(subset))
+
+    subsets = (subset for size in range(1, len(backbones)) for subset in itertools.combinations(backbones, size))
+    return [
+        row("igfe"),
+        row("no-instructor", instructor=False),
+        *(row(f"only-{'+'.join(subset)}", subset) for subset in subsets),
+        *([row("equal-voting", voting="equal")] if len(backbones) > 1 else []),
+        row("cross-entropy", loss="ce"),
+        *(row(f"gamma-{gamma}", gamma=gamma) for gamma in (1, 3)),
+        *(row(f"alpha-{alpha}", alpha=alpha) for alpha in (0.5, 0.7)),
+    ]
+
+
 PRESETS: dict[str, Callable[[Sequence[str]], list[Row]]] = {
     "cmltnet-comparison": comparison,
     "cmltnet-ablation": ablation,
     "controls": controls,
+    "igfe-ablation": igfe_ablation,
 }
 """Each takes the cache's backbones."""
