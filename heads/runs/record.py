@@ -1,7 +1,9 @@
 """What `run.json` holds. Later releases must read every format, so fields are only ever added, with defaults."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from featcache.heads.metrics import Metric
 from featcache.tables.table import Task
@@ -24,6 +26,14 @@ class Gain:
     mean: float
     low: float
     high: float
+
+    @classmethod
+    def of(cls, mean: float, differences: np.ndarray) -> Self | None:
+        """`differences` [resamplings] are between two variants' scores on the same resamplings."""
+        if np.isnan(differences).all():
+            return None
+        low, high = np.nanpercentile(differences, [2.5, 97.5])
+        return cls(mean, float(low), float(high))
 
 
 @dataclass(frozen=True)

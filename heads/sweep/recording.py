@@ -69,9 +69,10 @@ class Recorder:
         assert self._kept is not None
         (head, margins), folder, val = self._kept, variant_folder(run, len(self._results)), list(self._val.values())
         save_head(head, folder)
-        (folder / "margins.safetensors").write_bytes(safetensors.numpy.save({"margins": margins}))
         self._predictions[f"prediction:{variant.name}"] = labels_of(self._study.task, margins, self._scorer.classes)
         self._scores[variant.name] = scores = self._scorer.score(val, self._test or val)
+        arrays = {"margins": margins, "draws": scores.draws}  # the draws let a report compare any two variants
+        (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
         measured = {"scores": scores.overall, "by_group": scores.by_group, "by_class": scores.by_class}
         self._results.append(replace(_described(variant), repeats=self._repeats, **measured))  # type: ignore[arg-type]
         self._begin()

@@ -86,11 +86,7 @@ class Scorer:
 
 def gain(scores: Scores, baseline: Scores) -> Gain | None:
     """The difference from the baseline, with a 95% interval from the same resamplings of both."""
-    differences = scores.draws - baseline.draws
-    if np.isnan(differences).all():
-        return None
-    low, high = np.nanpercentile(differences, [2.5, 97.5])
-    return Gain(scores.overall["all"].mean - baseline.overall["all"].mean, float(low), float(high))
+    return Gain.of(scores.overall["all"].mean - baseline.overall["all"].mean, scores.draws - baseline.draws)
 
 
 def _thirds(counts: np.ndarray) -> tuple[int, int]:
