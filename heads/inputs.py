@@ -1,14 +1,14 @@
 """Rows of a cache as a head's inputs, for training and for prediction alike."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from featcache.heads.data import Column, Need, Rows
+from featcache.heads.data import Column, Need, Problem, Rows
 from featcache.heads.pair_inputs import read_texts, token_encoders, towers
 from featcache.store import Cache
 from featcache.tables.names import Names
@@ -73,6 +73,15 @@ def lacking(cache: Cache, backbones: Sequence[str], need: Need) -> str | None:
 
 def side_by_side(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, -1))
+
+
+def with_vocabulary(problem: Problem, words: pd.Series, size: int) -> tuple[Problem, np.ndarray]:
+    """The problem with the commonest of the training rows' words, and those rows as [rows, vocabulary] booleans."""
+    counts = count_names(words).sort_values(ascending=False, kind="stable")[:size]
+    matrix = multi_hot(words, counts.index.tolist())
+    per_row = round(float(counts.sum() / max(1, matrix.any(1).sum())))
+    vocabulary, word_counts = tuple(counts.index), tuple(counts.tolist())
+    return replace(problem, vocabulary=vocabulary, word_counts=word_counts, words_per_row=per_row), matrix
 
 
 def count_names(cells: pd.Series) -> pd.Series:

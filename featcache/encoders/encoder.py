@@ -67,6 +67,7 @@ class TextEncoder(Encoder):
     windows: Windows
     width: int
     layers: int = 0  # a tower gives no token states
+    spell: Callable[[int], str] = str  # a token as it is written, for an encoder that gives token states
 
     @property
     def is_tower(self) -> bool:

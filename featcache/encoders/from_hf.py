@@ -66,9 +66,8 @@ def load_text_encoder(source: Source) -> TextEncoder:
     ids = torch.tensor(windows.split(["a"])[0])
     with torch.no_grad():
         width = forward(model, ids, torch.ones_like(ids), None)[0].shape[1]
-    return TextEncoder.of(
-        source, files + vocabulary, {}, module=model, forward=forward, windows=windows, width=width, layers=layers
-    )
+    fields = {"forward": forward, "windows": windows, "width": width, "layers": layers, "spell": tokenizer.decode}
+    return TextEncoder.of(source, files + vocabulary, {}, module=model, **fields)
 
 
 def _load(folder: Path) -> tuple[Any, list[Path]]:

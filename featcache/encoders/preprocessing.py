@@ -14,6 +14,9 @@ Fit = Literal["shortest", "longest", "squash"]
 SLIVER = 100  # times the input's area; so long a picture is cropped first, as resizing it whole could take gigabytes
 LEAST_VIEW_AREA = 0.5  # of the picture
 VIEW_ASPECT = 4 / 3  # the most that a view's shape departs from the input's
+# torch's fast versions of Pillow's filters, for channels-last bytes. They are what `interpolate(antialias=True)`
+# calls, after checks that hold the GIL long enough to slow a GPU's decoders by a tenth.
+SIMD_FILTERS = {name: getattr(torch._C._nn, f"_upsample_{name}2d_aa") for name in ("bilinear", "bicubic")}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Preprocessing:
         canvas = Image.new("RGB", (width, height), self.fill)
         canvas.paste(picture.resize((wide, high), self._filter), (-left, -top))
         return canvas
+
+    def box(self, wide: int, high: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what `centre` shows, as shares of the picture. Padding lies outside."""
+        wide, high, left, top = self._geometry(wide, high)
+        return left / wide, top / high, (left + self.size[1]) / wide, (top + self.size[0]) / high
 
     def quick_centre(self, pixels: np.ndarray) -> np.ndarray:
         """`centre` on uint8 [height, width, 3], to within a level or two and several times as fast."""
@@ -76,12 +84,10 @@ class Preprocessing:
         return Image.Resampling[self.interpolation.upper()]
 
     def _resized(self, pixels: np.ndarray, wide: int, high: int) -> np.ndarray:
-        if self.interpolation not in ("bilinear", "bicubic"):
+        if self.interpolation not in SIMD_FILTERS:
             return np.asarray(Image.fromarray(pixels).resize((wide, high), self._filter))
-        # On channels-last bytes torch has a SIMD version of Pillow's filters.
         batch = torch.from_numpy(np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-        resized = torch.nn.functional.interpolate(batch, (high, wide), mode=self.interpolation, antialias=True)
-        return resized.numpy()[0].transpose(1, 2, 0)
+        return SIMD_FILTERS[self.interpolation](batch, (high, wide), False, None).numpy()[0].transpose(1, 2, 0)
 
     def _geometry(self, wide: int, high: int) -> tuple[int, int, int, int]:
         """The width and height to resize to, and the crop's left and top edges there (negative to pad)."""

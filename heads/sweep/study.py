@@ -17,7 +17,7 @@ from featcache.heads.config import Config, TokensConfig, WordsConfig
 from featcache.heads.data import Data, Need, Problem, Rows, TextSpace
 from featcache.heads.digest import digest
 from featcache.heads.head import Head
-from featcache.heads.inputs import count_names, lacking, multi_hot, read_rows, read_views
+from featcache.heads.inputs import count_names, lacking, multi_hot, read_rows, read_views, with_vocabulary
 from featcache.heads.metrics import Metric
 from featcache.heads.pair_inputs import read_layers, text_inputs, towers
 from featcache.store import Cache
@@ -109,12 +109,7 @@ class Study:
             frame = frame.assign(words=frame["words"].array[order], text=frame["text"].array[order])
         problem, train = data.problem, data.train
         if "words" in wanted:
-            counts = count_names(frame["words"]).sort_values(ascending=False, kind="stable")[:size]
-            matrix = multi_hot(frame["words"], counts.index.tolist())
-            per_row = round(counts.sum() / max(1, matrix.any(1).sum()))
-            problem = replace(
-                problem, vocabulary=tuple(counts.index), word_counts=tuple(counts.tolist()), words_per_row=int(per_row)
-            )
+            problem, matrix = with_vocabulary(problem, frame["words"], size)
             train = replace(train, words=torch.from_numpy(matrix & (control != "none")).to(self.device))
         texts = {}
         if "texts" in wanted:
