@@ -158,7 +158,7 @@ class _Extraction:
         if len(failures := cache.failures):
             self._progress.warn(
                 f"Set aside {len(failures):,} of {len(self._rows):,} rows, such as {failures['image'].iloc[0]} "
-                f"({failures['reason'].iloc[0]}); `featcache inspect` lists them, and the next extract tries them again."
+                f"({failures['reason'].iloc[0]}); `featcache inspect` lists them, and the next extract retries them."
             )
         if not self._encoded.total():
             self._progress.note(f"Nothing to compute: the cache had it all ({total:.1f} s).")
