@@ -1,5 +1,6 @@
 """transformers' picture, text and two-tower models, from a folder written by `save_pretrained`."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from featcache.encoders.encoder import Backbone, TextEncoder, no_tower, tokens_to_map
 from featcache.encoders.files import read_config, weight_files
+from featcache.encoders.hub import SMALL_FILES
 from featcache.encoders.names import Source
 from featcache.encoders.pooling import read_pooling
 from featcache.encoders.preprocessing import Fit, Preprocessing, sample_picture
+from featcache.encoders.weights import packed
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
 
@@ -68,6 +71,20 @@ def load_text_encoder(source: Source) -> TextEncoder:
         width = forward(model, ids, torch.ones_like(ids), None)[0].shape[1]
     fields = {"forward": forward, "windows": windows, "width": width, "layers": layers, "spell": tokenizer.decode}
     return TextEncoder.of(source, files + vocabulary, {}, module=model, **fields)
+
+
+def save(source: Source, module: torch.nn.Module, folder: Path) -> None:
+    """Write the model of `source` with the weights of `module`, which may lack a tower, as transformers does."""
+    origin = Path(source.location)
+    for pattern in (*SMALL_FILES, "[0-9]*/config.json"):
+        for file in origin.glob(pattern):
+            if not file.name.endswith(".index.json"):  # it would list the old weights' files
+                (copy := folder / file.relative_to(origin)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+    model = _load(origin)[0]
+    model.load_state_dict(packed(module), strict=False)
+    with _quietly():
+        model.save_pretrained(folder)
 
 
 def _load(folder: Path) -> tuple[Any, list[Path]]:

@@ -1,18 +1,20 @@
 """open_clip's models, by `ARCH/TAG` or from a folder with `open_clip_config.json`."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import open_clip
-from torch import Tensor
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.encoders.files import weight_files
 from featcache.encoders.hub import hub_file
 from featcache.encoders.names import Source
 from featcache.encoders.preprocessing import Preprocessing
-from featcache.encoders.weights import SkipInitialisation, loaded
+from featcache.encoders.weights import SkipInitialisation, loaded, packed
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError, unknown
 
@@ -49,6 +51,17 @@ def load_text_encoder(source: Source) -> TextEncoder:
     windows = Windows.like(lambda text: tokenizer([text])[0].tolist(), tokenize, pad_fully=not cut)
     width = open_clip.get_model_config(name)["embed_dim"]
     return TextEncoder.of(source, files, settings, module=clip, forward=_read, windows=windows, width=width)
+
+
+def save(source: Source, visual: nn.Module, folder: Path) -> None:
+    """Write the model of `source`, with `visual` for its picture tower, as open_clip does."""
+    clip, name, _, settings = _load(source)
+    model = open_clip.get_model_config(name) | {"custom_text": True}
+    model["quick_gelu"] = bool(model.get("quick_gelu") or settings["quick_gelu"])
+    config = {"model_cfg": model, "preprocess_cfg": open_clip.get_model_preprocess_cfg(clip)}
+    (folder / "open_clip_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
+    clip.visual = visual
+    save_file(packed(clip), folder / WEIGHTS[0])
 
 
 def _load(source: Source) -> tuple[Any, str, list[Path], dict[str, Any]]:

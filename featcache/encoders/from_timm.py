@@ -1,10 +1,14 @@
 """timm's models, by name or from a folder with `config.json` and `model.safetensors`."""
 
+import json
 import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import timm
+from safetensors.torch import save_file
 from timm.data.config import resolve_model_data_config
 from timm.models import _registry as registry
 from torch import Tensor
@@ -14,10 +18,11 @@ from featcache.encoders.files import read_config, weight_files
 from featcache.encoders.hub import hub_file
 from featcache.encoders.names import Source
 from featcache.encoders.preprocessing import Fit, Preprocessing
-from featcache.encoders.weights import SkipInitialisation, loaded
+from featcache.encoders.weights import SkipInitialisation, loaded, packed
 from featcache.errors import FeatcacheError, unknown
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+SAVED = ("tag", "input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std", "license")
 FITS: dict[str, Fit] = {"center": "shortest", "squash": "squash", "border": "longest"}
 
 
@@ -46,9 +51,21 @@ def load_backbone(source: Source) -> Backbone:
         model: Any = timm.create_model(name, pretrained=True, **options)
     model.reset_classifier(0)
     settings = {"architecture": architecture, "quick_gelu": quick_gelu}
-    return Backbone.of(
+    backbone = Backbone.of(
         source, files, settings, module=loaded(model), forward=_forward, preprocessing=_preprocessing(model)
     )
+    fixed = model.pretrained_cfg.get("fixed_input_size") or hasattr(model, "patch_embed")
+    return backbone if fixed else replace(backbone, resized=partial(_resized, backbone))
+
+
+def save(source: Source, model: Any, folder: Path) -> None:
+    """Write `model`, which was loaded from `source`, as timm does."""
+    config = read_config(source.location / "config.json") if isinstance(source.location, Path) else {}
+    kept = {key: model.pretrained_cfg[key] for key in SAVED if key in model.pretrained_cfg}
+    architecture = config.get("architecture") or str(source.location).partition(".")[0]
+    config |= {"architecture": architecture, "num_classes": 0, "pretrained_cfg": kept | {"num_classes": 0}}
+    (folder / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
+    save_file(packed(model), folder / WEIGHTS[0])
 
 
 def load_text_encoder(source: Source) -> NoReturn:
@@ -65,6 +82,12 @@ def _published(name: str) -> Any:
     if published is None or not published.hf_hub_id:
         raise FeatcacheError(f"timm has no weights for {name!r} on the Hub; choose one of timm.list_pretrained().")
     return published
+
+
+def _resized(backbone: Backbone, side: int) -> Backbone:
+    model: Any = backbone.module
+    model.pretrained_cfg = model.pretrained_cfg | {"input_size": (3, side, side)}
+    return replace(backbone, preprocessing=_preprocessing(model))
 
 
 def _preprocessing(model: Any) -> Preprocessing:

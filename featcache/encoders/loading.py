@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -16,18 +17,22 @@ if TYPE_CHECKING:
 
 def load_backbone(name: str) -> "Backbone":
     """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
-    with _family(name) as (family, source):
-        return family.load_backbone(source)
+    with family_of(name) as (family, source):
+        from featcache.encoders import slices
+
+        backbone, folder = family.load_backbone(source), source.location
+        sliced = isinstance(folder, Path) and (folder / slices.FILE).is_file()
+        return slices.with_saved_slices(backbone, Path(folder)) if sliced else backbone
 
 
 def load_text_encoder(name: str) -> "TextEncoder":
     """The text model called `name`, or the text tower of the backbone called so."""
-    with _family(name) as (family, source):
+    with family_of(name) as (family, source):
         return family.load_text_encoder(source)
 
 
 @contextmanager
-def _family(name: str) -> Iterator[tuple[ModuleType, Source]]:
+def family_of(name: str) -> Iterator[tuple[ModuleType, Source]]:
     source = parse_name(name)
     try:
         if source.family == "hf" and isinstance(source.location, str):

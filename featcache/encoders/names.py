@@ -1,6 +1,7 @@
 """What an encoder's name stands for. Needs neither torch nor the network."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,7 @@ from featcache.errors import FeatcacheError, unknown
 Family = Literal["open_clip", "timm", "hf"]
 FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
 
+BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # where a run keeps those that it fine-tuned
 DEFAULT_BACKBONE = "clip-b32"
 SHORT_NAMES = {
     "clip-b32": "open_clip:ViT-B-32/openai",
@@ -45,7 +47,7 @@ def parse_name(name: str) -> Source:
             return Source(name, name, family, location)
     folder = Path(name).expanduser().resolve()
     if name and folder.is_dir():
-        return Source(folder.name, str(folder), folder_family(folder), folder)
+        return Source(_folder_name(folder), str(folder), folder_family(folder), folder)
     if folder.is_file():
         raise FeatcacheError(
             f"The encoder {name!r} is a file; give the folder that holds the weights and their config."
@@ -56,6 +58,29 @@ def parse_name(name: str) -> Source:
             "or open_clip:ARCH/TAG."
         )
     raise unknown("encoder", name, SHORT_NAMES)
+
+
+def in_run(name: str, home: str) -> list[str]:
+    """If `name` is a run's folder, the folders of the encoders in its `home`; else `name` alone."""
+    if name in SHORT_NAMES or not _is_run(run := Path(name).expanduser()):
+        return [name]
+    if folders := sorted(str(folder) for folder in (run / home).glob("*") if folder.is_dir()):
+        return folders
+    raise FeatcacheError(
+        f"The run {name} holds no fine-tuned {home.replace('-', ' ')}; give a run of `featcache finetune`."
+    )
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / "run.json")  # noqa: PTH113  (pathlib raises for a name that no file can have)
+
+
+def _folder_name(folder: Path) -> str:
+    """An encoder in a run is called after the run, so that it can share a cache with the one that it came from."""
+    home, run = folder.parent, folder.parent.parent
+    if home.name not in (BACKBONES, TEXT_ENCODERS) or not _is_run(run):
+        return folder.name
+    return run.name if home.name == BACKBONES and len(in_run(str(run), BACKBONES)) == 1 else f"{run.name}-{folder.name}"
 
 
 def folder_family(folder: Path) -> Family:

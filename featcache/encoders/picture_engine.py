@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Event
+from threading import Event, Semaphore
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,10 @@ from featcache.pictures import BadPicture
 from featcache.progress import Progress
 
 DRAFT_MARGIN = 2  # a large JPEG is decoded at no less than twice the input size; at that size itself, features drift
+# Pictures that decode this quickly keep handing the GIL around, and more threads than this then slow each other down.
+QUICK_SECONDS, QUICK_DECODERS = 0.004, 11
+
+Slot = tuple[str, int | None]  # a backbone and a view's number; None is the plain picture
 
 
 class Picture(NamedTuple):
@@ -93,6 +97,7 @@ class PictureEngine:
         self._device, self._exact = device, is_exact(precision)
         self._preprocessing = {backbone.name: backbone.preprocessing for backbone in backbones}
         self.outputs = {backbone.name: Outputs(backbone, device, self._exact) for backbone in backbones}
+        self._quick_decoders, self._decoding_is_quick = Semaphore(QUICK_DECODERS), False
         self.seconds = {"reading": 0.0, "model": 0.0}  # wall time, shared out by what the threads were busy with
         for name, outputs in self.outputs.items():
             progress.note(f"Precision for {name}: {outputs.precision} ({outputs.reason}).")
@@ -117,17 +122,11 @@ class PictureEngine:
         self, wants: Mapping[str, Want], pictures: list[Picture], stop: Event
     ) -> tuple[PictureBatch, tuple[float, float]]:
         """The batch, and the seconds spent reading and in the models."""
-        start, batch = time.perf_counter(), PictureBatch()
-        inputs = defaultdict(list)
-        for picture in pictures:
-            if stop.is_set():
-                raise CancelledError
-            try:
-                for slot, pixels in self._prepare(picture, wants).items():
-                    inputs[slot].append(pixels)
-                batch.keys.append(picture.key)
-            except (BadPicture, OSError) as error:
-                batch.failures[picture.key] = getattr(error, "strerror", None) or str(error)
+        start = time.perf_counter()
+        with self._quick_decoders if self._decoding_is_quick else nullcontext():
+            working = time.thread_time()
+            batch, inputs = self._read(pictures, wants, stop)
+            self._decoding_is_quick = time.thread_time() - working < QUICK_SECONDS * len(pictures)
         read = time.perf_counter()
 
         def run(name: str, view: int | None, grid: bool) -> list[np.ndarray]:
@@ -144,10 +143,25 @@ class PictureEngine:
                 batch.views[name] = np.stack([run(name, view, grid=False)[0] for view in range(want.views)], axis=1)
         return batch, (read - start, time.perf_counter() - read)
 
-    def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> dict[tuple[str, int | None], np.ndarray]:
-        """uint8 pixels by backbone and view; None is the plain picture."""
+    def _read(
+        self, pictures: list[Picture], wants: Mapping[str, Want], stop: Event
+    ) -> tuple[PictureBatch, dict[Slot, list[np.ndarray]]]:
+        """The keys and failures, and the good pictures' pixels."""
+        batch, inputs = PictureBatch(), defaultdict(list)
+        for picture in pictures:
+            if stop.is_set():
+                raise CancelledError
+            try:
+                for slot, pixels in self._prepare(picture, wants).items():
+                    inputs[slot].append(pixels)
+                batch.keys.append(picture.key)
+            except (BadPicture, OSError) as error:
+                batch.failures[picture.key] = getattr(error, "strerror", None) or str(error)
+        return batch, inputs
+
+    def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> dict[Slot, np.ndarray]:
         data = picture.read()
-        inputs: dict[tuple[str, int | None], np.ndarray] = {}
+        inputs: dict[Slot, np.ndarray] = {}
         decoded: dict[int | None, np.ndarray] = {}
         for name, want in wants.items():
             preprocessing = self._preprocessing[name]

@@ -14,22 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from featcache.encoders import precision
-from featcache.encoders.encoder import Backbone
+from featcache.encoders.encoder import Backbone, map_to_cells
 from featcache.encoders.fusion import fuse_for_cpu, simplify
 from featcache.encoders.preprocessing import sample_picture
 from featcache.encoders.recording import Program, record, replay
 from featcache.encoders.workers import batched
 
-GRID_SIDE = 7  # finer maps are averaged down to this
 CPU = torch.device("cpu")
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
 
 
-def _batch_size(module: nn.Module, device: torch.device) -> int:
-    """On a CPU a convolutional net's maps should stay in the cache, while a transformer's weights never fit there."""
+def _batch_size(backbone: Backbone, device: torch.device) -> int:
+    """On a CPU, few pictures keep the maps in the cache; but a ViT with few patches needs more to fill its products."""
     if device.type != "cpu":
         return 32
-    return 4 if sum(isinstance(layer, nn.Conv2d) for layer in module.modules()) > 1 else 8
+    stride = next((layer.stride[0] for layer in backbone.module.modules() if isinstance(layer, nn.Conv2d)), 1)
+    return 16 if max(backbone.preprocessing.size) <= 8 * stride else 4
 
 
 class Runner:
@@ -37,7 +37,7 @@ class Runner:
 
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
         self.backbone, self.device, self.grid = backbone, device, grid
-        self.batch_size = _batch_size(backbone.module, device)
+        self.batch_size = _batch_size(backbone, device)
         samples = self._batch([np.asarray(backbone.preprocessing.centre(sample_picture(seed))) for seed in range(2)])
         self.dtype, self.program = torch.float32, self._upstream(device)
         self.expected = self._run(self.program, samples[:2])
@@ -98,13 +98,7 @@ class Runner:
 
     def _features(self, module: nn.Module, inputs: Tensor) -> list[Tensor]:
         vectors, maps = self.backbone.forward(module, inputs, self.grid)
-        if maps is None:
-            return [vectors.float()]
-        # A matrix does the averaging, since MPS pools only sizes that divide evenly.
-        rows, columns = maps.shape[2:]
-        one_hot = torch.eye(rows * columns).view(-1, rows, columns)
-        shares = nn.functional.adaptive_avg_pool2d(one_hot, (min(rows, GRID_SIDE), min(columns, GRID_SIDE)))
-        return [vectors.float(), shares.flatten(1).t().to(maps.device) @ maps.float().flatten(2).transpose(1, 2)]
+        return [vectors.float()] if maps is None else [vectors.float(), map_to_cells(maps)]
 
     def _upstream(self, device: torch.device) -> Program:
         module = precision.converted(self.backbone.module, device, torch.float32)

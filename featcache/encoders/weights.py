@@ -41,5 +41,10 @@ def loaded(module: nn.Module) -> nn.Module:
     return module.eval()
 
 
+def packed(module: nn.Module) -> dict[str, Tensor]:
+    """The module's state as safetensors takes it: each tensor contiguous, and in memory of its own."""
+    return {name: value.clone(memory_format=torch.contiguous_format) for name, value in module.state_dict().items()}
+
+
 def _is_blank(parameter: Tensor) -> bool:
     return bool(parameter.data[(0,) * parameter.ndim].isnan())
