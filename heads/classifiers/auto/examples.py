@@ -30,7 +30,7 @@ class Examples:
         self.counts = torch.stack([self.labels(index).sum(0) for index in self.chunks]).sum(0)
         """[classes] examples of each class."""
         self.sample, self.chance = self._draw_sample()
-        """Example numbers, and the chance that each had of being drawn. Any first part of it is a sample too."""
+        """Example numbers, and the chance that each had of being drawn. Its first part leans mildly to rare classes."""
 
     def __len__(self) -> int:
         return len(self._copies)
@@ -41,11 +41,16 @@ class Examples:
 
     def mean(self, column: Tensor, index: Tensor) -> Tensor:
         """The examples' means over their copies, in a [training rows, width] column."""
-        values = self.first(column.view(torch.uint8) if column.dtype == torch.bool else column, index)
-        for position in (self._copies[index] > 1).nonzero()[:, 0].tolist():
-            rows = self._rows.narrow(0, int(self._starts[index[position]]), int(self._copies[index[position]]))
-            values[position] = column[rows.to(column.device)].float().mean(0)
-        return values
+        column = column.view(torch.uint8) if column.dtype == torch.bool else column  # converts faster
+        copies = self._copies[index]
+        if (copies == 1).all():
+            return self.first(column, index)
+        owners = torch.repeat_interleave(copies)
+        rows = self._rows[torch.arange(len(owners)) + (self._starts[index] - copies.cumsum(0) + copies)[owners]]
+        sums = torch.zeros(len(index), column.shape[1])  # on the CPU, where the order of additions is fixed
+        for some, whose in zip(rows.split(CHUNK), owners.split(CHUNK), strict=True):
+            sums.index_add_(0, whose, column[some.to(column.device)].cpu().float())
+        return (sums / copies[:, None]).to(self.device)
 
     def labels(self, index: Tensor) -> Tensor:
         """[examples, classes] from 0 to 1."""
@@ -60,9 +65,11 @@ class Examples:
         """Priority sampling: rare classes are taken whole, and the others get about equal numbers."""
         size = max(min(SAMPLE, SAMPLE_SCORES // len(self.counts)), 512)
         rarest = torch.cat([self.counts.where(self.labels(index) > 0, len(self)).amin(1) for index in self.chunks])
-        priority, order = (torch.rand(len(self), generator=_generator()) * rarest.cpu()).sort(stable=True)
+        lots, rarest = torch.rand(len(self), generator=_generator()), rarest.cpu()
+        priority, order = (lots * rarest).sort(stable=True)
         cut = float(priority[size]) if size < len(self) else torch.inf
-        return order[:size], (cut / rarest[order[:size]]).clamp(max=1)
+        sample = order[:size][(lots * rarest.sqrt())[order[:size]].argsort(stable=True)]
+        return sample, (cut / rarest[sample]).clamp(max=1).to(self.device)
 
 
 def _hashes(image: Tensor) -> Tensor:

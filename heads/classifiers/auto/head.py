@@ -1,4 +1,4 @@
-"""`auto`: closed-form members for each backbone, weighed by how they score training examples that they have not seen."""
+"""`auto`: closed-form members for each backbone, weighed by their leave-one-out scores."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ class Auto(ClosedFormHead):
         on_apple = data.train.device.type == "mps"  # which lacks float64 and an eigensolver
         examples = Examples(data, torch.device("cpu") if on_apple else data.train.device)
         descriptions = Descriptions(examples)
-        fitted, scores = {}, {}
+        fitted: dict[str, Tensor] = {}
+        scores: dict[str, Tensor] = {}
         for backbone in range(len(self.problem.widths)):
             state, left_out = Learner(examples, descriptions, backbone).fit()
             fitted |= {f"{backbone}/{key}": value for key, value in state.items()}

@@ -16,9 +16,11 @@ from featcache.heads.classifiers.auto.targets import Descriptions, directions
 EXACT_UP_TO = 2000
 """Examples beyond the features' width. About there, the exact factorisation becomes the dearer one."""
 LANDMARKS = 1536
-PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 SMOOTH_PENALTY = 1.0
 """The discriminant's least penalty: it inverts the residuals' scatter, and an interpolating fit leaves none."""
+TELLING = 0.4
+"""Class names become examples if their own pictures match them this many standard deviations better than most."""
 VIEWED = 8192
 """How many views are enough to see how augmentation moves a picture."""
 
@@ -42,8 +44,7 @@ class Learner:
             names = directions(text.classes).to(examples.device)
             if names.any():
                 self.state[f"names/{encoder}"] = names
-                if text.backbone == backbone:
-                    self._align(F.normalize(text.classes.float()).to(examples.device))
+                if text.backbone == backbone and self._align(text.classes.float().to(examples.device)) > TELLING:
                     self.anchors = embed_directions(self.state, names)
 
     def fit(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -63,7 +64,6 @@ class Learner:
         class_sums, target_sums = sums.split([points.shape[1], ends[-1]], 1)
         state |= {f"sums/{kind}": target_sums[:, spans[kind]] for kind in self.descriptions.kinds}
         state |= {"landmarks": ridge.landmarks, "counts": examples.counts + bool(len(self.anchors))}
-        state["floor"] = (examples.counts + 1) / (2 * len(examples)) if not self.single else sums.new_tensor(0.03)
 
         coordinates, labels, span = ridge.coordinates(points), targets["labels"], spans["labels"]
         errors = {p: (ridge.left_out(coordinates, labels, p, span)[0] - labels).square().sum() for p in PENALTIES}
@@ -78,16 +78,20 @@ class Learner:
             scatter = target_sums[:, span] + identity * bool(len(self.anchors)) - ridge.explained(smooth, span)
             state["precision"] = torch.linalg.inv(scatter + identity)
             state |= {"ridge/smooth-labels": ridge.coefficients(smooth, span), "class-sums": class_sums}
+        else:
+            state["floor"] = (examples.counts + 1) / (2 * len(examples))
         return state, members(state, image, LeftOut(targets, predicted, slack))
 
-    def _align(self, prompts: Tensor) -> None:
-        """A name that the cache lacks gets the mean of the others, and so an average cosine."""
-        known = prompts.any(1)
-        self.state["prompts"] = prompts.where(known[:, None], prompts[known].mean(0))
+    def _align(self, names: Tensor) -> float:
+        """Set up the zero-shot members. Returns how far pictures stand out for their own class's name, in spreads."""
+        prompts, known = F.normalize(names), names.any(1)
+        self.state["prompts"] = prompts.where(known[:, None], prompts[known].mean(0))  # unknown: an average cosine
         cosines = name_cosines(self.state, self.examples.first(self.image, self.examples.sample))
         balance = self.examples.balance()
         mean = self.state["prompt-mean"] = balance @ cosines
-        self.state["prompt-spread"] = (balance @ (cosines - mean).square()).sqrt().clamp(min=1e-4)
+        spread = self.state["prompt-spread"] = (balance @ (cosines - mean).square()).sqrt().clamp(min=1e-4)
+        labels = F.normalize(self.examples.labels(self.examples.sample), p=1)
+        return float(balance @ (labels * (cosines - mean) / spread).sum(1))
 
     def _targets(self, index: Tensor, image: Tensor) -> dict[str, Tensor]:
         """The labels come first."""

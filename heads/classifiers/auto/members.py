@@ -53,9 +53,12 @@ def members(state: State, image: Tensor, left_out: LeftOut | None = None) -> dic
         own, labels = {}, points.new_zeros(len(points), len(state["counts"]))
     shares = predicted["labels"]
     clipped = shares.clamp(0, 1)
-    scores = {"ridge": shares, "odds": ((clipped + state["floor"]) / (1.05 - clipped)).log()}
-
-    if "precision" in state:
+    scores = {"ridge": shares}
+    # The constants keep logarithms finite where a ridge predicts 0 or 1.
+    if "floor" in state:  # multi-label
+        scores["odds"] = ((clipped + state["floor"]) / (1.05 - clipped)).log()
+    else:
+        scores["odds"] = (clipped + 0.03).log()
         scores["discriminant"] = _discriminant(state, predicted["smooth-labels"], labels, left_out)
         sums = state["class-sums"]
         mixture = shares / _lengths(sums, labels, points)

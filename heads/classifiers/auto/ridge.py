@@ -62,19 +62,23 @@ class Ridge:
         values, vectors = torch.linalg.eigh(_curved(dots(landmarks, landmarks)))
         whitening = (vectors * values.clamp(min=FLOOR).rsqrt()).T.contiguous()
         linear = math.e**-0.5
-        gram = moments = landmarks.new_zeros((), dtype=torch.float64)
+        size = sum(landmarks.shape)
+        gram, moments = landmarks.new_zeros(size, size), landmarks.new_zeros(size)
         for points, targets in chunks:
             # Whitened first, since the Gram matrix of raw kernel values is too ill-conditioned for float32.
             columns = torch.cat([points.T * linear, dots(whitening, _curved(dots(points, landmarks)))])
-            gram = _add(gram, dots(columns, columns))
-            moments = _add(moments, dots(targets.T, columns))
-        spectrum, vectors = torch.linalg.eigh(gram.float())
+            _add_lower_gram(gram, columns)
+            moments = moments + dots(targets.T, columns)
+        spectrum, vectors = torch.linalg.eigh(gram, UPLO="L")
         straight, curved = vectors.T.split([landmarks.shape[1], len(landmarks)], 1)
         basis = torch.cat([straight * linear, dots(curved, whitening.T)], 1)
-        return cls(landmarks, basis, spectrum.clamp(min=0), dots(moments.float(), vectors.T))
+        return cls(landmarks, basis, spectrum.clamp(min=1e-6 * spectrum[-1]), dots(moments, vectors.T))
 
     def coordinates(self, points: Tensor) -> Tensor:
-        return torch.cat([dots(design(part, self.landmarks), self.basis) for part in points.split(2048)])
+        result = points.new_empty(len(points), len(self.basis))
+        for part, place in zip(points.split(1024), result.split(1024), strict=True):
+            place.copy_(dots(design(part, self.landmarks), self.basis))
+        return result
 
     def coefficients(self, penalty: float, targets: slice) -> Tensor:
         """[targets, width + landmarks]: predictions are `dots(design(points, landmarks), coefficients)`."""
@@ -86,10 +90,14 @@ class Ridge:
 
     def left_out(self, coordinates: Tensor, truth: Tensor, penalty: float, targets: slice) -> tuple[Tensor, Tensor]:
         """For training examples: what a fit without each predicts for it, and [examples, 1] one minus its leverage."""
-        shrunk = coordinates / (self.spectrum + penalty)
-        slack = (1 - torch.linalg.vecdot(shrunk, coordinates)).clamp(min=penalty / (1 + penalty))[:, None]
-        return truth - (truth - dots(shrunk, self.moments[targets])) / slack, slack
+        shrinkage = 1 / (self.spectrum + penalty)
+        leverage = torch.cat([part.square() @ shrinkage for part in coordinates.split(256)])
+        slack = (1 - leverage).clamp(min=penalty / (1 + penalty))[:, None]
+        return truth - (truth - dots(coordinates, self.moments[targets] * shrinkage)) / slack, slack
 
 
-def _add(total: Tensor, part: Tensor) -> Tensor:
-    return total.add_(part) if total.ndim else part.double()
+def _add_lower_gram(total: Tensor, columns: Tensor) -> None:
+    """Adds columns @ columns.T, but little of what lies above the diagonal: that is nearly half of the work."""
+    for start in range(0, len(total), 512):
+        end = start + 512
+        total[start:end, :end] += dots(columns[start:end], columns[:end])

@@ -10,7 +10,7 @@ from featcache.heads.classifiers.auto.ridge import dots
 
 LIFT = 0.5
 """A constant extra coordinate, in units of the typical length. It keeps rows apart that differ only in length."""
-VIEW_DAMPING = 1.0
+VIEW_DAMPING = 0.25
 
 
 def fit_space(image: Tensor, views: Tensor | None) -> dict[str, Tensor]:

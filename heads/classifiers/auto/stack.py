@@ -18,6 +18,8 @@ Derivatives = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 FIRST_GUESS = {"odds": 0.5, "discriminant": 1.0}
 """Weights of standardised members before any evidence; the others start at 0. A few examples outweigh this."""
+EVENED_FROM = 10
+"""For a balanced metric, classes well above this size weigh the same. Smaller ones would only add noise."""
 
 
 def stack_single(scores: Mapping[str, Tensor], examples: Examples, prior_removal: float) -> tuple[Tensor, Tensor]:
@@ -30,15 +32,17 @@ def stack_single(scores: Mapping[str, Tensor], examples: Examples, prior_removal
     inputs *= scales
     taught = torch.tensor([_member(key) not in UNTAUGHT for key in scores] + [True], device=labels.device)
     inputs *= ~(taught & (labels @ examples.counts < 1.5)[:, None, None])  # nothing is left of a class of one
-    offsets = labels.sum(0).clamp(min=0.5).log()  # the sample's own prior, so that the weights describe none
+    importance = (labels @ (labels.sum(0) + EVENED_FROM) ** -prior_removal)[:, None]
+    importance /= importance.mean()
+    offsets = (importance * labels).sum(0).clamp(min=1e-3).log()  # the weighted sample's prior: the weights get none
 
     def loss(weights: Tensor) -> Tensor:
-        return F.cross_entropy(inputs @ weights + offsets, labels, reduction="sum")
+        return F.cross_entropy(inputs @ weights + offsets, importance * labels, reduction="sum")
 
     def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
         chances = (inputs @ weights + offsets).softmax(1)
-        spread = ((inputs - chances[:, None] @ inputs) * chances.sqrt()[..., None]).flatten(0, 1)
-        return (chances - labels).flatten() @ inputs.flatten(0, 1), spread.T @ spread
+        spread = ((inputs - chances[:, None] @ inputs) * (importance * chances).sqrt()[..., None]).flatten(0, 1)
+        return (importance * (chances - labels)).flatten() @ inputs.flatten(0, 1), spread.T @ spread
 
     guess = F.pad(_first_guess(scores), (0, 1))
     weights = _minimise(loss, derivatives, guess, torch.ones_like(guess), len(scores)) * scales
