@@ -19,10 +19,10 @@ from featcache.tables.table import Task
 
 class Head(nn.Module):
     Config: ClassVar[type[Config]] = Config
-    tasks: ClassVar[Collection[Task]] = ("single", "multi")
-    needs: ClassVar[Collection[Need]] = ()
+    tasks: ClassVar[tuple[Task, ...]] = ("single", "multi")
+    needs: ClassVar[tuple[Need, ...]] = ()
     """What the head cannot do without."""
-    uses: ClassVar[Collection[Need]] = ()
+    uses: ClassVar[tuple[Need, ...]] = ()
     """What it takes if the cache has it."""
     paper: ClassVar[Mapping[str, Any]] = {}
     """The settings of `--recipe paper`."""

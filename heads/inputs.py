@@ -97,7 +97,7 @@ def count_names(cells: pd.Series) -> pd.Series:
 def multi_hot(cells: pd.Series, columns: Sequence[str]) -> np.ndarray:
     """[cells, columns] booleans. Other names are ignored."""
     names = Names.split(cells)
-    column = pd.Index(columns, dtype=object).get_indexer(pd.Index(names.names, dtype=object))[names.codes]
+    column = pd.Index(list(columns), dtype=object).get_indexer(pd.Index(names.names, dtype=object))[names.codes]
     matrix = np.zeros((len(cells), len(columns)), bool)
     matrix[names.rows[column >= 0], column[column >= 0]] = True
     return matrix

@@ -32,7 +32,9 @@ class Adam:
     ) -> None:
         """`rates` stand in for `config.lr` in some modules."""
         self.config = config
-        self.factors = {p: lr / config.lr for module, lr in (rates or {}).items() for p in module.parameters()}
+        self.factors: dict[Tensor, float] = {
+            p: lr / config.lr for module, lr in (rates or {}).items() for p in module.parameters()
+        }
         self.parameters = [p for p in parameters if self.factors.get(p) != 0]
         self.moments = [
             (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device)) for p in self.parameters

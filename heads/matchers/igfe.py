@@ -87,7 +87,7 @@ class IGFE(TrainedHead):
         return self.encode(states, spans[spans > 0])
 
     def stages(self) -> list[Stage]:
-        rates = {self.encode: self.config.pretrained_lr} if self.problem.text_layers else {}
+        rates: dict[nn.Module, float] = {self.encode: self.config.pretrained_lr} if self.problem.text_layers else {}
         return [Stage("all", [self], self.loss, self.forward, starts=[self._start], effort=0.5, rates=rates)]
 
     def _start(self, data: Data) -> None:

@@ -87,7 +87,7 @@ def crowding(vectors: Tensor, bank: Tensor) -> Tensor:
 
     A vague caption is close to many pictures, and a typical picture to many captions, so their cosines mean less.
     """
-    bank = bank[bank.any(1)]
+    bank = bank[bank.any(1)] if bank.any() else bank  # a lone text is all zeros once centred
     return torch.cat([(part @ bank.T).logsumexp(1) for part in vectors.split(ROWS_AT_ONCE)])
 
 

@@ -90,8 +90,8 @@ def two_way_ridge(
     # A text or picture with many matches counts little more than one with a single match.
     y = labels * (sums(labels, text)[text] * sums(labels, picture)[picture]).clamp(min=1).rsqrt()
     yes = labels > 0
-    by_text = torch.zeros(len(u), v.shape[1], device=u.device).index_add_(0, text[yes], y[yes, None] * v[picture[yes]])
-    by_picture = u.new_zeros(len(v), u.shape[1]).index_add_(0, picture[yes], y[yes, None] * u[text[yes]])
+    by_text = sums(y[yes, None] * v[picture[yes]], text[yes], len(u))
+    by_picture = sums(y[yes, None] * u[text[yes]], picture[yes], len(v))
     core = u.T @ by_text
     shelf["weights"] = text_basis @ core @ picture_basis.T
     h, g = _leverage(u), _leverage(v)
@@ -107,9 +107,10 @@ def dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> 
     return torch.cat([torch.linalg.vecdot(left[a].movedim(0, -2), right[b]).movedim(-1, 0) for a, b in parts])
 
 
-def sums(values: Tensor, groups: Tensor) -> Tensor:
-    """[groups] from [rows]."""
-    return values.new_zeros(int(groups.max()) + 1).index_add_(0, groups, values)
+def sums(values: Tensor, groups: Tensor, count: int | None = None) -> Tensor:
+    """[groups, ...] from [rows, ...], added on the CPU, where the order of adding is always the same."""
+    totals = torch.zeros(count or int(groups.max()) + 1, *values.shape[1:])
+    return totals.index_add_(0, groups.cpu(), values.cpu()).to(values.device)
 
 
 def _whitened(vectors: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:

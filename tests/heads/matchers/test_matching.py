@@ -94,7 +94,7 @@ def test_test_labels_and_a_held_out_language_teach_nothing(pair_cache):
     flipped = cache.table.assign(
         label=cache.table["label"].mask(hidden, cache.table["label"].map({"YES": "NO", "NO": "YES"}))
     )
-    options = {"hold_out": {"language": "de"}, "settings": QUICK, "seeds": 1}
+    options = {"hold_out": {"language": "de"}, "settings": QUICK, "seeds": 1, "device": "cpu"}
     first = featcache.train_heads(cache, ["auto", "igfe"], **options)
     shutil.rmtree(cache.path / "stages")
     second = featcache.train_heads(cache, ["auto", "igfe"], table=flipped, **options)
@@ -118,6 +118,14 @@ def test_defaults_skip_the_cosine_where_no_backbone_has_a_tower(pair_cache):
     assert list(run.results.index) == ["igfe", "auto", "text-only", "image-only", "always-no"]
     with pytest.raises(FeatcacheError, match="cosine needs a backbone with its own text tower"):
         featcache.train_heads(cache, "cosine", backbones="tiny_hf_vit")
+
+
+@pytest.mark.parametrize("column", ["text", "image"])
+def test_one_text_or_one_picture_for_all_pairs_is_no_fault(pair_cache, column):
+    cache = pair_cache()
+    table = cache.table.assign(**{column: cache.table[column][0]})
+    run = featcache.train_heads(cache, table=table, settings=QUICK, seeds=1)
+    assert [result.failure for result in run.record.results] == [None] * 6
 
 
 def test_only_a_head_that_reads_token_states_minds_their_layer(run, extracted):
