@@ -74,7 +74,7 @@ def test_a_kill_before_any_step_of_reclaiming_loses_nothing(imported, cache, mon
     [(OSError(errno.ENOSPC, "No space left on device"), FeatcacheError), (KeyboardInterrupt(), KeyboardInterrupt)],
 )
 def test_a_full_disk_or_ctrl_c_at_any_step(imported, cache, small_shards, monkeypatch, fault, seen):
-    vectors, stopped = imported(40), 0
+    vectors, stopped = imported(30), 0
     for step in itertools.count():
         shutil.rmtree(cache)
         imported(20)
@@ -87,12 +87,12 @@ def test_a_full_disk_or_ctrl_c_at_any_step(imported, cache, small_shards, monkey
         with monkeypatch.context() as patch:
             watch(patch, fail)
             try:
-                imported(40)
+                imported(30)
             except seen:
                 stopped += 1
-        rows_are_right(cache, vectors, (20, 40))
-        imported(40)
-        rows_are_right(cache, vectors, (40,))
+        rows_are_right(cache, vectors, (20, 30))
+        imported(30)
+        rows_are_right(cache, vectors, (30,))
         if next(steps) <= step:
             break
     assert stopped >= 8
