@@ -1,6 +1,7 @@
 """Rich output: results on standard output, progress and notes on standard error. Users' text is never markup."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -68,3 +69,8 @@ class RichProgress(Progress):
         ) as bars:
             task = bars.add_task(plain(description).plain, total=total)
             yield lambda count: bars.advance(task, count)
+
+
+def first_rank_progress() -> Progress:
+    """Under `torchrun`, only the first rank draws bars and notes."""
+    return RichProgress() if os.environ.get("RANK", "0") == "0" else Progress()

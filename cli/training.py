@@ -12,6 +12,7 @@ from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
     from featcache.heads.runs import Run
+    from featcache.tables import Task
 
 commands = typer.Typer()
 
@@ -77,7 +78,7 @@ def train_heads(
 
     opened, values = open_cache(cache), swept(settings)  # a mistake here should not wait for torch
 
-    from featcache.cli.output import RichProgress
+    from featcache.cli.output import first_rank_progress
     from featcache.heads import sweep
 
     run = sweep.train_heads(
@@ -98,9 +99,10 @@ def train_heads(
         hold_out=assignments("--hold-out", hold_out) or None,
         device=device,
         out=out,
-        progress=RichProgress(),
+        progress=first_rank_progress(),
     )
-    print_run(run, as_json)
+    if run is not None:
+        print_run(run, as_json)
 
 
 @commands.command()
@@ -143,20 +145,20 @@ def predict(
     if data is not None:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
-        task = "pairs" if opened.record.task == "pairs" else "multi"
+        task: Task = "pairs" if opened.record.task == "pairs" else "multi"
         table = read_table(data, root=root, columns=assignments("--column", column), task=task, progress=progress)
 
     from featcache.heads.model import load_model
 
     model = load_model(opened, variant, head=head, device=device)
-    frame = model.predict(table, cache=cache, split=split, scores=scores, progress=progress)
+    frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
     if out is not None:
         write_table(frame, out)
         progress.note(f"Wrote {len(frame):,} predictions to {out}.")
     elif as_json:
         print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
     elif sys.stdout.isatty():
-        print_table(list(frame), frame.round(4).to_numpy().tolist(), left=range(len(frame.columns)))
+        print_table(list(frame.columns), frame.round(4).to_numpy().tolist(), left=range(len(frame.columns)))
     else:
         frame.to_csv(sys.stdout.buffer, index=False)
 

@@ -38,38 +38,48 @@ def fit_head(
     """Fit a head on `data`. With a `store`, `key` must cover the data, and the source of a head that is not ours."""
     started, device = time.perf_counter(), data.train.device
     store = store or StageStore(None)
-    with _seeded(device, seed, "start"):
-        head = kind(config, data.problem).to(device)
-    key = digest(key, kind.__qualname__, _our_source(), _arithmetic(device))
+    head = unfitted(kind, config, data, seed)
+    key = digest(key, kind.__qualname__, our_source(), _arithmetic(device))
     curve: list[Point] = []
     if isinstance(head, ClosedFormHead):
-        with _seeded(device, 0, "fit"), torch.no_grad():
+        with seeded(device, 0, "fit"), torch.no_grad():
             finished = store.get(digest(key, config.model_dump()), lambda: Finished(head.fit(data), []))
         head.fitted = {name: value.to(device) for name, value in finished.weights.items()}
     elif isinstance(head, TrainedHead):
-        head.mean, head.scale = (values.clone() for values in data.spread)
         key = digest(key, seed, mixed_precision(head.config, device))
         for stage in head.stages():
             modules = nn.ModuleList(stage.modules)
             key = digest(key, stage.name, config.model_dump(exclude=set(stage.ignores)), modules.state_dict())
-            finished = store.get(key, partial(_train, head, stage, data, seed))
+            finished = store.get(key, partial(train_stage, head, stage, data, seed))
             modules.load_state_dict(finished.weights)
             curve += finished.curve
     return Fit(head.eval(), data.val, curve, time.perf_counter() - started)
 
 
-def _train(head: TrainedHead, stage: Stage, data: Data, seed: int) -> Finished:
-    with _seeded(data.train.device, seed, stage.name), torch.enable_grad():
-        with torch.no_grad():
-            for start in stage.starts:
-                start(data)
+def unfitted(kind: type[Head], config: Config, data: Data, seed: int) -> Head:
+    with seeded(data.train.device, seed, "start"):
+        head = kind(config, data.problem).to(data.train.device)
+    if isinstance(head, TrainedHead):
+        head.mean, head.scale = (values.clone() for values in data.spread)
+    return head
+
+
+@torch.no_grad()
+def start_stage(stage: Stage, data: Data) -> None:
+    for start in stage.starts:
+        start(data)
+
+
+def train_stage(head: TrainedHead, stage: Stage, data: Data, seed: int) -> Finished:
+    with seeded(data.train.device, seed, stage.name), torch.enable_grad():
+        start_stage(stage, data)
         trainer = StageTrainer(head, stage, data)
         curve = trainer.run()
     return Finished(trainer.modules.state_dict(), curve)
 
 
 @contextmanager
-def _seeded(device: torch.device, seed: int, name: str) -> Iterator[None]:
+def seeded(device: torch.device, seed: int, name: str) -> Iterator[None]:
     """Seed torch's generators, and hand the caller's back afterwards."""
     number = int(digest(seed, name)[:15], 16)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -86,5 +96,5 @@ def _arithmetic(device: torch.device) -> tuple[object, ...]:
 
 
 @cache
-def _our_source() -> str:
+def our_source() -> str:
     return digest([file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))])

@@ -1,6 +1,6 @@
 """A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,18 +14,19 @@ from featcache.devices import choose_device
 from featcache.encoders import load_backbone, load_text_encoder
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.data import Rows
+from featcache.heads.encoding import extract_for, renamed, texts_read
 from featcache.heads.head import Head
 from featcache.heads.inputs import lacking, read_rows
 from featcache.heads.metrics import labels_of
 from featcache.heads.registry import HEADS, HeadName, find_head
 from featcache.heads.runs import Run, open_run
-from featcache.heads.runs.record import Encoder, Result
+from featcache.heads.runs.record import Encoder, Result, Tuning
 from featcache.heads.sweep.plan import validated
 from featcache.heads.training import score_rows
 from featcache.heads.weights import load_head
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
-from featcache.tables import Table, read_table, write_musti
+from featcache.tables import Table, Task, read_table, write_musti
 from featcache.tables.files import read_records
 
 if TYPE_CHECKING:
@@ -79,19 +80,26 @@ class Model:
         cache: str | Path | Cache | None = None,
         split: str | None = None,
         scores: bool = False,
+        root: str | Path | None = None,
         progress: Progress = Progress(),
     ) -> pd.DataFrame:
         """Predict for `data` (a picture, a folder, a table or a frame) or for the rows of a `cache`.
 
         The rows keep their order, and have `image`, `text` for pairs, `prediction`, and with `scores` a probability
-        for each class. A picture that cannot be read keeps its row, with no prediction.
+        for each class. A picture that cannot be read keeps its row, with no prediction. A fine-tuned variant encodes
+        a cache's pictures again, from `root` if they have moved, unless the cache has its encoders' features.
         """
         if (data is None) == (cache is None):
             raise FeatcacheError("Give either pictures to predict for, or --cache, but not both.")
         if split is not None and split not in SPLITS:
             raise unknown("split", split, SPLITS)
         if cache is not None:
-            return self._predict(cache if isinstance(cache, Cache) else open_cache(cache), split, scores, progress)
+            cache = cache if isinstance(cache, Cache) else open_cache(cache)
+            self._refuse_other_task(cache)
+            if usable := self._features_in(cache):
+                return self._predict(usable, split, scores, progress)
+            files = cache.index.rows["file"].tolist()
+            data = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             return self._predict(self._extract(data, Path(folder), split, progress), None, scores, progress)
 
@@ -118,6 +126,7 @@ class Model:
 
     def inputs(self, cache: Cache, frame: pd.DataFrame) -> Rows:
         """What the head reads for the rows of `frame`, whose index holds their positions in the cache."""
+        cache = self._features_in(cache) or cache
         self._refuse_other_features(cache)
         return read_rows(cache, frame, self.head.problem.backbones, self.head.problem.sizes, self.device)
 
@@ -138,41 +147,50 @@ class Model:
         return _loaded(next(encoder for encoder in self._encoders()[1] if encoder.name == name), load_text_encoder)
 
     def _encoders(self) -> tuple[list[Encoder], list[Encoder]]:
-        """The backbones and the text encoders whose features the head reads."""
+        """The backbones and the text encoders whose features the head reads. Fine-tuned ones are in the run."""
         problem, record = self.head.problem, self.run.record
-        read = problem.encoders("text") | problem.encoders("tokens") if problem.task == "pairs" else {}
-        backbones = [encoder for encoder in record.backbones if encoder.name in problem.backbones]
-        return backbones, [encoder for encoder in record.text_encoders if encoder.name in read]
+        tuning = self.variant.tuning or Tuning({}, [], [])
+
+        def read(cached: list[Encoder], tuned: list[Encoder], names: Collection[str]) -> list[Encoder]:
+            held = {
+                encoder.name: replace(encoder, source=str(self.run.path / str(encoder.source))) for encoder in tuned
+            }
+            return [held.get(encoder.name, encoder) for encoder in cached if encoder.name in names]
+
+        return (
+            read(record.backbones, tuning.backbones, problem.backbones),
+            read(record.text_encoders, tuning.text_encoders, texts_read(problem)),
+        )
+
+    def _features_in(self, cache: Cache) -> Cache | None:
+        """`cache` as the head reads it, or None if it lacks the features of the head's fine-tuned encoders."""
+        if self.variant.tuning is None:
+            return cache
+        found, manifest = [], cache.index.manifest
+        for encoders, records in zip(self._encoders(), (manifest.backbones, manifest.text_encoders), strict=True):
+            known = {record.identity: record for record in records}
+            if any(encoder.identity not in known for encoder in encoders):
+                return None
+            found.append({encoder.name: known[encoder.identity] for encoder in encoders})
+        return renamed(cache, *found)
 
     def _extract(self, data: Any, folder: Path, split: str | None, progress: Progress) -> Cache:
-        from featcache.extraction import extract
-
-        (backbones, texts), task = self._encoders(), self.head.problem.task
+        (backbones, texts), problem = self._encoders(), self.head.problem
         if imported := [encoder.name for encoder in backbones if encoder.source is None]:
             raise FeatcacheError(
                 f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
                 "import the new pictures' features under that name, and predict with --cache."
             )
-        table = data if isinstance(data, Table) else read_table(data, task="pairs" if task == "pairs" else "multi")
+        task: Task = "pairs" if problem.task == "pairs" else "multi"
+        table = data if isinstance(data, Table) else read_table(data, task=task)
         rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
         if not len(rows):
             raise FeatcacheError(f"The table has no {split} rows; drop --split.")
-        frame = table.frame.iloc[rows].reset_index(drop=True).assign(label="", words="", split="test")
-        table = replace(
-            table, frame=frame if task == "pairs" else frame.assign(text=""), files=[table.files[i] for i in rows]
-        )
-        beside = [encoder for encoder in texts if encoder.name not in self.head.problem.towers]
-        layers = (encoder.text_layer for encoder in texts if encoder.name in self.head.problem.encoders("tokens"))
-        return extract(
-            table,
-            folder / "cache",
-            backbones=[str(encoder.source) for encoder in backbones],
-            text=[str(encoder.source) for encoder in beside or texts],
-            text_layer=next(layers, None),
-            grid="grid" in self.head.problem.sizes,
-            device=str(self.device),
-            progress=progress,
-        )
+        frame = table.frame.iloc[rows].reset_index(drop=True)
+        table = replace(table, frame=frame, files=[table.files[i] for i in rows])
+        sources = [{encoder.name: str(encoder.source) for encoder in kind} for kind in (backbones, texts)]
+        layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
+        return extract_for(problem, sources[0], sources[1], layer, table, folder, self.device, progress)
 
     def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
         self._refuse_other_features(cache)
@@ -209,10 +227,13 @@ class Model:
         frame = wanted[["image", "text"] if problem.task == "pairs" else ["image"]]
         return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)
 
-    def _refuse_other_features(self, cache: Cache) -> None:
-        problem, (backbones, texts) = self.head.problem, self._encoders()
-        if (cache.task == "pairs") != (problem.task == "pairs"):
+    def _refuse_other_task(self, cache: Cache) -> None:
+        if (cache.task == "pairs") != (self.head.problem.task == "pairs"):
             raise FeatcacheError(f"One of this run and the cache {cache.path} is of pairs and the other is not.")
+
+    def _refuse_other_features(self, cache: Cache) -> None:
+        self._refuse_other_task(cache)
+        problem, (backbones, texts) = self.head.problem, self._encoders()
         for encoders, names, find in (
             (backbones, cache.backbones, cache.encoder),
             (texts, cache.text_encoders, cache.text_encoder),

@@ -1,7 +1,9 @@
-"""The training loop: one stage of one head, on rows held on the device."""
+"""The training loop: one stage of one head, on rows held on the device. Fine-tuning gives it live features."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from featcache.heads.runs.record import Point
 
 SCORING_ROWS = 512
 CURVE_POINTS = 6
+SHRINKAGES = (0.1, 0.3, 1.0)
 FROZEN_ROWS = 8192
 """A small training set passes through frozen stages several times, with fresh noise, to make about this many rows."""
 
@@ -66,10 +69,10 @@ def _finite(parts: Iterable[Tensor]) -> np.ndarray:
 class StageTrainer:
     """Draws its random numbers from torch's global generator, which the caller seeds."""
 
-    def __init__(self, head: TrainedHead, stage: Stage, data: Data) -> None:
+    def __init__(self, head: TrainedHead, stage: Stage, data: Data, config: TrainingConfig | None = None) -> None:
         assert data.train.labels is not None
         self.head, self.stage, self.data = head, stage, data
-        self.config: TrainingConfig = head.config
+        self.config: TrainingConfig = config or head.config
         self.device = data.train.device
         self.batch_size = batch_size(self.config, len(data.train))
         self.epochs = epochs(self.config, len(data.train), stage.effort)
@@ -80,43 +83,72 @@ class StageTrainer:
         self.autocast = torch.autocast("cpu", enabled=False)
         if mixed_precision(self.config, self.device):
             self.autocast = torch.autocast(self.device.type, torch.bfloat16)
+        self.choosing = self.config.keep == "best" and stage.logits is not None
+        self.curve: list[Point] = []
+        self.best: dict[str, Tensor] | None = None
+
+    @property
+    def epochs_done(self) -> int:
+        return self.curve[-1].epoch if self.curve else 0
 
     def run(self) -> list[Point]:
-        """Train the stage's modules in place, and return the curve."""
+        """Train the stage's modules in place, from the end of `curve` on, and return the curve."""
         self.head.eval()
-        take = self._fresh_batch if self.stage.frozen is None else self._frozen_batches()
-        choosing = self.config.keep == "best" and self.stage.logits is not None
-        curve = [Point(self.stage.name, 0, None, self._validate())] if choosing else []
-        best_val, best = (curve[0].val, self._snapshot()) if choosing else (None, None)
-        for epoch in range(1, self.epochs + 1):
-            loss = self._epoch(epoch, take)
-            measured = choosing or (self.epochs - epoch) % math.ceil(self.epochs / CURVE_POINTS) == 0
-            val = self._validate() if measured else None
-            curve.append(Point(self.stage.name, epoch, loss, val))
-            if best_val is not None and val is not None and val >= best_val:
-                best_val, best = val, self._snapshot()
-        if best is not None:
-            self.modules.load_state_dict(best)
+        self._take = self._fresh_batch if self.stage.frozen is None else self._frozen_batches()
+        if self.choosing and not self.curve:
+            self._reached(Point(self.stage.name, 0, None, self._validate()))
+        for epoch in range(self.epochs_done + 1, self.epochs + 1):
+            loss = self._epoch(epoch)
+            measured = self.choosing or (self.epochs - epoch) % math.ceil(self.epochs / CURVE_POINTS) == 0
+            self._reached(Point(self.stage.name, epoch, loss, self._validate() if measured else None))
+        del self._take  # it refers to the trainer, whose memory would then wait for the collector
+        if self.best is not None:
+            self.modules.load_state_dict(self.best)
+        if self.stage.correction is not None:
+            self._shrink(self.stage.correction)
         self.head.eval()
-        return curve
+        return self.curve
 
-    def _epoch(self, epoch: int, take: Callable[[Tensor, int], Batch]) -> float:
-        rows, sampling = len(self.data.train), self.criterion.sampling
-        order = torch.randperm(rows, device=self.device) if sampling is None else sampling.multinomial(rows, True)
-        steps = order.tensor_split(math.ceil(rows / self.batch_size))  # even sizes: no small, noisy last batch
+    def _reached(self, point: Point) -> None:
+        if self.choosing and all((point.val or 0) >= (earlier.val or 0) for earlier in self.curve):
+            self.best = {name: value.clone() for name, value in self.modules.state_dict().items()}
+        self.curve.append(point)
+
+    def _shrink(self, layer: nn.Module) -> None:
+        learned = {name: value.clone() for name, value in layer.state_dict().items()}
+
+        def score(factor: float) -> float:
+            layer.load_state_dict({name: factor * value for name, value in learned.items()})
+            return self._validate() or 0
+
+        self.curve[-1] = replace(self.curve[-1], val=score(max(SHRINKAGES, key=score)))
+
+    def _epoch(self, epoch: int) -> float:
+        order = self._order(epoch)
+        steps = order.tensor_split(math.ceil(len(order) / self.batch_size))  # even sizes: no small, noisy last batch
         total = torch.zeros((), device=self.device)
         self.modules.train()
-        for step, index in enumerate(steps):
-            self.criterion.progress = (epoch - 1 + (step + 0.5) / len(steps)) / self.epochs
-            batch = take(index, epoch)
-            with self.autocast:
-                loss = self.stage.loss(batch, self.criterion)
-            loss.backward(inputs=self.optimizer.parameters)
-            self.optimizer.step(self.config.lr * rate(self.config, self.criterion.progress))
-            total += loss.detach()
+        with closing(self._backward_passes(steps, epoch)) as losses:
+            for step in range(len(steps)):
+                self.criterion.progress = (epoch - 1 + (step + 0.5) / len(steps)) / self.epochs
+                total += next(losses)
+                self.optimizer.step(self.config.lr * rate(self.config, self.criterion.progress))
         if not total.isfinite():
             raise Diverged(f"its loss is not finite in epoch {epoch} of stage {self.stage.name!r}")
         return float(total) / len(steps)
+
+    def _order(self, epoch: int) -> Tensor:
+        rows, sampling = len(self.data.train), self.criterion.sampling
+        return torch.randperm(rows, device=self.device) if sampling is None else sampling.multinomial(rows, True)
+
+    def _backward_passes(self, steps: Sequence[Tensor], epoch: int) -> Generator[Tensor, None, None]:
+        """For the rows of each step, leave their gradients on the weights and yield their loss."""
+        for index in steps:
+            batch = self._take(index, epoch)
+            with self.autocast:
+                loss = self.stage.loss(batch, self.criterion)
+            loss.backward(inputs=self.optimizer.parameters)
+            yield loss.detach()
 
     def _fresh_batch(self, index: Tensor, epoch: int) -> Batch:
         return self.augment(self.head.standardise(self.data.train.take(index, augment=self.config.views)))
@@ -151,16 +183,14 @@ class StageTrainer:
             return None
         self.head.eval()
         with self.autocast:
-            logits = _finite(map(self.stage.logits, self._validation_batches()))
+            logits = _finite(self._validation_logits())
         return validate(self.data.problem, self.data.val, logits)[0]
 
-    def _validation_batches(self) -> Iterator[Batch]:
+    def _validation_logits(self) -> Iterator[Tensor]:
+        assert self.stage.logits is not None
         batches = map(self.head.standardise, self.data.val.blind().batches(SCORING_ROWS))
         if self.stage.frozen is None:
-            return batches
+            return map(self.stage.logits, batches)
         if not hasattr(self, "_frozen_val"):
             self._frozen_val = [Batch(torch.empty(0), extra=self.stage.frozen(batch)) for batch in batches]
-        return iter(self._frozen_val)
-
-    def _snapshot(self) -> dict[str, Tensor]:
-        return {name: value.clone() for name, value in self.modules.state_dict().items()}
+        return map(self.stage.logits, self._frozen_val)

@@ -12,6 +12,7 @@ Family = Literal["open_clip", "timm", "hf"]
 FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
 
 BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # where a run keeps those that it fine-tuned
+LEARNED = "training-pictures.keys"  # in a fine-tuned backbone's folder: the keys of those that it learned from
 DEFAULT_BACKBONE = "clip-b32"
 SHORT_NAMES = {
     "clip-b32": "open_clip:ViT-B-32/openai",

@@ -57,11 +57,11 @@ class Preprocessing:
             return np.asarray(self.centre(Image.fromarray(pixels)))
         return self._resized(pixels, wide, high)[top : top + height, left : left + width]
 
-    def view(self, pixels: np.ndarray, seed: str) -> np.ndarray:
+    def view(self, pixels: np.ndarray, seed: str, least_area: float = LEAST_VIEW_AREA) -> np.ndarray:
         """A random crop of uint8 [height, width, 3], mirrored half of the time, that depends only on `seed`."""
         (height, width), (rows, columns) = self.size, pixels.shape[:2]
         draw = random.Random(seed).random  # the one method that gives the same numbers in every Python
-        area = rows * columns * (1 - draw() * (1 - LEAST_VIEW_AREA))
+        area = rows * columns * (1 - draw() * (1 - least_area))
         aspect = width / height * VIEW_ASPECT ** (2 * draw() - 1)
         wide, high = min(math.ceil((area * aspect) ** 0.5), columns), min(math.ceil((area / aspect) ** 0.5), rows)
         left, top = round(draw() * (columns - wide)), round(draw() * (rows - high))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from featcache.encoders.names import Source, parse_name
+from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.roster import Request, Roster
 from featcache.extraction.rows import default_cache, imported_keys, refuse_takeover, with_splits
@@ -62,7 +62,8 @@ def extract(
     if views < 0:
         raise FeatcacheError(f"Cannot make {views} views; give --views 0 or more.")
     no_text = text is not None and list(_listed(text)) in ([], ["none"])
-    request = Request(_sources(backbones), [] if no_text else _sources(text), grid, views, text_layer)
+    texts = [] if no_text else _sources(text, TEXT_ENCODERS)
+    request = Request(_sources(backbones, BACKBONES), texts, grid, views, text_layer)
     path = Path(cache) if cache is not None else default_cache(data)
     root = None if root is None else Path(root)
     table = (
@@ -150,8 +151,22 @@ class _Extraction:
         shards = self._earlier.manifest.shards if self._earlier else ()
         manifest = Manifest(table.task, str(table.root), table.bounds, backbones, texts, shards)
         index = Index(manifest, with_splits(table, self._rows, self._earlier, self._progress), self._rows)
+        self._refuse_learned_pictures(index)
         imported = {record.shelf("vectors") for record in backbones if not record.source}
         writer.commit(index, manifest.shelves() - imported)
+
+    def _refuse_learned_pictures(self, index: Index) -> None:
+        """A fine-tuned backbone knows its training pictures' labels, so they must not be scored as if they were new."""
+        keys, scored = index.rows["picture"], (index.table["label"] != "") & (index.table["split"] != "train")
+        scored &= ~among(keys, keys[index.table["split"] == "train"])  # a run reports those apart, as seen
+        for record in index.manifest.backbones:
+            if record.source and (listing := Path(record.source, LEARNED)).is_file():
+                leaked = index.table["image"][scored & keys.isin(listing.read_text("ascii", "replace").split())]
+                if len(leaked):
+                    raise FeatcacheError(
+                        f"{record.name} was fine-tuned on {len(leaked):,} of this table's val and test rows, such as "
+                        f"{leaked.iloc[0]}; extract into the cache that it was fine-tuned on, or give those splits."
+                    )
 
     def report(self, cache: Cache, total: float) -> None:
         self._roster.warn_of_changed_weights()
@@ -222,14 +237,14 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str | Path) else names
 
 
-def _sources(names: str | Sequence[str] | None) -> list[Source] | None:
+def _sources(names: str | Sequence[str] | None, home: str) -> list[Source] | None:
     if names is None:
         return None
     sources: dict[str, Source] = {}
-    for name in _listed(names):
+    for name in (each for given in _listed(names) for each in in_run(str(given), home)):
         if name == "none":
             raise FeatcacheError("`none` stands alone, and only for --text; drop it, or the other names.")
-        source = parse_name(str(name))
+        source = parse_name(name)
         if sources.setdefault(source.name, source) != source:
             raise FeatcacheError(f"Two encoders would both be called {source.name!r}; rename one of their folders.")
     return list(sources.values())

@@ -112,14 +112,14 @@ class Roster:
         self._named.add(source.source)
         record = records.get(source.name, EncoderRecord(source.name, None, ""))
         records[source.name] = replace(record, source=source.source)
-        return not _is_here(records[source.name])
+        return not is_here(records[source.name])
 
     def _load(self, record: EncoderRecord, *, text: bool) -> Any:
         assert record.source
         if (record.source, text) not in self._models:
             # A cache from someone else must not make us download or open whatever it names.
             ours = record.source in self._named or record.source in encoders.SHORT_NAMES
-            if not ours and not _is_here(record):
+            if not ours and not is_here(record):
                 option = "--text" if text and record.name not in self.backbones else "--backbone"
                 raise FeatcacheError(
                     f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
@@ -169,7 +169,7 @@ def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
     return replace(record, identity=model.identity, files=model.files, sighting=_sighting(record.source, model.files))
 
 
-def _is_here(record: EncoderRecord) -> bool:
+def is_here(record: EncoderRecord) -> bool:
     """Whether this machine has loaded this source from these files, and they have not changed since."""
     return encoders.unchanged(record.files) and record.sighting == _sighting(record.source, record.files)
 

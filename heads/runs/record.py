@@ -69,6 +69,15 @@ class Encoder:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """How a variant was fine-tuned. These encoders, whose sources are folders in the run, replace their namesakes."""
+
+    settings: dict[str, Any]
+    backbones: list[Encoder]
+    text_encoders: list[Encoder]
+
+
+@dataclass(frozen=True)
 class Result:
     """One variant. Its files are in `variants/N/`, where N is its position in the run."""
 
@@ -84,6 +93,7 @@ class Result:
     by_group: dict[str, dict[str, Spread]] = field(default_factory=dict)
     by_class: list[float | None] = field(default_factory=list)
     gain: Gain | None = None
+    tuning: Tuning | None = None
 
     @property
     def kept(self) -> Repeat:

@@ -12,12 +12,13 @@ import pandas as pd
 import safetensors.numpy
 
 from featcache.errors import FeatcacheError, unknown
+from featcache.heads.data import Rows
 from featcache.heads.digest import digest
 from featcache.heads.fitting import Fit
 from featcache.heads.head import Head
 from featcache.heads.metrics import labels_of
 from featcache.heads.runs import tables
-from featcache.heads.runs.record import FORMAT, Encoder, Record, Repeat, Result
+from featcache.heads.runs.record import FORMAT, Encoder, Record, Repeat, Result, Tuning
 from featcache.heads.runs.run import variant_folder
 from featcache.heads.runs.writing import write_results
 from featcache.heads.sweep.plan import Plan
@@ -52,20 +53,23 @@ class Recorder:
         self._val: dict[int, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
         """By seed. With folds, each fold's head fills in the rows that it did not train on."""
 
-    def add(self, fit: Fit, seed: int, fold: int) -> None:
+    def add(self, fit: Fit, seed: int, fold: int, test: Rows | None = None) -> None:
+        """`test` stands in for the cache's features of the test rows."""
         study, problem = self._study, fit.head.problem
         logits = score_rows(fit.head, fit.val)
         val, threshold = validate(problem, fit.val, logits)
         margins = self._val[seed]
         margins[study.fold_of[study.fold_of >= 0] == fold] = self._scorer.widen(logits - threshold, problem.classes)
         if len(study.test):
-            margins = self._scorer.widen(score_rows(fit.head, study.test_rows(problem)) - threshold, problem.classes)
+            margins = self._scorer.widen(
+                score_rows(fit.head, test or study.test_rows(problem)) - threshold, problem.classes
+            )
             self._test.append(margins)
         if all(val > repeat.val for repeat in self._repeats):
             self._kept = fit.head, margins
         self._repeats.append(Repeat(seed, fold, val, threshold, round(fit.seconds, 3), fit.curve))
 
-    def finish(self, variant: Variant, run: Path) -> None:
+    def finish(self, variant: Variant, run: Path, tuning: Tuning | None = None) -> None:
         assert self._kept is not None
         (head, margins), folder, val = self._kept, variant_folder(run, len(self._results)), list(self._val.values())
         save_head(head, folder)
@@ -74,7 +78,7 @@ class Recorder:
         arrays = {"margins": margins, "draws": scores.draws}  # the draws let a report compare any two variants
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
         measured = {"scores": scores.overall, "by_group": scores.by_group, "by_class": scores.by_class}
-        self._results.append(replace(_described(variant), repeats=self._repeats, **measured))  # type: ignore[arg-type]
+        self._results.append(replace(_described(variant), repeats=self._repeats, tuning=tuning, **measured))  # type: ignore[arg-type]
         self._begin()
 
     def fail(self, variant: Variant, cause: str) -> None:
@@ -109,8 +113,8 @@ class Recorder:
             groups=scorer.groups.tolist(),
             bounds=scorer.bounds,
             by=scorer.by,
-            backbones=[_encoder(cache.encoder(name)) for name in cache.backbones],
-            text_encoders=[_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
+            backbones=[described_encoder(cache.encoder(name)) for name in cache.backbones],
+            text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
             baseline=baseline,
             results=self._results,
             notes=list(self._notes()),
@@ -160,5 +164,5 @@ def _described(variant: Variant) -> Result:
     return Result(variant.name, variant.head.name, not variant.head.ours, config, list(variant.backbones))
 
 
-def _encoder(record: EncoderRecord) -> Encoder:
+def described_encoder(record: EncoderRecord) -> Encoder:
     return Encoder(record.name, record.source, record.identity, record.width, record.text_layer)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 
 from featcache.devices import choose_device, has_fast_bf16
 from featcache.errors import FeatcacheError
+from featcache.extraction.work import Share
 from featcache.heads.fitting import Fit, fit_head
 from featcache.heads.head import ClosedFormHead
 from featcache.heads.metrics import METRICS
@@ -46,11 +48,12 @@ def train_heads(
     device: str = "auto",
     out: str | Path | None = None,
     progress: Progress = Progress(),
-) -> Run:
+) -> Run | None:
     """Train heads on a cache, compare them, and return the run.
 
     A list in `settings`, as in `{"lr": [1e-3, 3e-3]}`, makes a variant of each value. Several `backbones` are compared,
     and "a+b" joins two. `config` is a TOML file of the same options; arguments win over it. docs/ablations.md has all.
+    Under `torchrun` the ranks share out the fits, and all but the first return None.
     """
     started = time.perf_counter()
     options = {"heads": heads, "backbones": backbones, "preset": preset, "recipe": recipe, "settings": settings}
@@ -72,8 +75,20 @@ def train_heads(
         seeds = 1 if issubclass(variant.head.kind, ClosedFormHead) else plan.seeds
         return [(seed, fold) for fold in range(study.folds) for seed in range(seeds)]
 
-    total = sum(len(repeats(variant)) for variant in variants)
-    with drafting(out, study.cache.path.name) as draft, progress.bar("Training heads", total) as advance:
+    fits, share = [(variant, *repeat) for variant in variants for repeat in repeats(variant)], Share.from_environment()
+
+    def fit_share() -> None:
+        """Ranks meet only in the store. The first then finds the stages there, and trains any that a dead one left."""
+        for variant, seed, fold in fits[share.rank :: share.ranks] if share.ranks > 1 else ():
+            if variant.head.source is not None:
+                with suppress(Diverged):
+                    fit(variant, seed, fold)
+
+    if share.rank:
+        fit_share()
+        return None
+    with drafting(out, study.cache.path.name) as draft, progress.bar("Training heads", len(fits)) as advance:
+        fit_share()
         for variant in variants:
             try:
                 for seed, fold in repeats(variant):

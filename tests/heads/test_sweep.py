@@ -30,13 +30,13 @@ def scores(run, cache, variant=None, **options):
 @pytest.fixture
 def trained(monkeypatch):
     """The names of the stages that are trained, rather than reused."""
-    stages, train = [], fitting._train
+    stages, train = [], fitting.train_stage
 
     def watched(head, stage, *arguments):
         stages.append(stage.name)
         return train(head, stage, *arguments)
 
-    monkeypatch.setattr(fitting, "_train", watched)
+    monkeypatch.setattr(fitting, "train_stage", watched)
     return stages
 
 
@@ -95,18 +95,18 @@ def test_edited_labels_and_damaged_stages_are_trained_again(single, trained):
 
 
 def test_an_interrupted_sweep_leaves_no_run_and_resumes(single, trained, monkeypatch, tmp_path):
-    train = fitting._train
+    train = fitting.train_stage
 
     def interrupted(*arguments):
         if len(trained) == 2:
             raise KeyboardInterrupt
         return train(*arguments)
 
-    monkeypatch.setattr(fitting, "_train", interrupted)
+    monkeypatch.setattr(fitting, "train_stage", interrupted)
     with pytest.raises(KeyboardInterrupt):
         quick(single, "cmltnet", out="run")
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
-    monkeypatch.setattr(fitting, "_train", train)
+    monkeypatch.setattr(fitting, "train_stage", train)
     quick(single, "cmltnet", out="run")
     assert trained == ["align", "transfer", "embed", "fuse"]
 

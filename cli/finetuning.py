@@ -1,0 +1,78 @@
+"""The command that trains a head together with its encoders."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from featcache.cli.caches import CachePath, Json, assignments
+from featcache.cli.training import Device, print_run
+
+commands = typer.Typer()
+
+
+@commands.command()
+def finetune(
+    cache: CachePath,
+    start: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from a head of this run.")] = None,
+    variant: Annotated[
+        str | None, Option(metavar="NAME", help="Which one [default: the best of those that learn by gradient].")
+    ] = None,
+    head: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A head that learns by gradient, or FILE.py [default: cmltnet, linear or igfe]."),
+    ] = None,
+    backbone: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="A cached backbone, or wiser (WISeR on wrn50); repeat it to join [default: all]."
+        ),
+    ] = None,
+    text: Annotated[
+        str | None, Option(metavar="NAME", help="Where the cached text encoder's weights are, if they have moved.")
+    ] = None,
+    unfreeze: Annotated[
+        str | None, Option(metavar="all|N", help="How many of each encoder's last blocks train [default: all].")
+    ] = None,
+    recipe: Annotated[str | None, Option(metavar="default|paper", help="paper follows the head's own paper.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="epochs, batch_size, accumulate, lr, backbone_lr, augment and more."),
+    ] = None,
+    table: Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")] = None,
+    metric: Annotated[str | None, Option(metavar="NAME", help="What to choose the epoch by.")] = None,
+    root: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the pictures are [default: as at extraction].")
+    ] = None,
+    device: Device = "auto",
+    out: Annotated[Path | None, Option(metavar="RUN", help="The new run [default: one under runs/].")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a head together with its backbone, on the pictures."""
+    from featcache.store import open_cache
+
+    opened, values = open_cache(cache), assignments("--set", settings)  # a mistake here should not wait for torch
+
+    from featcache.cli.output import first_rank_progress
+    from featcache.heads import finetuning
+
+    run = finetuning.finetune(
+        opened,
+        head,
+        start=start,
+        variant=variant,
+        backbones=backbone,
+        text=text,
+        unfreeze=unfreeze,
+        recipe=recipe,
+        settings=values,
+        table=table,
+        metric=metric,
+        root=root,
+        device=device,
+        out=out,
+        progress=first_rank_progress(),
+    )
+    if run is not None:
+        print_run(run, as_json)

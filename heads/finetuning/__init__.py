@@ -1,0 +1,5 @@
+"""Fine-tuning: a head's own training, with features from live encoders instead of from the cache."""
+
+from featcache.heads.finetuning.running import finetune
+
+__all__ = ["finetune"]

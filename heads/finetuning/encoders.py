@@ -1,0 +1,150 @@
+"""A head's encoders: loaded as the cache has them, made ready to train, and saved in the run afterwards."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from featcache.encoders import SHORT_NAMES, load_backbone, load_text_encoder, parse_name
+from featcache.encoders.encoder import Backbone, TextEncoder
+from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, in_run
+from featcache.encoders.saving import save_backbone, save_text_encoder
+from featcache.encoders.slices import with_slices
+from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.roster import is_here
+from featcache.extraction.work import Share
+from featcache.heads.finetuning.live import LiveEncoders
+from featcache.heads.finetuning.pictures import Pictures
+from featcache.heads.finetuning.settings import TuningConfig
+from featcache.heads.fitting import seeded
+from featcache.heads.head import TrainedHead
+from featcache.progress import Progress
+from featcache.store import Cache, EncoderRecord
+
+Loaded = TypeVar("Loaded", Backbone, TextEncoder)
+
+ENLARGEMENT = 2
+"""An automatic input is at most this many times as large as the pictures, and at least `LEAST_SIDE`."""
+LEAST_SIDE = 160
+LEAST_NORMED = 8
+
+
+class Sources:
+    """Where each of a cache's encoders is on this machine."""
+
+    def __init__(self, cache: Cache, backbones: Sequence[str], text: str | None) -> None:
+        """The user names an encoder as the cache does, or by where its weights are now."""
+        self.cache = cache
+        self._named: dict[str, str] = {}
+        self.backbones = [name for given in backbones for name in self._enter(given, BACKBONES)]
+        """The cache's names for those given."""
+        if text is not None and not set(self._enter(text, TEXT_ENCODERS)) <= set(cache.text_encoders):
+            raise unknown("cached text encoder", text, cache.text_encoders)
+
+    def _enter(self, given: str, home: str) -> list[str]:
+        cached = self.cache.backbones if home == BACKBONES else self.cache.text_encoders
+        if given in cached or not Path(given).expanduser().is_dir():
+            if given in cached and self.cache.encoder(given).source == given:
+                self._named[given] = given
+            return [given]
+        sources = {source.name: source.source for source in map(parse_name, in_run(given, home))}
+        self._named |= sources
+        return list(sources)
+
+    def of(self, record: EncoderRecord) -> str:
+        if record.name in self._named:
+            return self._named[record.name]
+        if record.source is None:
+            raise FeatcacheError(
+                f"The features {record.name!r} were imported, so there is no model to fine-tune; "
+                "choose a --backbone that `featcache extract` ran."
+            )
+        # A cache from someone else must not make us download or open whatever it names.
+        if record.source not in SHORT_NAMES and not is_here(record):
+            option = "--backbone" if record.name in self.cache.backbones else "--text"
+            raise FeatcacheError(
+                f"The weights of {record.name!r} are not where they were at extraction; "
+                f"name them with {option} (it was {record.source!r})."
+            )
+        return record.source
+
+    def load(self, record: EncoderRecord, load: Callable[[str], Loaded]) -> Loaded:
+        encoder = load(self.of(record))
+        if encoder.identity != record.identity:
+            raise FeatcacheError(
+                f"{record.name!r} has other weights or settings than when {self.cache.path} was made; extract again."
+            )
+        return encoder
+
+
+def live_encoders(
+    head: TrainedHead, sources: Sources, pictures: Pictures, tuning: TuningConfig, progress: Progress
+) -> LiveEncoders:
+    problem, cache = head.problem, sources.cache
+    if "grid" in problem.sizes and not cache.encoder(problem.backbones[0]).grid:
+        raise FeatcacheError(f"The cache has no grid of {problem.backbones[0]!r}; name a --backbone with one first.")
+    backbones = []
+    for name in problem.backbones:
+        backbone = _sized(sources.load(cache.encoder(name), load_backbone), pictures, tuning, progress)
+        if tuning.slices:
+            with seeded(head.mean.device, tuning.seed, "slices"):
+                backbone = with_slices(backbone, tuning.slices, cache.encoder(name).width)
+        backbones.append(backbone)
+    encoders = LiveEncoders(problem, backbones, tuning)
+    for backbone in backbones if tuning.backbone_lr is None else ():
+        rate = encoders.rates[backbone.module]
+        progress.note(f"The learning rate of {backbone.name} is {rate:.2g}, in proportion to its weights.")
+    if (
+        encoders.moving_norms()
+        and tuning.batch_size < LEAST_NORMED * tuning.accumulate * Share.from_environment().ranks
+    ):
+        encoders.norms_move = False
+        progress.note(f"Batch norm keeps its statistics, as each pass has fewer than {LEAST_NORMED} pictures.")
+    for name in problem.encoders("tokens"):
+        record = cache.text_encoder(name)
+        encoders.add_text(head.stages()[0], partial(sources.load, record, load_text_encoder), record.text_layer or 0)
+    return encoders
+
+
+def _sized(backbone: Backbone, pictures: Pictures, tuning: TuningConfig, progress: Progress) -> Backbone:
+    """Only a backbone that trains as a whole is given another size unasked: frozen layers could not adapt to it."""
+    if isinstance(tuning.size, int):
+        if backbone.resized is None:
+            raise FeatcacheError(f"The backbone {backbone.name!r} takes one size only; drop the setting size.")
+        return backbone.resized(tuning.size)
+    if tuning.size == "native" or tuning.unfreeze != "all" or backbone.resized is None:
+        return backbone
+    typical, native = pictures.typical_side(), min(backbone.preprocessing.size)
+    side = max(LEAST_SIDE, 32 * math.ceil(ENLARGEMENT * typical / 32))
+    if side >= native:
+        return backbone
+    progress.note(
+        f"Training {backbone.name} on {side} pixels, not {native}, as the pictures have about {typical}; "
+        "--set size=native keeps its own size."
+    )
+    return backbone.resized(side)
+
+
+def save_tuned(encoders: LiveEncoders, run: Path, learned: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Save the backbones and the text encoders that trained, and return their folders within the run, by name."""
+    backbones, texts = encoders.tuned()
+    folders = dict(_folders(backbones, BACKBONES)), dict(_folders(texts, TEXT_ENCODERS))
+    for name, backbone in backbones.items():
+        save_backbone(backbone, run / folders[0][name])
+        (run / folders[0][name] / LEARNED).write_text("\n".join(sorted(learned)), encoding="ascii")
+    for name, text in texts.items():
+        save_text_encoder(text, run / folders[1][name])
+    return folders
+
+
+def _folders(names: Mapping[str, object], home: str) -> Iterator[tuple[str, str]]:
+    """A name is the user's text, and need not be a safe file name."""
+    taken: set[str] = set()
+    for name in names:
+        safe = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-") or "encoder"
+        while safe in taken:
+            safe += "_"
+        taken.add(safe)
+        yield name, f"{home}/{safe}"

@@ -1,0 +1,42 @@
+"""Which of an encoder's weights train. It works on any library's model, from its layers' names and its graph."""
+
+import re
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+_BLOCK = (re.compile(r".*(blocks|layers)(\.\d+)+(?=\.)"), re.compile(r".*?\.\d+(?=\.)"))
+
+
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """The repeated units, in order: residual blocks, transformer layers, or a plain net's numbered layers."""
+    matches = (_BLOCK[0].match(name) or _BLOCK[1].match(name) for name, _ in module.named_parameters())
+    names = dict.fromkeys(match[0] for match in matches if match)
+    return [module.get_submodule(name) for name in names if not any(other.startswith(f"{name}.") for other in names)]
+
+
+def unfreeze_last(module: nn.Module, count: float, run: Callable[[], object]) -> None:
+    """Let the last `count` blocks and whatever follows them train: everything, if there are fewer blocks.
+
+    `run` passes a sample through `module`. Weights are not listed in the order of their use, so those that come
+    before a block are found as those on which its input depends.
+    """
+    module.requires_grad_(count > 0)
+    if not 0 < count <= len(found := blocks(module)):
+        return
+    inputs: list[Tensor] = []
+    hook = found[-int(count)].register_forward_pre_hook(
+        lambda _, args, kwargs: inputs.append(next(iter((*args, *kwargs.values())))), with_kwargs=True
+    )
+    with hook, torch.enable_grad():
+        run()
+        parameters = list(module.parameters())
+        if inputs[0].requires_grad:
+            gradients = torch.autograd.grad(inputs[0].sum(), parameters, allow_unused=True)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.requires_grad_(gradient is None)
+
+
+def trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

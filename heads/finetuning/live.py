@@ -1,0 +1,127 @@
+"""Live encoders, which put fresh features in the place of a batch's cached ones."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from featcache.encoders.encoder import Backbone, TextEncoder, map_to_cells
+from featcache.encoders.preprocessing import sample_picture
+from featcache.heads.data import Batch, Problem
+from featcache.heads.finetuning.freezing import blocks, trains, unfreeze_last
+from featcache.heads.finetuning.settings import TuningConfig
+from featcache.heads.head import Stage
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Some rows before any encoder."""
+
+    index: Tensor
+    pixels: list[Tensor]
+    """For each backbone, uint8 [rows, height, width, 3]."""
+    texts: list[str]
+
+
+class LiveText(nn.Module):
+    """A text encoder up to the layer of the cached token states. The head holds any layers after it."""
+
+    def __init__(self, encoder: TextEncoder, layer: int) -> None:
+        super().__init__()
+        self.encoder, self.module = encoder, encoder.module
+        model: Any = encoder.module
+        self._later = list(model.encoder.layer[layer:]) if layer < encoder.layers else []
+        if self._later:
+            model.encoder.layer = model.encoder.layer[:layer]
+
+    def forward(self, texts: Sequence[str]) -> Tensor:
+        """[tokens, width], as `Batch.extra["tokens"]`."""
+        windows = [torch.tensor(ids) for text in self.encoder.windows.split(texts) for ids in text]
+        device = next(self.module.parameters()).device
+        ids = nn.utils.rnn.pad_sequence(windows, True, self.encoder.windows.pad).to(device)
+        mask = nn.utils.rnn.pad_sequence([torch.ones_like(window) for window in windows], True).to(device)
+        states = self.encoder.forward(self.module, ids, mask, self.encoder.layers)[1]
+        assert states is not None
+        return states[mask.bool()].float()
+
+    def whole(self) -> TextEncoder:
+        """The encoder with its later layers back, as they were loaded."""
+        model: Any = self.module
+        if self._later:
+            model.encoder.layer.extend(self._later)
+        return self.encoder
+
+
+class LiveEncoders(nn.Module):
+    """The modules are the encoders' own, and train in place. Their dropout stays off."""
+
+    def __init__(self, problem: Problem, backbones: Sequence[Backbone], tuning: TuningConfig) -> None:
+        super().__init__()
+        self.backbones, self.problem, self.tuning = backbones, problem, tuning
+        self.seeing = nn.ModuleList(backbone.module for backbone in backbones)
+        self.reading: LiveText | None = None
+        self.rates: dict[nn.Module, float] = {module: tuning.backbone_lr or _rate(module) for module in self.seeing}
+        self.norms_move = tuning.batch_norm == "train"
+        self._count = math.inf if tuning.unfreeze == "all" else tuning.unfreeze
+        for backbone in backbones:
+            sample = backbone.preprocessing(sample_picture(0))[None]
+            unfreeze_last(backbone.module, self._count, partial(backbone.forward, backbone.module, sample, False))
+            if isinstance(backbone.module, nn.ModuleDict):  # WISeR's branch is new, as a head is
+                self.rates[backbone.module["slices"].requires_grad_(True)] = tuning.lr
+
+    def add_text(self, stage: Stage, load: Callable[[], TextEncoder], layer: int) -> None:
+        """Count the text encoder's blocks through the pretrained layers that the head holds, and on below `layer`."""
+        held = [block for module in stage.rates for block in blocks(module)]
+        for place, block in enumerate(reversed(held)):
+            block.requires_grad_(place < self._count)
+        self.rates |= dict.fromkeys(stage.rates, self.tuning.text_lr)
+        if self._count > len(held):
+            self.reading = reading = LiveText(load(), layer)
+            unfreeze_last(reading, self._count - len(held), partial(reading, ["a"]))
+            self.rates[reading] = self.tuning.text_lr
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(False)
+        for norm in self.moving_norms():
+            norm.training = mode
+        return self
+
+    def moving_norms(self) -> list[nn.Module]:
+        return [norm for norm in _batch_norms(self) if self.norms_move and trains(norm)]
+
+    def forward(self, batch: Batch, raw: Raw) -> Batch:
+        vectors = []
+        extra: dict[str, Tensor] = {}
+        for backbone, pixels in zip(self.backbones, raw.pixels, strict=True):
+            inputs = backbone.preprocessing.normalise(pixels.to(batch.image.device))
+            pooled, maps = backbone.forward(backbone.module, inputs, "grid" in self.problem.sizes and not vectors)
+            vectors.append(pooled.float())
+            if maps is not None:
+                extra["grid"] = map_to_cells(maps).float()
+        if self.reading is not None:
+            extra["tokens"] = self.reading(raw.texts)
+        return replace(batch, image=torch.cat(vectors, 1), extra={**batch.extra, **extra})
+
+    def tuned(self) -> tuple[Mapping[str, Backbone], Mapping[str, TextEncoder]]:
+        """The backbones and the text encoders that trained, on the CPU, by the head's names for them. Call it last."""
+        self.cpu().eval()
+        backbones = dict(zip(self.problem.backbones, self.backbones, strict=True))
+        texts = dict.fromkeys(self.problem.encoders("tokens"), self.reading.whole()) if self.reading else {}
+        return {name: backbone for name, backbone in backbones.items() if trains(backbone.module)}, texts
+
+
+def _batch_norms(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+
+
+def _rate(module: nn.Module) -> float:
+    """Adam's steps are as long as its rate, and one pretrained net's weights can be twenty times another's.
+
+    So the rate is a share of the typical weight: a hundredth with batch norm, which steadies a net, else a thousandth.
+    """
+    sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in module.parameters() if weight.ndim > 1])
+    return float(sizes.median()) * (1e-2 if _batch_norms(module) else 1e-3)

@@ -1,0 +1,53 @@
+"""The processes that `torchrun` started, as one group. A lone process is a group of one, which never communicates."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from featcache.extraction.work import Share
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Share]:
+    share = Share.from_environment()
+    if share.ranks == 1 or dist.is_initialized():
+        yield share
+        return
+    own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        dist.init_process_group("nccl" if own_gpu and dist.is_nccl_available() else "gloo")
+        try:
+            yield share
+        finally:
+            dist.destroy_process_group()
+
+
+def summed(values: Tensor, share: Share) -> Tensor:
+    """Over the ranks, in place."""
+    if share.ranks > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def follow_first(module: nn.Module, share: Share) -> None:
+    """Give every rank the first one's buffers."""
+    for buffer in module.buffers() if share.ranks > 1 else ():
+        dist.broadcast(buffer, 0)
+
+
+class SharedLoss:
+    """A loss of `modules`, whose gradients DDP averages over the ranks."""
+
+    def __init__(self, modules: nn.Module, loss: Callable[..., Tensor], share: Share) -> None:
+        self.loss = loss
+        self.kept_local: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Within this context gradients only add up, to be averaged with those of the next pass outside it."""
+        if share.ranks > 1:
+            holder = nn.ModuleList([modules])
+            holder.forward = loss  # type: ignore[method-assign]
+            self.loss = parallel = nn.parallel.DistributedDataParallel(holder, find_unused_parameters=True)
+            self.kept_local = parallel.no_sync

@@ -1,0 +1,65 @@
+"""The settings of the stage in which the encoders train. A head's other settings keep their meaning."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from featcache.errors import FeatcacheError
+from featcache.heads.config import Config, Fraction, TrainingConfig
+from featcache.heads.head import Head
+from featcache.heads.sweep.plan import validated
+
+HeadConfig = TypeVar("HeadConfig", bound=TrainingConfig)
+
+PAPER = {"backbone_lr": 5e-5, "size": "native"}
+"""Beside each head's `paper`. CMLTNet's authors give a range of rates, whose low end suits pretrained weights."""
+
+
+class TuningConfig(Config):
+    """The settings from `epochs` on stand in for the head's own, which suit cached features."""
+
+    unfreeze: Literal["all"] | NonNegativeInt = "all"
+    """How many of each encoder's last blocks train, with the layers after them."""
+    backbone_lr: PositiveFloat | None = None
+    """By default in proportion to each backbone's weights."""
+    text_lr: PositiveFloat = 2e-5
+    augment: bool = True
+    """Whether each training picture is cropped and mirrored at random."""
+    batch_norm: Literal["train", "frozen"] = "train"
+    """Whether the statistics of unfrozen layers follow the batches. Those of frozen layers never do."""
+    size: Literal["auto", "native"] | Annotated[int, Field(ge=32)] = "auto"
+    """The side of a convolutional backbone's input. `auto` spares it the enlarging of small pictures."""
+    slices: NonNegativeInt = 0
+    """The filters of WISeR's branch, which is set beside each backbone."""
+    accumulate: PositiveInt = 1
+    """In how many parts each process takes its share of a batch."""
+    seed: NonNegativeInt = 0
+
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt = 32
+    lr: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.05
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    schedule: Literal["one-cycle", "step"] = "one-cycle"
+    keep: Literal["last", "best"] = "best"
+    noise: NonNegativeFloat = 0.4
+    dropout: Fraction = 0.1
+    mixup: Annotated[float, Field(ge=0, le=1)] = 0.5
+    precision: Literal["auto", "fp32"] = "auto"
+
+    def over(self, config: HeadConfig) -> HeadConfig:
+        return config.model_copy(update=self.model_dump(include=set(TrainingConfig.model_fields)))
+
+
+def tuning_config(settings: Mapping[str, Any], kind: type[Head], paper: bool, rows: int) -> TuningConfig:
+    """Of `settings`, those that are not the head's alone. Automatic epochs fall with the root of the training rows."""
+    chosen = {**(PAPER | dict(kind.paper) if paper else {}), **settings}
+    if chosen.get("backbone_lr") == "auto":
+        del chosen["backbone_lr"]
+    if not str(chosen.get("unfreeze", "all")).isdecimal() and chosen.get("unfreeze", "all") != "all":
+        raise FeatcacheError(f"Cannot unfreeze {chosen['unfreeze']!r}; give --unfreeze all, or a number of blocks.")
+    if chosen.get("epochs") in (None, "auto"):
+        chosen["epochs"] = max(3, round(min(30, 600 / math.sqrt(rows))))
+    return validated(TuningConfig, {key: chosen[key] for key in chosen.keys() & TuningConfig.model_fields}, "setting")

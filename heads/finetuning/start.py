@@ -1,0 +1,88 @@
+"""Where fine-tuning starts: which head, with which settings, and from which weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.data import Data
+from featcache.heads.finetuning.settings import TuningConfig
+from featcache.heads.fitting import Fit
+from featcache.heads.head import TrainedHead
+from featcache.heads.model import Model, load_model
+from featcache.heads.registry import HEADS, HeadName, find_head
+from featcache.heads.runs import Run, tables
+from featcache.heads.sweep.plan import Plan
+from featcache.heads.sweep.study import Study
+from featcache.heads.sweep.variants import Variant, expand
+from featcache.progress import Progress
+
+REFIT = "fine-tune a head that learns by gradient, then refit this one after `extract --backbone RUN`"
+
+
+def starting_model(run: Run, variant: str | None, head: HeadName | None, device: str, progress: Progress) -> Model:
+    """`variant`, or else the best on validation of those that learn by gradient, and that are `head` if it is ours."""
+    if variant is None:
+        ours = HEADS[run.record.task]
+        results = [result for result in run.record.results if result.failure is None and result.tuning is None]
+        if head is None:
+            results = [r for r in results if not r.own_head and issubclass(ours.get(r.head, object), TrainedHead)]
+        else:
+            results = [result for result in results if result.head == find_head(head, run.record.task).name]
+        if not results:
+            raise FeatcacheError(
+                f"The run {run.path} has no {head or 'head that learns by gradient'} to start from; "
+                "drop --from, or give the code of a head of your own with --head."
+            )
+        variant = tables.best(results).name
+        progress.note(f"Starting from {variant}, the best on validation of the run's heads that can be fine-tuned.")
+    model = load_model(run, variant, head=head, device=device)
+    if model.variant.tuning is not None:
+        raise FeatcacheError(
+            f"The variant {variant!r} is fine-tuned already; to go on from its backbone, "
+            f"run `featcache extract --backbone {run.path}` and fine-tune that."
+        )
+    return model
+
+
+def chosen_variant(
+    study: Study,
+    start: Model | None,
+    head: HeadName | None,
+    backbones: Sequence[str],
+    settings: Mapping[str, Any],
+    plan: Plan,
+) -> Variant:
+    """The head as it trains on the cache. Of `settings` it takes those that are not fine-tuning's."""
+    own = {key: value for key, value in settings.items() if key not in TuningConfig.model_fields}
+    if start is not None:
+        head = head if start.variant.own_head else start.variant.head
+        backbones, own = backbones or start.variant.backbones, start.variant.config | own
+    elif head is None:
+        head = "igfe" if study.task == "pairs" else "cmltnet" if (study.training["words"] != "").any() else "linear"
+    assert head is not None
+    entry = find_head(head, study.task)
+    if not issubclass(entry.kind, TrainedHead):
+        raise FeatcacheError(f"The head {entry.name} is closed-form, so no gradient passes through it; {REFIT}.")
+    for key in own.keys() - entry.kind.Config.model_fields:
+        raise unknown("setting", key, {*entry.kind.Config.model_fields, *TuningConfig.model_fields})
+    joined = ["+".join(backbones)] if backbones else []
+    plan = plan.model_copy(update={"variants": [{"head": head, **own}], "backbones": joined})
+    [variant] = expand(plan, study.task, study.cache.backbones, study.lacks, Progress())
+    return replace(variant, name=f"{entry.name}-frozen")
+
+
+def carried_over(start: Model, variant: Variant, data: Data, progress: Progress) -> Fit | None:
+    """The run's head, if it learned from just these training rows. One that did not may have seen validation rows."""
+    head, (mean, scale) = start.head, data.spread
+    assert isinstance(head, TrainedHead)
+    if head.config != variant.config:
+        reason = "other settings"
+    elif head.problem != data.problem or not torch.allclose(head.mean * scale, mean * scale, atol=1e-3):
+        reason = "other rows or features"
+    else:
+        return Fit(head, data.val, start.variant.kept.curve, start.variant.kept.seconds)
+    progress.note(f"Fitting {start.variant.name} on the cache again, as the run's weights come from {reason}.")
+    return None

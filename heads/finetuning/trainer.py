@@ -1,0 +1,141 @@
+"""The training loop on live encoders. Only the source of features differs, and each epoch ends in a checkpoint.
+
+A batch is cut into parts, `accumulate` for each rank. Random numbers come from the seed, the epoch and the part's
+place, so a checkpoint needs no generator's state, and two ranks draw what one process with two parts draws.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from featcache.errors import FeatcacheError
+from featcache.extraction.work import Share
+from featcache.heads.data import Data
+from featcache.heads.finetuning.live import LiveEncoders, Raw
+from featcache.heads.finetuning.pictures import Pictures
+from featcache.heads.finetuning.ranks import SharedLoss, follow_first, summed
+from featcache.heads.fitting import seeded
+from featcache.heads.head import TrainedHead
+from featcache.heads.runs.record import Point
+from featcache.heads.stage_store import Finished, StageStore
+from featcache.heads.training import StageTrainer
+from featcache.progress import Progress
+
+
+@dataclass(frozen=True)
+class Live:
+    """Where the features come from, and this process's part in computing them."""
+
+    encoders: LiveEncoders
+    train: Pictures
+    val: Pictures
+    share: Share
+
+
+class LiveTrainer(StageTrainer):
+    """Trains a head's first stage together with the encoders. The checkpoint is kept in `store` under `key`."""
+
+    def __init__(
+        self, head: TrainedHead, data: Data, live: Live, store: StageStore, key: str, progress: Progress = Progress()
+    ) -> None:
+        self.live, self.tuning, self.share = live, live.encoders.tuning, live.share
+        self._store, self._key, self._progress = store, key, progress
+        self._inputs = [backbone.preprocessing for backbone in live.encoders.backbones]
+        self._advance: Callable[[int], None] = lambda count: None
+        live.encoders.to(data.train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        stage = head.stages()[0]
+        stage = replace(stage, modules=[*stage.modules, live.encoders], rates={**stage.rates, **live.encoders.rates})
+        with seeded(data.train.device, self.tuning.seed, "noise"):
+            super().__init__(head, stage, data, self.tuning.over(head.config))
+        self._shared = SharedLoss(self.modules, self.loss, self.share)
+
+    def run(self) -> list[Point]:
+        self._resume()
+        rows = len(self.data.train) * (self.epochs - self.epochs_done)
+        repeatable = torch.backends.cudnn.flags(
+            enabled=True, deterministic=True, allow_tf32=self.config.precision != "fp32"
+        )
+        with self._progress.bar("Fine-tuning", rows) as self._advance, repeatable, torch.enable_grad():
+            return super().run()
+
+    def loss(self, raw: Raw) -> Tensor:
+        with self.autocast:
+            batch = self.live.encoders(self.data.train.take(raw.index), raw)
+        batch = self.augment(self.head.standardise(batch))
+        with self.autocast:
+            return self.stage.loss(batch, self.criterion)
+
+    def _order(self, epoch: int) -> Tensor:
+        with seeded(self.device, self.tuning.seed, f"order {epoch}"):
+            return super()._order(epoch)
+
+    def _backward_passes(self, steps: Sequence[Tensor], epoch: int) -> Generator[Tensor, None, None]:
+        share, count = self.share, self.tuning.accumulate
+        own = [index.tensor_split(share.ranks * count)[share.rank * count :][:count] for index in steps]
+        # Every rank must take part in every step, so one without rows takes a row that counts for nothing.
+        parts = (part if len(part) else index[:1] for index, some in zip(steps, own, strict=True) for part in some)
+        draw = f"{self.tuning.seed}/{epoch}" if self.tuning.augment else None
+        with closing(self.live.train.load(parts, self._inputs, self.device, draw)) as loaded:
+            for step, (index, some) in enumerate(zip(steps, own, strict=True)):
+                total = torch.zeros((), device=self.device)
+                for number, part in enumerate(some):
+                    with (
+                        seeded(self.device, self.tuning.seed, f"part {epoch} {step} {share.rank * count + number}"),
+                        nullcontext() if number == count - 1 else self._shared.kept_local(),
+                    ):
+                        loss = self._shared.loss(next(loaded)) * (len(part) / len(index))
+                        (loss * share.ranks).backward(inputs=self.optimizer.parameters)
+                    total += loss.detach()
+                self._advance(len(index))
+                yield summed(total, share)
+
+    def _validation_logits(self) -> Iterator[Tensor]:
+        """Each rank scores its share of the rows, in parts as large as those that it trains on."""
+        assert self.stage.logits is not None
+        val, share, encoders = self.data.val.blind(), self.share, self.live.encoders.eval()
+        size = math.ceil(self.batch_size / share.ranks / self.tuning.accumulate)
+        parts = torch.arange(len(val), device=self.device).split(size)[share.rank :: share.ranks]
+        logits = torch.zeros(len(val), len(self.data.problem.classes), device=self.device)
+        with closing(self.live.val.load(parts, self._inputs, self.device)) as loaded:
+            for raw in loaded:
+                logits[raw.index] = self.stage.logits(self.head.standardise(encoders(val.take(raw.index), raw))).float()
+        yield summed(logits, share)
+
+    def _epoch(self, epoch: int) -> float:
+        loss = super()._epoch(epoch)
+        for norm in self.live.encoders.moving_norms():
+            follow_first(norm, self.share)
+        return loss
+
+    def _reached(self, point: Point) -> None:
+        super()._reached(point)
+        if point.epoch and self.share.rank == 0:
+            best = {f"best/{name}": value for name, value in (self.best or {}).items()}
+            self._store.write(self._key, Finished(self._state() | best, self.curve))
+        facts = [f"loss {point.loss:.4g}"] if point.loss is not None else []
+        facts += [f"{100 * point.val:.1f} on validation"] if point.val is not None else []
+        self._progress.note(f"Epoch {point.epoch} of {self.epochs}: {', '.join(facts)}.")
+
+    def _state(self) -> dict[str, Tensor]:
+        """The tensors themselves, not copies."""
+        moments = (tensor for moment in self.optimizer.moments for tensor in moment)
+        return self.modules.state_dict(prefix="now/") | {f"moment/{n}": tensor for n, tensor in enumerate(moments)}
+
+    def _resume(self) -> None:
+        if saved := self._store.read(self._key):
+            for name, tensor in self._state().items():
+                tensor.copy_(saved.weights[name])
+            best = {name[5:]: value for name, value in saved.weights.items() if name.startswith("best/")}
+            self.curve, self.best = saved.curve, best or None
+            self._progress.note(f"Going on after epoch {self.epochs_done}, from a checkpoint in {self._store.folder}.")
+        done = torch.zeros(self.share.ranks, device=self.device)
+        done[self.share.rank] = self.epochs_done
+        if len(summed(done, self.share).unique()) > 1:
+            raise FeatcacheError(
+                f"Not every rank finds the checkpoint in {self._store.folder}; "
+                "put the cache in a writable folder that all the machines share."
+            )

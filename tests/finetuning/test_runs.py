@@ -1,0 +1,181 @@
+"""Whole fine-tunings, and what can be done with their runs."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+import featcache
+from featcache import FeatcacheError
+from featcache.cli import app
+from featcache.encoders import load_backbone
+from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.saving import save_backbone
+from featcache.heads.finetuning.trainer import LiveTrainer
+
+QUICK = {"epochs": 3, "batch_size": 12, "precision": "fp32"}
+MOVING = QUICK | {"keep": "last", "backbone_lr": 3e-3}
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def assert_predicts_as_recorded(run, **source):
+    """The probabilities of the run's last variant, against the logits that its table was made from."""
+    run = featcache.open_run(run)
+    result = run.record.results[-1]
+    logits = torch.from_numpy(load_file(run.folder(result) / "margins.safetensors")["margins"]) + result.kept.threshold
+    frame = featcache.load_model(run, result.name).predict(**source, split="test", scores=True)
+    expected = logits.sigmoid() if run.record.task == "pairs" else logits.softmax(1)
+    assert frame[[f"score:{name}" for name in run.record.classes]].to_numpy() == pytest.approx(expected, abs=0.02)
+
+
+def test_from_a_run_and_back_to_the_fast_loop(cache, album, tiny_timm, tmp_path):
+    original, settings = (Path(tiny_timm) / "model.safetensors").read_bytes(), {"epochs": 3, "width": 16}
+    start = featcache.train_heads(cache, ["auto", "cmltnet"], seeds=1, settings=settings, out=tmp_path / "frozen")
+    options = [word for key, value in MOVING.items() for word in ("--set", f"{key}={value}")]
+    printed = command("finetune", cache, "--from", start.path, "--set", "size=48", *options, "--out", tmp_path / "a")
+    assert "cmltnet-frozen" in printed
+    frozen, tuned = featcache.open_run(run := (tmp_path / "a").rename(tmp_path / "tuned")).record.results
+    assert frozen.scores == start.variant("cmltnet").scores
+    assert list(dict.fromkeys(point.stage for point in tuned.kept.curve)) == ["align", "transfer", "embed", "fuse"]
+    assert (Path(tiny_timm) / "model.safetensors").read_bytes() == original
+    assert not list(cache.glob("stages/checkpoint*"))
+    assert_predicts_as_recorded(run, cache=cache)
+    assert_predicts_as_recorded(run, data=album / "labels.csv")
+
+    command("extract", album / "labels.csv", "--cache", cache, "--backbone", run, "--text", "none")
+    both = featcache.open_cache(cache)
+    assert both.backbones == ["tiny_timm", "tuned"]
+    assert both.encoder("tuned").preprocessing["size"] == [48, 48]
+    assert not np.allclose(both.features("tuned"), both.features("tiny_timm"), atol=0.05)
+    assert_predicts_as_recorded(run, cache=cache, root=tmp_path / "nowhere")  # it needs no pictures now
+    assert featcache.train_heads(cache, "auto", backbones="tuned", out=tmp_path / "again").results["all"].item() > 60
+
+    swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "test", "test": "train"}})
+    with pytest.raises(FeatcacheError, match="fine-tuned on 24 of this table's val and test rows"):
+        featcache.extract(swapped, tmp_path / "leaky", root=album, backbones=run, text="none")
+
+
+def test_a_killed_run_resumes_to_the_same_result(cache, tmp_path, monkeypatch, tuned_weights):
+    options = {"settings": QUICK | {"epochs": 4, "width": 16, "stages": "one"}, "recipe": "paper"}
+    options["settings"] |= {"keep": "best", "noise": 0.3, "mixup": 0.3, "schedule": "one-cycle"}
+    whole = featcache.finetune(cache, out=tmp_path / "whole", **options)
+    epoch, seen = LiveTrainer._epoch, []
+
+    def dying(trainer, number):
+        seen.append(number)
+        loss = epoch(trainer, number)
+        if seen == [1, 2, 3]:
+            raise KeyboardInterrupt
+        return loss
+
+    monkeypatch.setattr(LiveTrainer, "_epoch", dying)
+    with pytest.raises(KeyboardInterrupt):
+        featcache.finetune(cache, out=tmp_path / "resumed", **options)
+    resumed = featcache.finetune(cache, out=tmp_path / "resumed", **options)
+    assert seen == [1, 2, 3, 3, 4]
+    assert resumed.variant().kept.curve == whole.variant().kept.curve
+    torch.testing.assert_close(tuned_weights(resumed.path), tuned_weights(whole.path), atol=0, rtol=0)
+
+
+def test_the_start_is_kept_if_training_only_harms(cache, tiny_timm, tmp_path, monkeypatch):
+    def harm(trainer, epoch):
+        with torch.no_grad():
+            for weight in trainer.optimizer.parameters:
+                weight.zero_()
+        return 1.0
+
+    monkeypatch.setattr(LiveTrainer, "_epoch", harm)
+    run = featcache.finetune(cache, "linear", settings=QUICK, out=tmp_path / "run")
+    assert run.results["val"].tolist() == [run.results["val"].iloc[0]] * 2
+    saved, original = (load_backbone(str(name)).module for name in (run.path / "backbones/tiny_timm", tiny_timm))
+    torch.testing.assert_close(saved.state_dict(), original.state_dict(), atol=0, rtol=0)
+
+
+def test_igfe_learns_and_its_run_holds_every_encoder(paired, album, tmp_path):
+    settings = MOVING | {"epochs": 5, "text_lr": 1e-3}
+    run = featcache.finetune(paired[1], recipe="paper", settings=settings, out=tmp_path / "run")
+    losses = [point.loss for point in run.variant().kept.curve]
+    assert losses[-1] < losses[0]
+    assert_predicts_as_recorded(run.path, cache=paired[1])
+    cache = featcache.extract(album / "pairs.csv", tmp_path / "tuned", backbones=run.path, text=run.path)
+    assert (cache.backbones, cache.text_encoders) == (["run-tiny_hf_vit", "run-tiny_timm"], ["run-tiny_bert"])
+
+
+def test_a_towers_vote_survives_the_tuning_of_its_backbone(album, tiny_hf_clip, tiny_bert, tmp_path):
+    cache = featcache.extract(album / "pairs.csv", tmp_path / "cache", backbones=tiny_hf_clip, text=tiny_bert)
+    run = featcache.finetune(cache, unfreeze=1, settings=MOVING | {"epochs": 1}, out=tmp_path / "run")
+    assert [encoder.name for encoder in run.record.results[1].tuning.text_encoders] == ["tiny_bert", "tiny_hf_clip"]
+    assert_predicts_as_recorded(run.path, cache=cache)
+
+
+def test_wiser_starts_as_its_residual_net_and_learns_its_slices(cache, tiny_timm, tmp_path, trainer_of):
+    pixels = torch.randn(2, 3, 64, 64)
+    [wiser] = trainer_of(cache, "mlp", {"slices": 6}, device="cpu").live.encoders.eval().backbones
+    plain = load_backbone(tiny_timm)
+    assert wiser.module["slices"].filter.weight.shape == (6, 3, 5, 64)
+    torch.testing.assert_close(wiser.forward(wiser.module, pixels, False)[0], plain.module(pixels))
+
+    run = featcache.finetune(cache, "mlp", unfreeze=0, settings=MOVING | {"slices": 6}, out=tmp_path / "run")
+    learned = load_backbone(str(run.path / "backbones/tiny_timm"))
+    torch.testing.assert_close(learned.module["trunk"](pixels), plain.module(pixels))
+    assert not torch.allclose(learned.forward(learned.module, pixels, False)[0], plain.module(pixels), atol=1e-3)
+    assert_predicts_as_recorded(run.path, cache=cache)
+
+
+@pytest.mark.parametrize("model", ["tiny_timm", "tiny_clip", "tiny_hf_vit", "tiny_hf_clip"])
+def test_a_saved_backbone_loads_as_it_was(model, request, tmp_path):
+    backbone = load_backbone(request.getfixturevalue(model))
+    with torch.no_grad():
+        for weight in backbone.module.parameters():
+            weight += 0.02 * torch.randn_like(weight)
+    save_backbone(backbone, tmp_path / "saved")
+    again = load_backbone(str(tmp_path / "saved"))
+    assert (again.preprocessing, again.has_tower) == (backbone.preprocessing, backbone.has_tower)
+    pixels = backbone.preprocessing(sample_picture(3))[None]
+    torch.testing.assert_close(*(each.forward(each.module, pixels, True) for each in (again, backbone)))
+
+
+def test_a_head_from_other_rows_is_fitted_again(cache, album, tmp_path):
+    swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "val", "val": "train"}})
+    leaky = featcache.train_heads(cache, "linear", table=swapped, seeds=1, out=tmp_path / "leaky")
+    clean = featcache.train_heads(cache, "linear", seeds=1, out=tmp_path / "clean")
+    run = featcache.finetune(cache, start=leaky, settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
+    assert len({(each.path / "variants/0/weights.safetensors").read_bytes() for each in (run, clean)}) == 1
+
+
+def test_pictures_that_moved_or_changed(cache, album, tmp_path, trainer_of):
+    with pytest.raises(FeatcacheError, match=r"40 of 40 rows are not on this machine.*--root"):
+        featcache.finetune(cache, root=tmp_path)
+    for file in album.glob("*.png"):
+        shutil.copy(file, tmp_path)
+    assert len(trainer_of(cache, "linear", root=tmp_path).data.train) == 24
+    shutil.copy(album / "1.png", tmp_path / "0.png")
+    with pytest.raises(FeatcacheError, match=r"1 of 40 rows are not those.*0\.png"):
+        featcache.finetune(cache, root=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head": "auto"}, "closed-form"),
+        ({"variant": "linear"}, "--from"),
+        ({"unfreeze": "some"}, "--unfreeze all, or a number"),
+        ({"settings": {"backbone_rl": 1}}, "did you mean 'backbone_lr'"),
+        ({"backbones": "wiser"}, "no cached backbone 'wrn50'"),
+        ({"head": "linear", "settings": {"epochs": 2, "backbone_lr": 1e30}}, "diverged"),
+    ],
+)
+def test_a_mistake_gets_a_sentence_and_leaves_no_run(options, message, cache, tmp_path):
+    with pytest.raises(FeatcacheError, match=message):
+        featcache.finetune(cache, out=tmp_path / "run", **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
