@@ -15,7 +15,7 @@ TEMPERATURE = 100.0
 class ZeroShot(ClosedFormHead):
     """With several backbones that have a text tower, their cosines are averaged."""
 
-    needs = ("texts",)
+    needs = ("texts", "tower")
 
     def fit(self, data: Data) -> dict[str, Tensor]:
         aligned = {text.backbone: text.classes for text in data.texts.values() if text.backbone is not None}

@@ -4,6 +4,8 @@ Leaving one row out proves nothing while its twin stays in, so rows with equal f
 their mean labels and words.
 """
 
+from functools import reduce
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,7 +29,7 @@ class Examples:
         self._starts = self._copies.cumsum(0) - self._copies
         self.chunks = torch.arange(len(self)).split(CHUNK)
 
-        self.counts = torch.stack([self.labels(index).sum(0) for index in self.chunks]).sum(0)
+        self.counts = reduce(torch.add, (self.labels(index).sum(0) for index in self.chunks))
         """[classes] examples of each class."""
         self.sample, self.chance = self._draw_sample()
         """Example numbers, and the chance that each had of being drawn. Its first part leans mildly to rare classes."""
@@ -64,8 +66,9 @@ class Examples:
     def _draw_sample(self) -> tuple[Tensor, Tensor]:
         """Priority sampling: rare classes are taken whole, and the others get about equal numbers."""
         size = max(min(SAMPLE, SAMPLE_SCORES // len(self.counts)), 512)
-        rarest = torch.cat([self.counts.where(self.labels(index) > 0, len(self)).amin(1) for index in self.chunks])
-        lots, rarest = torch.rand(len(self), generator=_generator()), rarest.cpu()
+        lots, rarest = torch.rand(len(self), generator=_generator()), torch.empty(len(self))
+        for index in self.chunks:
+            rarest[index] = self.counts.where(self.labels(index) > 0, len(self)).amin(1).cpu()
         priority, order = (lots * rarest).sort(stable=True)
         cut = float(priority[size]) if size < len(self) else torch.inf
         sample = order[:size][(lots * rarest.sqrt())[order[:size]].argsort(stable=True)]
@@ -76,8 +79,11 @@ def _hashes(image: Tensor) -> Tensor:
     """[rows] integers, on the CPU. Integer sums are exact, so equal rows get equal hashes wherever they stand."""
     pieces = image.shape[1] * image.element_size() // 2
     factors = torch.randint(2**62, (pieces,), generator=_generator())
-    bits = (part.cpu().flatten().view(torch.int16).view(-1, pieces) for part in image.split(256))
-    return torch.cat([part.long().mul_(factors).sum(1) for part in bits])
+    # Filled in place: small results kept between large temporaries would pin gigabytes of the heap.
+    hashes = torch.empty(len(image), dtype=torch.long)
+    for part, place in zip(image.split(256), hashes.split(256), strict=True):
+        place.copy_(part.cpu().flatten().view(torch.int16).view(-1, pieces).long().mul_(factors).sum(1))
+    return hashes
 
 
 def _generator() -> torch.Generator:

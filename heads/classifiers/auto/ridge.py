@@ -91,7 +91,7 @@ class Ridge:
     def left_out(self, coordinates: Tensor, truth: Tensor, penalty: float, targets: slice) -> tuple[Tensor, Tensor]:
         """For training examples: what a fit without each predicts for it, and [examples, 1] one minus its leverage."""
         shrinkage = 1 / (self.spectrum + penalty)
-        leverage = torch.cat([part.square() @ shrinkage for part in coordinates.split(256)])
+        leverage = coordinates.square() @ shrinkage
         slack = (1 - leverage).clamp(min=penalty / (1 + penalty))[:, None]
         return truth - (truth - dots(coordinates, self.moments[targets] * shrinkage)) / slack, slack
 
