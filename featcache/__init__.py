@@ -10,7 +10,11 @@ from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
     from featcache.extraction import extract, import_features
+    from featcache.heads.estimators import HeadClassifier
+    from featcache.heads.explaining import explain
+    from featcache.heads.finetuning import finetune
     from featcache.heads.model import load_model
+    from featcache.heads.reports.reporting import report
     from featcache.heads.runs import Run, open_run
     from featcache.heads.sweep import train_heads
     from featcache.store import Cache, open_cache
@@ -18,23 +22,31 @@ if TYPE_CHECKING:
 __all__ = [
     "Cache",
     "FeatcacheError",
+    "HeadClassifier",
     "Run",
+    "explain",
     "extract",
+    "finetune",
     "import_features",
     "load_model",
     "open_cache",
     "open_run",
+    "report",
     "train_heads",
 ]
 
 _HOMES = {
     "Cache": "featcache.store",
+    "HeadClassifier": "featcache.heads.estimators",
     "Run": "featcache.heads.runs",
+    "explain": "featcache.heads.explaining",
     "extract": "featcache.extraction",
+    "finetune": "featcache.heads.finetuning",
     "import_features": "featcache.extraction",
     "load_model": "featcache.heads.model",
     "open_cache": "featcache.store",
     "open_run": "featcache.heads.runs",
+    "report": "featcache.heads.reports.reporting",
     "train_heads": "featcache.heads.sweep",
 }
 

@@ -1,5 +1,6 @@
 """Reading a cache. Needs no pictures, weights or torch, takes no lock and writes nothing."""
 
+import html
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -55,6 +56,13 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"<Cache {self.path}: {self._usable.sum():,} rows, {self.task}, {', '.join(self.backbones)}>"
+
+    def _repr_html_(self) -> str:
+        splits = ", ".join(f"{count:,} {split}" for split, count in self.table["split"].value_counts().items())
+        facts = f"Cache {self.path}: {splits}, {len(self.failures):,} set aside; task {self.task}; "
+        facts += f"backbones {', '.join(self.backbones)}; text encoders {', '.join(self.text_encoders) or 'none'}"
+        rows = self.table.to_html(max_rows=6)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(facts)}</p>{rows}</div>'
 
     @cached_property
     def table(self) -> pd.DataFrame:

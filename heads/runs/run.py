@@ -1,6 +1,7 @@
 """Reading a run. Nothing in it is executed."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from featcache.heads.runs import tables
 from featcache.heads.runs.record import FORMAT, Record, Result
 
 RECORD = "run.json"
+REPORT = "report.html"
+PREDICTIONS = "predictions.csv"
 
 
 def open_run(path: str | Path) -> "Run":
@@ -42,6 +45,12 @@ class Run:
     def __repr__(self) -> str:
         return tables.markdown(self.record)
 
+    def _repr_html_(self) -> str:
+        from featcache.heads.reports.evidence import Evidence
+        from featcache.heads.reports.run_page import summary
+
+        return summary(Evidence(self))
+
     @property
     def results(self) -> pd.DataFrame:
         """A row for each variant, with every score in percent."""
@@ -51,6 +60,13 @@ class Run:
     def per_class(self) -> pd.DataFrame:
         """A row for each class, with its training rows, its group, and each variant's score in percent."""
         return tables.class_frame(self.record)
+
+    def predictions(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """The scored rows as text, with a column `prediction:NAME` for each variant; or only some `columns`."""
+        try:
+            return pd.read_csv(self.path / PREDICTIONS, usecols=columns, dtype=str, na_filter=False)
+        except (OSError, ValueError):
+            raise damaged(self.path / PREDICTIONS) from None
 
     def variant(self, name: str | None = None) -> Result:
         """By default the run's `auto` head if it has one, else the variant that is best on validation."""

@@ -45,28 +45,36 @@ class TextTable:
     """How many leading columns hold names rather than numbers."""
 
 
+def on_validation(result: Result) -> float:
+    return result.scores["val"].mean if "val" in result.scores else 0
+
+
 def best(results: Iterable[Result]) -> Result:
     """The first of the trained variants that are best on validation."""
     trained = (result for result in results if result.failure is None)
-    return max(trained, key=lambda result: result.scores["val"].mean if "val" in result.scores else 0)
+    return max(trained, key=on_validation)
+
+
+def score_columns(record: Record) -> tuple[list[str], dict[str, str]]:
+    """The scores that a table shows, and the title of any score."""
+    if record.task == "pairs":
+        return ["macro-f1", "f1-no", "f1-yes", "accuracy", "map", "roc-auc"], TITLES | {"map": "AP"}
+    return ["all", "head", "medium", "tail"], TITLES
 
 
 def text_tables(record: Record) -> list[TextTable]:
     """The main table, then the breakdown by a column if there is one."""
-    columns = ["all", "head", "medium", "tail"]
-    titles = TITLES
-    if record.task == "pairs":
-        columns, titles = ["macro-f1", "f1-no", "f1-yes", "accuracy", "map", "roc-auc"], TITLES | {"map": "AP"}
+    columns, titles = score_columns(record)
     main = ["val"] * (record.split == "test") + columns + ["unseen"] * (record.rows["seen"] > 0)
     header = ["Variant", *(titles[column] for column in main)]
-    rows = [[r.name, *(["diverged"] * len(main) if r.failure else _cells(r.scores, main))] for r in record.results]
+    rows = [[r.name, *(["diverged"] * len(main) if r.failure else cells(r.scores, main))] for r in record.results]
     if len(rows) > 1:
         header.append("Gain [95% interval]")
         for row, result in zip(rows, record.results, strict=True):
             row.append("baseline" if result.name == record.baseline else gain_text(result.gain))
     tables = [TextTable(header, rows)]
     if record.by is not None:
-        rows = [[r.name, value, *_cells(s, columns)] for r in record.results for value, s in r.by_group.items()]
+        rows = [[r.name, value, *cells(s, columns)] for r in record.results for value, s in r.by_group.items()]
         tables.append(TextTable(["Variant", record.by, *(titles[column] for column in columns)], rows, 2))
     return tables
 
@@ -141,7 +149,7 @@ def class_frame(record: Record) -> pd.DataFrame:
     return pd.concat([facts, pd.DataFrame(scores)], axis=1)
 
 
-def _cells(scores: Mapping[str, Spread], columns: Iterable[str]) -> list[str]:
+def cells(scores: Mapping[str, Spread], columns: Iterable[str]) -> list[str]:
     def cell(spread: Spread) -> str:
         return f"{100 * spread.mean:.1f}" + ("" if spread.std is None else f" ± {100 * spread.std:.1f}")
 

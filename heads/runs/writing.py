@@ -1,6 +1,7 @@
 """Writing a run. It grows in a hidden folder and takes its name only when it is whole."""
 
 import itertools
+import logging
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -11,9 +12,11 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from featcache.errors import FeatcacheError
+from featcache.heads.reports.evidence import Evidence
+from featcache.heads.reports.run_page import RunPage
 from featcache.heads.runs import tables
 from featcache.heads.runs.record import Record
-from featcache.heads.runs.run import RECORD
+from featcache.heads.runs.run import PREDICTIONS, RECORD, REPORT, Run
 from featcache.tables import write_table
 
 HOME = Path("runs")
@@ -59,7 +62,13 @@ def write_results(folder: Path, record: Record, predictions: pd.DataFrame) -> No
     (folder / "results.json").write_text(tables.results_frame(record).to_json(orient="index", indent=1))
     write_table(tables.results_frame(record).reset_index(), folder / "results.csv")
     write_table(tables.class_frame(record).reset_index(allow_duplicates=True), folder / "per_class.csv")
-    write_table(predictions, folder / "predictions.csv")
+    write_table(predictions, folder / PREDICTIONS)
+    try:
+        page = RunPage(Evidence(Run(folder, record))).render()
+    except Exception:  # the run may have taken hours, and is whole without its page
+        logging.getLogger("featcache").exception("The run has no report, because of a fault in featcache:")
+    else:
+        (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
 
 
 def _free(path: Path) -> bool:

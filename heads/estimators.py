@@ -1,0 +1,205 @@
+"""The classifiers as a scikit-learn estimator on plain arrays. It trains the same heads, through the same code."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+import torch
+from scipy import sparse, special
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from featcache.devices import choose_device
+from featcache.errors import FeatcacheError
+from featcache.heads.config import Config, WordsConfig
+from featcache.heads.data import Data, Problem, Rows
+from featcache.heads.fitting import fit_head
+from featcache.heads.head import Head
+from featcache.heads.inputs import with_vocabulary
+from featcache.heads.metrics import METRICS, Metric
+from featcache.heads.registry import HeadName, find_head
+from featcache.heads.sweep.plan import validated
+from featcache.heads.training import SCORING_ROWS, Diverged, score_rows, validate
+from featcache.store.shards import key_of
+from featcache.tables import Task, assign_folds
+
+PARTS = 6
+"""Where something must be chosen on validation rows, one in this many is held out for it."""
+NEVER = -1e4
+"""The score of a label that no training row has."""
+
+
+class HeadClassifier(ClassifierMixin, BaseEstimator):
+    """Any of featcache's classifiers that needs only features and words, such as "auto", "linear" or "cmltnet".
+
+    `settings` are the head's own, as for `--set`; a search reaches one as `settings__lr`. `metric` is what the head
+    aims at: by default balanced accuracy, which gives rare classes their due at some cost to `score`, plain accuracy.
+
+    After `fit`, `head_` is the torch module and `threshold_` the cut on multi-label logits.
+    """
+
+    __metadata_request__fit: ClassVar = {"words": True}
+
+    def __init__(
+        self,
+        head: HeadName = "auto",
+        *,
+        settings: Mapping[str, Any] | None = None,
+        metric: Metric | None = None,
+        device: str = "auto",
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.head = head
+        self.settings = settings
+        self.metric = metric
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, words: Any = None) -> Self:
+        """`y` is [rows] labels or [rows, labels] of 0 and 1.
+
+        `words` has for each row a list of strings, or one string with "|" between them, or it is a [rows, words]
+        matrix. They guide training and are not needed to predict.
+        """
+        features, targets = validate_data(self, X, y, dtype=np.float32, multi_output=True, ensure_min_samples=2)
+        try:
+            self._fit(features, *self._encoded(targets), None if words is None else _cells(words, len(features)))
+        except (FeatcacheError, Diverged) as error:  # scikit-learn's tools and users expect this type
+            raise ValueError(f"Cannot fit the head: {error}") from None
+        return self
+
+    def decision_function(self, X: npt.ArrayLike) -> np.ndarray:
+        """[rows, classes] logits, less the threshold if multi-label. For two classes, [rows]: the second's lead."""
+        margins = self._logits(X) - np.float32(self.threshold_)
+        return margins[:, 1] - margins[:, 0] if self._single and len(self.classes_) == 2 else margins
+
+    def predict_proba(self, X: npt.ArrayLike) -> np.ndarray:
+        """[rows, classes]. Under a balanced metric these are as if all classes were equally common."""
+        logits = self._logits(X)
+        return special.softmax(logits, axis=1) if self._single else special.expit(logits)
+
+    def predict(self, X: npt.ArrayLike) -> np.ndarray:
+        logits = self._logits(X)
+        return self.classes_[logits.argmax(1)] if self._single else (logits > self.threshold_).astype(self._dtype)
+
+    def set_params(self, **params: Any) -> Self:
+        inner = {
+            key.removeprefix("settings__"): params.pop(key) for key in list(params) if key.startswith("settings__")
+        }
+        super().set_params(**params)
+        if inner:
+            self.settings = {**(self.settings or {}), **inner}
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "head_")
+
+    @property
+    def _single(self) -> bool:
+        return self.head_.problem.task == "single"
+
+    def _encoded(self, y: Any) -> tuple[Task, np.ndarray]:
+        """The task, and [rows, classes] booleans."""
+        y = y.toarray() if sparse.issparse(y) else y
+        check_classification_targets(y)
+        self._dtype = y.dtype
+        if type_of_target(y) == "multilabel-indicator":
+            self.classes_ = np.arange(y.shape[1])
+            return "multi", y > 0
+        self.classes_, codes = np.unique(column_or_1d(y, warn=True), return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("y has only one class; training needs two.")
+        return "single", codes[:, None] == np.arange(len(self.classes_))
+
+    def _fit(self, features: np.ndarray, task: Task, labels: np.ndarray, words: pd.Series | None) -> None:
+        entry, metric = find_head(self.head, task), self.metric or METRICS[task][0]
+        if metric not in METRICS[task]:
+            raise FeatcacheError(f"The metric {metric} does not suit this y; choose from {', '.join(METRICS[task])}.")
+        if set(entry.kind.needs) - {"words"}:
+            raise FeatcacheError(f"{entry.name} needs more than features and words; use train_heads on a cache.")
+        config = validated(entry.kind.Config, self.settings or {}, "setting")
+        state, device = self.random_state, choose_device(self.device)[0]
+        seed = state if isinstance(state, int) else int(check_random_state(state).randint(2**31))
+
+        train, val = _parts(features, labels, task == "multi" or getattr(config, "keep", "") == "best", seed)
+        self._learned = learned = labels[train].any(0)
+        problem = Problem(
+            task=task,
+            metric=metric,
+            classes=tuple(map(str, self.classes_[learned])),
+            counts=tuple(labels[train].sum(0)[learned].tolist()),
+            rows=len(train),
+            backbones=("X",),
+            widths=(features.shape[1],),
+        )
+        data = Data(problem, *(_rows(features[part], device, labels[part][:, learned]) for part in (train, val)))
+        data = _with_words(data, entry.kind, config, None if words is None else words.iloc[train], seed)
+        head = fit_head(entry.kind, config, data, seed).head
+        self.head_, self.threshold_ = head, validate(problem, data.val, score_rows(head, data.val))[1]
+        self._device = device
+
+    def _logits(self, X: npt.ArrayLike) -> np.ndarray:
+        check_is_fitted(self)
+        features = validate_data(self, X, dtype=np.float32, reset=False)
+        logits = np.full((len(features), len(self.classes_)), NEVER, np.float32)
+        logits[:, self._learned] = score_rows(self.head_, _rows(features, self._device))
+        return logits
+
+
+def _parts(features: np.ndarray, labels: np.ndarray, held_out: bool, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training rows and validation rows. Where nothing is chosen on the latter, every row trains."""
+    rows = np.arange(len(features))
+    if not held_out:
+        return rows, rows[:SCORING_ROWS]
+    cells = ["|".join(map(str, np.flatnonzero(row))) for row in labels]
+    keys = [key_of(row.tobytes()) for row in features]  # copies of a row stay on one side
+    val = assign_folds(cells, keys, min(PARTS, len(set(keys))), seed) == 0
+    val &= ~labels[:, ~labels[~val].any(0)].any(1)  # a rare class keeps its training rows
+    return rows[~val], rows[val] if val.any() else rows
+
+
+def _rows(features: np.ndarray, device: torch.device, labels: np.ndarray | None = None) -> Rows:
+    answers = None if labels is None else torch.tensor(np.ascontiguousarray(labels), device=device)
+    image = torch.tensor(np.ascontiguousarray(features), device=device)
+    return Rows(image, torch.arange(len(features), device=device), answers)
+
+
+def _with_words(data: Data, kind: type[Head], config: Config, words: pd.Series | None, seed: int) -> Data:
+    if words is None or (words == "").all() or "words" not in (*kind.needs, *kind.uses):
+        if "words" in kind.needs:
+            raise FeatcacheError("It learns from words, and none were given; call fit(X, y, words=...).")
+        return data
+    settings = config if isinstance(config, WordsConfig) else WordsConfig()
+    if settings.words == "shuffled":
+        words = words.iloc[np.random.default_rng(seed).permutation(len(words))]
+    problem, matrix = with_vocabulary(data.problem, words, settings.vocabulary)
+    known = torch.from_numpy(matrix & (settings.words != "none")).to(data.train.device)
+    return Data(problem, replace(data.train, words=known), data.val)
+
+
+def _cells(words: Any, rows: int) -> pd.Series:
+    """Each row's words joined by "|", as in a table. A matrix's words are its column numbers."""
+
+    def cell(row: Any) -> str:
+        if pd.api.types.is_list_like(row):
+            return "|".join(map(cell, row))
+        if not isinstance(row, str) and not pd.isna(row):
+            raise FeatcacheError(f"{row!r} is not a word; give strings, or a [rows, words] array of 0 and 1.")
+        return row if isinstance(row, str) else ""
+
+    words = words.to_numpy() if isinstance(words, pd.DataFrame) else words
+    if getattr(words, "ndim", 1) == 2 and words.dtype.kind in "biuf":
+        words = [[f"{column:07}" for column in row] for row in (sparse.csr_array(words) > 0).tolil().rows]
+    if isinstance(words, str) or len(words) != rows:
+        raise FeatcacheError(f"X has {rows:,} rows and words does not; give a list of words for each row.")
+    return pd.Series([cell(row) for row in words], dtype=str)

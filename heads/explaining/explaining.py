@@ -1,0 +1,154 @@
+"""`explain`: run the backbones and the head as one graph, and trace the answer back into the picture."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from featcache.encoders.encoder import Backbone, TextEncoder
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.classifiers.cmltnet import CMLTNet
+from featcache.heads.data import Batch
+from featcache.heads.explaining.explanation import Explanation, Explanations
+from featcache.heads.explaining.grad_cam import Look
+from featcache.heads.head import Head
+from featcache.heads.matchers.igfe import IGFE
+from featcache.heads.model import Model, load_model
+from featcache.heads.registry import HeadName
+from featcache.heads.runs import Run
+from featcache.pictures import BadPicture, open_picture
+from featcache.progress import Progress
+from featcache.tables import Table
+
+LONGEST_SIDE = 448
+
+
+def explain(
+    run: str | Path | Run,
+    images: str | Path | Sequence[str | Path],
+    *,
+    texts: str | Sequence[str] = (),
+    variant: str | None = None,
+    label: str | None = None,
+    head: HeadName | None = None,
+    progress: Progress = Progress(),
+) -> Explanations:
+    """Show where a run's head looks in each picture, for its prediction or for the class `label`.
+
+    CMLTNet has a map for each branch, and its predicted words. Pairs need `texts`: one for all pictures, or one each.
+    """
+    files = [str(image) for image in ([images] if isinstance(images, str | Path) else images)]
+    if not files:
+        raise FeatcacheError("There is nothing to explain; give at least one picture.")
+    model = load_model(run, variant, head=head, device="cpu")
+    problem, texts = model.head.problem, [texts] if isinstance(texts, str) else list(texts)
+    pairs = problem.task == "pairs"
+    if label is not None and label not in problem.classes:
+        raise unknown("trained class", label, problem.classes)
+    if pairs and (len(texts) not in (1, len(files)) or not all(text.strip() for text in texts)):
+        raise FeatcacheError("This run matches pictures with texts; give --text once, or once for each picture.")
+    if texts and not pairs:
+        raise FeatcacheError("This run classifies from the picture alone, and reads no text; drop --text.")
+    for file in files:  # a wrong name should not wait for the backbones
+        _picture(file, LONGEST_SIDE)
+
+    backbones, texts = model.load_backbones(), texts * len(files) if len(texts) == 1 else texts
+    rows = model.new_inputs(_pairs(files, texts), progress).batches(1) if pairs else None
+    speller = model.load_token_encoder() if isinstance(model.head, IGFE) and model.head.instruct else None
+    found = []
+    with progress.bar("Explaining", len(files)) as advance, torch.enable_grad():
+        for place, file in enumerate(files):
+            batch = next(rows) if rows else Batch(torch.empty(0))
+            one = _explained(model, backbones, file, batch, label)
+            if pairs:
+                tokens = _moved_tokens(model.head, batch, speller, texts[place]) if speller else []
+                one = replace(one, text=texts[place], tokens=tokens)
+            found.append(one)
+            advance(1)
+    return Explanations(model.variant.name, found)
+
+
+def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch, label: str | None) -> Explanation:
+    head, problem, picture = model.head, model.head.problem, _picture(file)
+    looks = [Look(backbone, picture) for backbone in backbones]
+    batch = replace(batch, image=torch.cat([look.vector for look in looks], 1))
+    if "grid" in problem.sizes:
+        grid = next(look.grid for look in looks if look.grid.shape[2] == problem.sizes["grid"])
+        batch = replace(batch, extra={**batch.extra, "grid": grid})
+    logits = head.scores(batch)[0]
+    branches, words = _branches(head, batch) if isinstance(head, CMLTNet) else ({"prediction": logits}, {})
+
+    target = int(logits.argmax()) if label is None else problem.classes.index(label)
+    probability = (logits.softmax(0) if problem.task == "single" else logits.sigmoid())[target].item()
+    name, sign = problem.classes[target], 1
+    if problem.task == "pairs" and label is None and logits[0] <= model.variant.kept.threshold:
+        name, probability, sign = "NO", 1 - probability, -1
+
+    shown = picture.copy()
+    shown.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    maps = {}
+    for branch, scores in branches.items():
+        # A softmax ignores whatever raises all classes alike, so the map does too.
+        score = sign * (scores[target] - (scores.mean() if problem.task == "single" else 0))
+        layers = np.stack([look.painted(look.contributions(score), shown.size) for look in looks])
+        raised = np.where(np.isnan(layers).all(0), np.nan, np.nansum(layers, 0).clip(min=0))
+        maps[branch] = raised / (np.nanmax(raised) or 1)
+    return Explanation(file, shown, name, probability, maps, words)
+
+
+def _branches(head: CMLTNet, raw: Batch) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """The logits [classes] of each branch that was trained, and the predicted words."""
+    batch = head.standardise(raw)
+    branches = {"visual": head.aligned_logits(batch)[0]}
+    if head.config.branch == "align":
+        return branches, {}
+    top = head.top_words(batch)
+    with through_words(head, batch, top["top"]):
+        branches["cross-modal"] = head.inferred_logits(top)[0]
+        if head.config.branch == "fused":
+            branches["fused"] = head(batch)[0]
+    names = (head.problem.vocabulary[number] for number in top["top"][0].tolist())
+    return branches, dict(zip(names, top["probability"][0].tolist(), strict=True))
+
+
+@contextmanager
+def through_words(head: CMLTNet, batch: Batch, top: Tensor) -> Iterator[None]:
+    """Let gradients pass top-k, which has none: each chosen word's embedding is scaled by p / detached p.
+
+    No value changes. For a head that weighs words by their probability p, this is the exact gradient.
+    """
+    log_chances = F.logsigmoid(head.predict_words(head.transfer(batch.image)).gather(1, top))
+    ones = (log_chances - log_chances.detach()).exp()[..., None]
+    with head.embed.register_forward_hook(lambda module, inputs, embedded: embedded * ones):
+        yield
+
+
+@torch.no_grad()
+def _moved_tokens(head: Head, raw: Batch, encoder: TextEncoder, text: str) -> list[tuple[str, float]]:
+    """Against the average training picture, not against none: the instructor also reads the token itself."""
+    assert isinstance(head, IGFE)
+    batch = head.standardise(raw)
+    average = replace(batch, image=torch.zeros_like(batch.image))
+    guided, usual = (head.token_states(batch, head.pictures(each)) for each in (batch, average))
+    tokens = [encoder.spell(token) for window in encoder.windows.split([text])[0] for token in window]
+    return list(zip(tokens, ((guided - usual).norm(dim=1) / usual.norm(dim=1)).tolist(), strict=True))
+
+
+def _pairs(files: list[str], texts: list[str]) -> Table:
+    frame = pd.DataFrame({"image": files, "label": "", "words": "", "text": texts, "split": "test"})
+    return Table(frame, "pairs", Path.cwd(), [Path(file).absolute().as_posix() for file in files])
+
+
+def _picture(file: str, at_least: int | None = None) -> Image.Image:
+    try:
+        return open_picture(Path(file).read_bytes(), at_least)
+    except (OSError, BadPicture) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise FeatcacheError(f"Cannot read the picture {file} ({cause}); give picture files.") from None

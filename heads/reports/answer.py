@@ -1,0 +1,140 @@
+"""What a run found, in plain words. A difference is claimed only where its 95% interval leaves out zero."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from featcache.heads.reports.evidence import Contender, Evidence
+from featcache.heads.runs.record import Gain, Record
+from featcache.heads.runs.tables import score_columns
+
+Verdict = Literal["better", "worse", "open"]
+ONE_SIDED = {"text-only": "the text alone", "image-only": "the picture alone", "always-no": "always answering NO"}
+WORD_CONTROLS = {"shuffled": "shuffled words", "none": "no words"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    claim: str
+    grounds: str
+    verdict: Verdict = "open"
+    command: str = ""
+    """How to find out, where the run cannot tell."""
+
+
+def findings(evidence: Evidence) -> list[Finding]:
+    """The winner first; then what the controls say of the words, or of the two sides of a pair."""
+    return [_winner(evidence), *(_sides(evidence) if evidence.record.task == "pairs" else _words(evidence))]
+
+
+def verdict(gain: Gain | None) -> Verdict:
+    if gain is None:
+        return "open"
+    return "better" if min(gain.low, gain.mean) > 0 else "worse" if max(gain.high, gain.mean) < 0 else "open"
+
+
+def difference(gain: Gain | None, other: str) -> str:
+    if gain is None:
+        return f"not comparable with {other}"
+    side = "above" if gain.mean >= 0 else "below"
+    interval = f"95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
+    return f"{100 * abs(gain.mean):.1f} points {side} {other} ({interval})"
+
+
+def contest(first: str, second: str, gain: Gain | None) -> str:
+    if gain is None or verdict(gain) == "open":
+        return f"{first} and {second} cannot be told apart"
+    ahead, behind = (first, second) if gain.mean > 0 else (second, first)
+    return f"{ahead} beats {behind} by {100 * abs(gain.mean):.1f} points"
+
+
+def metric_name(record: Record) -> str:
+    title = score_columns(record)[1][record.metric]
+    return title[0].lower() + title[1:] if title[1].islower() else title
+
+
+def scored_rows(record: Record) -> str:
+    split, unit = "test" if record.split == "test" else "validation", "pairs" if record.task == "pairs" else "rows"
+    return f"{record.rows[record.split]:,} {split} {unit}"
+
+
+def _winner(evidence: Evidence) -> Finding:
+    record, winner, rival = evidence.record, evidence.winner, evidence.rival
+    score = f"scores {100 * winner.score:.1f}% {metric_name(record)}"
+    if rival is None:
+        return Finding(f"{winner.name} {score}", f"That is on {scored_rows(record)}; no other variant was trained.")
+    gain = winner.over(rival)
+    role = "the baseline" if rival.name == record.baseline else "the runner-up"
+    grounds = [
+        f"{winner.name} is the best of {len(evidence.ranked):,} variants on validation. On {scored_rows(record)} it "
+        f"{score}, {difference(gain, f'{role}, {rival.name}')}."
+    ]
+    if verdict(gain) == "open":
+        grounds.append("The interval includes zero, so the difference may be chance.")
+    others = [contender for contender in evidence.ranked[1:] if contender is not rival]
+    if closest := max(others, key=lambda contender: contender.score, default=None):
+        lead = winner.over(closest)
+        doubt = ", which may be chance" * (verdict(lead) == "open")
+        grounds.append(f"It is {difference(lead, f'the best of the rest, {closest.name}')}{doubt}.")
+        if verdict(gain) != "better" and verdict(other := closest.over(rival)) == "better":
+            grounds.append(f"Though validation did not choose it, {closest.name} is {difference(other, rival.name)}.")
+    if record.split == "val":
+        claim = contest(winner.name, rival.name, gain) + " on the validation rows"
+        return Finding(claim, " ".join([*grounds, "The same rows chose the winner, which flatters its lead."]))
+    return Finding(contest(winner.name, rival.name, gain), " ".join(grounds), verdict(gain))
+
+
+def _words(evidence: Evidence) -> Iterator[Finding]:
+    """A gain over another head says nothing of words: only the same head, with the words spoiled, does."""
+    twins: dict[str, dict[str, Contender]] = defaultdict(dict)
+    for contender in evidence.ranked:
+        result, config = contender.result, dict(contender.result.config)
+        if "words" in config:
+            words = str(config.pop("words"))
+            tuning = result.tuning and result.tuning.settings
+            twins[repr((result.head, result.own_head, result.backbones, config, tuning))].setdefault(words, contender)
+    worded = sorted((t for t in twins.values() if "real" in t), key=lambda t: evidence.ranked.index(t["real"]))
+    tested: dict[str, dict[str, Contender]] = {}
+    for twin in worded:  # one test a head, chosen on validation: among many, some would succeed by luck
+        if twin.keys() & WORD_CONTROLS and twin["real"].has_vocabulary:
+            tested.setdefault(twin["real"].result.head, twin)
+    for head, twin in tested.items():
+        gains = {what: twin["real"].over(twin[control]) for control, what in WORD_CONTROLS.items() if control in twin}
+        verdicts = set(map(verdict, gains.values()))
+        overall = verdicts.pop() if len(verdicts) == 1 else "open"
+        claim = {"better": "The words helped", "worse": "The words hurt", "open": "The words are not shown to help"}
+        leads = " and ".join(difference(gain, f"the same head with {what}") for what, gain in gains.items())
+        yield Finding(f"{claim[overall]} {head}", f"{twin['real'].name} is {leads}.", overall)
+    if not tested and (learner := next((t["real"].result for t in worded if t["real"].has_vocabulary), None)):
+        yield Finding(
+            "This run cannot say whether the words helped",
+            "A head that learns from words may gain by its size or design alone. To find out, train it beside "
+            "itself with shuffled words and with none:",
+            command=f"featcache train-heads CACHE --head {'FILE.py' if learner.own_head else learner.head} "
+            "--set words=shuffled,none,real",
+        )
+
+
+def _sides(evidence: Evidence) -> Iterator[Finding]:
+    controls = evidence.ours(ONE_SIDED)
+    matcher = next((contender for contender in evidence.ranked if contender not in controls), None)
+    if matcher is None:
+        return
+    if not {"text-only", "image-only"} <= {control.result.head for control in controls}:
+        yield Finding(
+            "This run cannot say whether one side alone gives the answer away",
+            "Some texts, or some pictures, may be YES whatever they are paired with. To find out, add the controls:",
+            command="featcache train-heads CACHE --head auto --head text-only --head image-only --head always-no",
+        )
+        return
+    strongest = max(controls, key=lambda control: control.score)
+    gain = matcher.over(strongest)
+    sure = all(verdict(matcher.over(control)) == "better" for control in controls)
+    claim = "does better than" if sure else "is not shown to do better than"
+    what = f"the strongest control, {ONE_SIDED[strongest.result.head]}"
+    yield Finding(
+        f"{matcher.name} {claim} either side alone",
+        f"It is {difference(gain, what)}.",
+        "better" if sure else "open",
+    )

@@ -1,0 +1,93 @@
+"""A run's scored rows and scores, from which every claim of a report is drawn."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+
+from featcache.heads.metrics import decide
+from featcache.heads.runs.record import Gain, Result
+from featcache.heads.runs.run import PREDICTIONS, Run, damaged
+from featcache.heads.runs.tables import on_validation
+from featcache.tables.names import Names
+
+
+class Evidence:
+    def __init__(self, run: Run) -> None:
+        self.run, self.record = run, run.record
+        trained = [result for result in run.record.results if result.failure is None]
+        self.ranked = [Contender(self, result) for result in sorted(trained, key=on_validation, reverse=True)]
+        """The trained variants, the best on validation first. Test scores never choose anything."""
+        self.winner = self.ranked[0]
+        others = self.ranked[1:]
+        self.rival = next((c for c in others if c.name == run.record.baseline), others[0] if others else None)
+        """What the winner is measured against: the baseline, or the runner-up if the baseline won."""
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """The `image`, `label` and `text` of the scored rows."""
+        return self.run.predictions(["image", "label", "text"])
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """[rows, classes] booleans."""
+        names = Names.split(self.rows["label"])
+        columns = pd.Index(self.record.classes, dtype=object).get_indexer(pd.Index(names.names, dtype=object))
+        truth = np.zeros((len(self.rows), len(self.record.classes) + 1), bool)
+        truth[names.rows, columns[names.codes]] = True  # NO, which is no class, lands in the spare last column
+        return truth[:, :-1]
+
+    def ours(self, heads: Iterable[str]) -> list["Contender"]:
+        return [c for c in self.ranked if c.result.head in heads and not c.result.own_head]
+
+
+@dataclass(frozen=True, eq=False)
+class Contender:
+    """A trained variant, with what its folder holds."""
+
+    evidence: Evidence
+    result: Result
+
+    @property
+    def name(self) -> str:
+        return self.result.name
+
+    @property
+    def score(self) -> float:
+        return self.result.scores["all"].mean if "all" in self.result.scores else np.nan
+
+    @cached_property
+    def margins(self) -> np.ndarray:
+        """[rows, classes] logits less the threshold, of the repeat that the run kept."""
+        margins = self._array("margins")
+        if margins.shape != self.evidence.truth.shape:
+            raise damaged(self.evidence.run.path / PREDICTIONS)
+        return margins
+
+    @property
+    def decisions(self) -> np.ndarray:
+        return decide(self.evidence.record.task, self.margins)
+
+    @property
+    def has_vocabulary(self) -> bool:
+        file = self.evidence.run.folder(self.result) / "head.json"
+        try:
+            return bool(json.loads(file.read_bytes())["problem"]["vocabulary"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise damaged(file) from None
+
+    def over(self, other: "Contender") -> Gain | None:
+        """The lead over a variant that was scored on the same rows, and so on the same resamplings of them."""
+        return Gain.of(self.score - other.score, self._array("draws") - other._array("draws"))
+
+    def _array(self, name: str) -> np.ndarray:
+        file = self.evidence.run.folder(self.result) / "margins.safetensors"
+        try:
+            with safe_open(file, "numpy") as arrays:
+                return arrays.get_tensor(name)
+        except (OSError, SafetensorError):
+            raise damaged(file) from None

@@ -1,0 +1,135 @@
+"""The figures that need nothing but the run's own folder."""
+
+from itertools import groupby
+
+import numpy as np
+
+from featcache.heads.reports.answer import metric_name
+from featcache.heads.reports.charts import COLOURS, Chart, Figure, Series
+from featcache.heads.reports.evidence import Contender, Evidence
+from featcache.heads.runs.record import Point
+
+GROUPS = {"head": COLOURS[0], "medium": COLOURS[2], "tail": COLOURS[1]}
+MOST_CATEGORIES = 20
+CURVE_POINTS = 200
+
+
+def class_measure(evidence: Evidence) -> str:
+    """What the run's metric is for a single class."""
+    return {"map": "average precision", "macro-f1": "F1"}.get(evidence.record.metric, "recall")
+
+
+def class_scores(contender: Contender) -> np.ndarray:
+    """[classes] in percent; NaN for a class without scored rows."""
+    return 100 * np.array(contender.result.by_class, float)
+
+
+def classes(evidence: Evidence) -> Figure:
+    record, winner, rival, measure = evidence.record, evidence.winner, evidence.rival, class_measure(evidence)
+    counts = np.array(record.counts, float)
+    order = np.argsort(-counts, kind="stable")
+    names = [record.classes[number] for number in order] if len(order) <= MOST_CATEGORIES else []
+
+    def chart(title: str, unit: str, values: np.ndarray) -> Chart:
+        series = []
+        for group, colour in GROUPS.items():
+            if len(places := np.flatnonzero(np.array(record.groups)[order] == group)):
+                tips = [f"{record.classes[number]}: {values[number]:.5g}" for number in order[places]]
+                series.append(
+                    Series("bars", f"{group} classes", colour, places + (not names), values[order[places]], tips)
+                )
+        return Chart(title, series, "classes, from the most training rows to the fewest", unit, names)
+
+    if rival is None:
+        second = chart(f"Each class's {measure}", "%", class_scores(winner).round(1))
+    else:
+        gains = (class_scores(winner) - class_scores(rival)).round(1)
+        second = chart(f"Gain of {winner.name} over {rival.name}", f"points of {measure}", gains)
+    rows = np.median(evidence.truth.sum(0))
+    caption = f"A typical class has {rows:,.0f} scored rows, so a single bar is far less certain than a group's score."
+    return Figure("classes", caption, [chart("Training rows of each class", "rows", counts), second], (1020, 215))
+
+
+def training(evidence: Evidence) -> Figure | None:
+    trained = [contender for contender in evidence.ranked if contender.result.kept.curve]
+    if not trained:
+        return None
+
+    def lines(measure: str, factor: float) -> list[Series]:
+        return [
+            Series("line", contender.name, colour, *_curve(contender.result.kept.curve, measure, factor))
+            for contender, colour in _coloured(evidence, trained)
+        ]
+
+    epochs = "epochs, stage after stage"
+    charts = [
+        Chart("Training loss", lines("loss", 1), epochs, "loss"),
+        Chart(f"Validation {metric_name(evidence.record)}", lines("val", 100), epochs, "%"),
+    ]
+    caption = "Heads and stages minimise different losses, so compare the losses' shapes and not their heights. "
+    caption += "A head that is solved in closed form has no curve."
+    stages = {c.name: dict.fromkeys(point.stage for point in c.result.kept.curve) for c in trained[: len(COLOURS)]}
+    if staged := next((name for name in stages if len(stages[name]) > 1), None):
+        caption += f" A line breaks where a stage ends; those of {staged} are {', '.join(stages[staged])}."
+    return Figure("training", caption + _shown(trained), charts)
+
+
+def precision_recall(evidence: Evidence) -> Figure | None:
+    truth, series = evidence.truth[:, 0], []
+    if not truth.any():
+        return None
+    for contender, colour in _coloured(evidence, evidence.ranked):
+        series.append(Series("line", contender.name, colour, *precision_curve(truth, contender.margins[:, 0])))
+        if (said := contender.decisions[:, 0]).any():
+            point = 100 * said[truth].mean(keepdims=True), 100 * truth[said].mean(keepdims=True)
+            series.append(Series("dots", "", colour, *point, [f"{contender.name} at its threshold"]))
+    caption = f"Dots mark the thresholds chosen on validation. {truth.mean():.1%} of the pairs are YES, which is the "
+    caption += "precision of guessing."
+    chart = Chart("Precision against recall, for YES", series, "recall (%)", "precision (%)")
+    return Figure("precision-recall", caption + _shown(evidence.ranked), [chart], (760, 380))
+
+
+def precision_curve(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Recall and precision in percent, at up to `CURVE_POINTS` thresholds. Equal scores are never parted."""
+    order = np.argsort(-scores, kind="stable")
+    cuts = np.flatnonzero(np.append(scores[order][1:] != scores[order][:-1], True))
+    hits = truth[order].cumsum()[cuts]
+    chosen = np.unique(np.searchsorted(hits, np.linspace(1, hits[-1], CURVE_POINTS)))
+    recall, precision = 100 * hits[chosen] / hits[-1], 100 * hits[chosen] / (cuts[chosen] + 1)
+    return np.append(0, recall), np.append(precision[0], precision)
+
+
+def breakdown(evidence: Evidence) -> Figure | None:
+    record, values, series = evidence.record, list(evidence.winner.result.by_group), []
+    if not 1 < len(values) <= MOST_CATEGORIES:
+        return None
+    shown = _coloured(evidence, evidence.ranked)
+    for place, (contender, colour) in enumerate(shown):
+        groups = [contender.result.by_group.get(value, {}) for value in values]
+        scores = np.array([100 * group["all"].mean if "all" in group else np.nan for group in groups])
+        beside = 0.07 * (place - (len(shown) - 1) / 2)
+        series.append(Series("dots", contender.name, colour, np.arange(len(values)) + beside, scores))
+    chart = Chart(f"Each {record.by}'s {metric_name(record)}", series, str(record.by), "%", values)
+    return Figure("breakdown", _shown(evidence.ranked).strip(), [chart], (1020, 280))
+
+
+def _coloured(evidence: Evidence, contenders: list[Contender]) -> list[tuple[Contender, str]]:
+    """As many as there are colours. In a run of few variants, each has one colour in all figures."""
+    order = evidence.ranked if len(evidence.ranked) <= len(COLOURS) else contenders
+    return [(contender, COLOURS[order.index(contender)]) for contender in contenders[: len(COLOURS)]]
+
+
+def _shown(contenders: list[Contender]) -> str:
+    return f" Shown are the {len(COLOURS)} best on validation." if len(contenders) > len(COLOURS) else ""
+
+
+def _curve(curve: list[Point], measure: str, factor: float) -> tuple[np.ndarray, np.ndarray]:
+    points: list[tuple[float, float]] = []
+    before = 0
+    for _, group in groupby(curve, lambda point: point.stage):
+        stage = list(group)
+        points += [(before + p.epoch, factor * value) for p in stage if (value := getattr(p, measure)) is not None]
+        before += stage[-1].epoch
+        points.append((before, np.nan))
+    x, y = np.array(points).T
+    return x, y

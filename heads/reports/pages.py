@@ -1,0 +1,59 @@
+"""Filling templates, which escape all that they are given, and writing what a report consists of."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import jinja2
+
+from featcache.errors import FeatcacheError
+from featcache.heads.reports.answer import verdict
+from featcache.heads.reports.charts import Layout
+from featcache.store.sealed import published
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def write_page(path: Path, page: str) -> None:
+    with writing(path) as file:
+        file.write(page.encode(errors="replace"))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """The file appears whole, and replaces a link of its name instead of writing through it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with published(path) as file:
+            yield file
+    except OSError as error:
+        raise FeatcacheError(f"Cannot write {path} ({error.strerror}); give --out another place.") from None
+
+
+def data_url(picture: "Image.Image") -> str:
+    content = BytesIO()
+    picture.save(content, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"Layout": Layout, "verdict": verdict}
+    environment.filters["data_url"] = data_url
+    return environment

@@ -1,0 +1,123 @@
+"""`report`: a run's page with its costly parts, or the comparison of several runs."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from featcache.errors import FeatcacheError
+from featcache.heads.reports.answer import Finding, findings
+from featcache.heads.reports.comparing import Comparison
+from featcache.heads.reports.evidence import Evidence
+from featcache.heads.reports.pages import render, write_page
+from featcache.heads.reports.run_page import Extras, RunPage
+from featcache.heads.runs import Run, open_run
+from featcache.heads.runs.run import REPORT
+from featcache.pictures import BadPicture, open_picture
+from featcache.progress import Progress
+from featcache.store import Cache, open_cache
+from featcache.store.shards import key_of
+
+THUMBNAIL = 256
+LARGEST_FILE = 500 * 10**6
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    findings: list[Finding]
+
+    def _repr_html_(self) -> str:
+        return render("summary.html", findings=self.findings, caption="", tables=[], notes=[f"See {self.path}"])
+
+
+def report(
+    *runs: str | Path | Run,
+    out: str | Path | None = None,
+    classes: str | Sequence[str] = (),
+    cache: str | Path | Cache | None = None,
+    root: str | Path | None = None,
+    progress: Progress = Progress(),
+) -> Report:
+    """Draw a run's whole report, or compare several runs.
+
+    One run's page replaces its `report.html`, with the figures in `figures/`; with `out`, they go to `NAME.html` and
+    `NAME-figures/`. `classes` are those of the t-SNE. `cache` and `root` say where the cache and the pictures are now.
+    """
+    opened = [run if isinstance(run, Run) else open_run(run) for run in runs]
+    if not opened:
+        raise FeatcacheError("There is nothing to report on; give at least one run.")
+    if out is not None and Path(out).suffix.lower() != ".html":
+        raise FeatcacheError(f"A report is a web page, and {out} is not named like one; end --out in .html.")
+    if len(opened) > 1:
+        if classes or cache or root:
+            raise FeatcacheError("--class, --cache and --root are for the report of one run; drop them to compare.")
+        numbered = (Path(f"comparison-{number}.html") for number in itertools.count(1))
+        path, comparison = Path(out or next(path for path in numbered if not path.exists())), Comparison(opened)
+        write_page(path, comparison.render())
+        return Report(path, comparison.findings)
+
+    from featcache.heads.reports.saving import save_figure
+
+    path = opened[0].path / REPORT if out is None else Path(out)
+    folder = path.with_name("figures" if out is None else f"{path.stem}-figures")
+    if folder.is_symlink():
+        raise FeatcacheError(f"{folder} is a link, which could lead anywhere; delete it, or give --out another place.")
+    page = RunPage(Evidence(opened[0]))
+    extras = _extras(page, list(dict.fromkeys([classes] if isinstance(classes, str) else classes)), cache, root)
+    for lack in filter(None, (extras.no_thumbnails, extras.no_spaces)):
+        progress.warn(lack)
+    for figure in filter(None, (*page.figures.values(), extras.spaces)):
+        save_figure(figure, folder)
+    write_page(path, page.render(extras))
+    progress.note(f"Saved the figures as SVG and PDF in {folder}.")
+    return Report(path, findings(page.evidence))
+
+
+def _extras(page: RunPage, classes: list[str], given: str | Path | Cache | None, root: str | Path | None) -> Extras:
+    """What was asked for by name must work; anything else that is not at hand is left out, with the reason."""
+    evidence, extras = page.evidence, Extras(no_thumbnails="", no_spaces="")
+    drawn = bool(classes or evidence.ours(["cmltnet"]))
+    if drawn:
+        from featcache.heads.reports.spaces import check_classes, spaces
+
+        check_classes(evidence, classes)
+    try:
+        cache = given if isinstance(given, Cache) else open_cache(given or evidence.record.cache)
+    except FeatcacheError:
+        if given or classes:
+            raise
+        lack = "the cache is no longer where it was; say where it is with --cache."
+        return Extras(no_thumbnails=f"No pictures are shown, as {lack}", no_spaces=f"No t-SNE, as {lack}" * drawn)
+
+    images = {mistake.image for gallery in page.mistakes.values() for mistake in gallery}
+    extras.thumbnails = thumbnails(cache, Path(root or cache.root), images)
+    if absent := len(images) - len(extras.thumbnails):
+        extras.no_thumbnails = f"{absent} pictures are not at hand as extracted; --root names their folder."
+    if drawn:
+        try:
+            extras.spaces = spaces(evidence, cache, classes)
+        except FeatcacheError as error:
+            if classes:
+                raise
+            extras.no_spaces = f"No t-SNE: {error}"
+    return extras
+
+
+def thumbnails(cache: Cache, root: Path, images: Collection[str]) -> dict[str, Image.Image]:
+    """Only files with the very bytes that were extracted, so a stranger's cache cannot draw in a private picture."""
+    found = {}
+    wanted = {image.replace("\\", "/"): image for image in images}
+    names = cache.table["image"].str.replace("\\", "/")
+    for row, name in names[names.isin(wanted)].drop_duplicates().items():
+        assert isinstance(row, int)
+        file = root / cache.files[row]
+        with suppress(OSError, ValueError, BadPicture):
+            readable = file.is_file() and file.stat().st_size < LARGEST_FILE
+            if readable and key_of(content := file.read_bytes()) == cache.pictures[row]:
+                found[wanted[name]] = picture = open_picture(content, THUMBNAIL)
+                picture.thumbnail((THUMBNAIL, THUMBNAIL))
+    return found

@@ -1,0 +1,104 @@
+"""Maps against Grad-CAM's formula and against finite differences; predictions against `predict`."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from featcache import FeatcacheError, explain, load_model
+from featcache.cli import app
+from featcache.encoders import load_backbone
+from featcache.heads.data import Batch
+from featcache.heads.explaining.explaining import through_words
+from featcache.heads.explaining.grad_cam import Look
+
+
+def test_on_a_cnn_the_map_is_the_papers_formula(tiny_timm, pictures):
+    backbone, picture = load_backbone(tiny_timm), Image.open(pictures / "0.png")
+    look, weights = Look(backbone, picture), torch.linspace(-1, 1, 32)
+    maps = backbone.module.forward_features(backbone.preprocessing(picture)[None])[0]
+    [gradient] = torch.autograd.grad((maps.mean((1, 2)) @ weights).tanh(), maps)
+    expected = (gradient.mean((1, 2), keepdim=True) * maps).sum(0)
+    np.testing.assert_allclose(look.contributions((look.vector[0] @ weights).tanh()), expected.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize(("family", "layer"), [("tiny_clip", "ln_1"), ("tiny_hf_vit", "layernorm_before")])
+def test_on_a_vit_it_is_that_formula_on_the_patches_that_enter_the_last_block(request, family, layer, pictures):
+    backbone, picture = load_backbone(request.getfixturevalue(family)), Image.open(pictures / "0.png")
+    norm, seen = [module for name, module in backbone.module.named_modules() if name.endswith(layer)][-1], []
+    with norm.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        score = backbone.forward(backbone.module, backbone.preprocessing(picture)[None], False)[0][0, 0]
+    expected = seen[0][0, 1:].detach() @ torch.autograd.grad(score, seen)[0][0, 1:].mean(0)
+    look = Look(backbone, picture)
+    assert np.linalg.norm(look.contributions(look.vector[0, 0]).ravel() - expected.numpy()) < 1e-3 * expected.norm()
+
+
+def test_a_map_lies_where_the_backbone_looked(tiny_clip, pictures):
+    cells = np.zeros((4, 4), np.float32)
+    cells[0, 3] = 1
+    painted = Look(load_backbone(tiny_clip), Image.open(pictures / "0.png")).painted(cells, (96, 64))
+    assert np.flatnonzero(~np.isnan(painted).any(0)).tolist() == list(range(16, 80))
+    row, column = np.unravel_index(np.nanargmax(painted), painted.shape)
+    assert (row // 16, (column - 16) // 16) == (0, 3)
+
+
+def test_the_gradient_through_the_words_is_the_true_one(trained, cache):
+    head = load_model(trained, "cmltnet", device="cpu").head.double()
+    image = torch.from_numpy(cache.features(rows=[0])).double().requires_grad_()
+    with through_words(head, Batch(image), head.top_words(Batch(image))["top"]):
+        [gradient] = torch.autograd.grad(head.inferred_logits(head.top_words(Batch(image)))[0, 0], image)
+    up, down = (head.inferred_logits(head.top_words(Batch(image + s * torch.eye(8))))[:, 0] for s in (1e-3, -1e-3))
+    expected = (up - down).detach() / 2e-3
+    assert (gradient[0] - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("variant", ["auto", "cmltnet", "cmrr"])
+def test_the_answer_that_is_explained_is_the_heads_own(picture_run, pictures, variant):
+    [one] = explain(picture_run, pictures / "3.png", variant=variant)
+    predicted = load_model(picture_run, variant).predict(cache=pictures / "cache", scores=True).iloc[3]
+    assert one.label == predicted["prediction"]
+    assert one.probability == pytest.approx(predicted[f"score:{one.label}"], abs=0.02)
+    assert list(one.maps) == (["visual", "cross-modal", "fused"] if variant == "cmltnet" else ["prediction"])
+    assert len(one.words) == (2 if variant == "cmltnet" else 0)
+    assert max(np.nanmax(values) for values in one.maps.values()) == 1
+
+
+def test_igfe_moves_each_token_by_the_picture(pair_run, pictures):
+    first, second = explain(pair_run, [pictures / "0.png", pictures / "1.png"], texts="red", variant="igfe")
+    assert [token for token, _ in first.tokens] == ["[CLS]", "r", "##e", "##d", "[SEP]"]
+    assert all(0 < one[1] != other[1] for one, other in zip(first.tokens, second.tokens, strict=True))
+    predicted = load_model(pair_run, "igfe").predict(cache=pictures / "pairs", scores=True).iloc[0]
+    assert first.probability == pytest.approx(predicted[f"score:{first.label}"], abs=0.02)
+    assert first._repr_html_().count("<span") == 5
+
+
+@pytest.mark.parametrize(("variant", "looks"), [("auto", True), ("text-only", False)])
+def test_a_matcher_has_a_map_only_if_it_looks(pair_run, pictures, variant, looks):
+    [one] = explain(pair_run, pictures / "0.png", texts="<b>red</b>", variant=variant)
+    assert np.nanmax(one.maps["prediction"]) == looks
+    assert "<b>red" not in one._repr_html_()
+
+
+def test_the_command_writes_a_page_or_a_figure_and_never_over_a_picture(picture_run, pictures, tmp_path):
+    def command(out):
+        files = [str(pictures / name) for name in ("0.png", "1.png")]
+        return CliRunner().invoke(app, ["explain", str(picture_run.path), *files, "--variant=cmltnet", f"--out={out}"])
+
+    assert "predicted words" in command(tmp_path / "page.html").stdout
+    assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 8
+    command(tmp_path / "figure.png")
+    assert Image.open(tmp_path / "figure.png").size == (1440, 780)
+    assert "would overwrite the picture" in str(command(pictures / "0.png").exception)
+
+
+def test_what_cannot_be_explained_is_named(picture_run, pair_run, trained, pictures):
+    for run, image, options, message in (
+        (picture_run, "table.csv", {}, "Cannot read the picture"),
+        (picture_run, "0.png", {"label": "rde"}, "did you mean 'red'"),
+        (picture_run, "0.png", {"texts": "red"}, "drop --text"),
+        (pair_run, "0.png", {}, "give --text"),
+        (trained, "0.png", {}, "imported features"),
+    ):
+        with pytest.raises(FeatcacheError, match=message):
+            explain(run, pictures / image, **options)
