@@ -118,7 +118,8 @@ def labels_of(task: Task, margins: np.ndarray, classes: Sequence[str]) -> list[s
 def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.ndarray) -> float:
     """The one cut on the logits with the best macro-F1 (or accuracy, if that is the metric) on these rows.
 
-    The curve is smoothed over neighbouring cuts first: on a few hundred rows, its highest spike is luck.
+    The curve is smoothed over neighbouring cuts first: on a few hundred rows, its highest spike is luck. For pairs,
+    the hits are also those that a logistic curve through the rows expects, which makes the choice steadier.
     """
     if task == "single" or not truth.any():
         return 0.0
@@ -128,6 +129,8 @@ def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.n
     columns = list(zip(logits.T, truth.T, strict=True))
     said = np.array([len(z) - np.searchsorted(np.sort(z), cuts, "right") for z, _ in columns])  # [classes, cuts]
     hits = np.array([y.sum() - np.searchsorted(np.sort(z[y]), cuts, "right") for z, y in columns])
+    if task == "pairs" and (chances := _calibrated(ordered, logits[:, 0], truth[:, 0])) is not None:
+        hits = np.r_[0, chances.cumsum()][said]
     positives = truth.sum(0)[:, None]
     curve = _ratio(2 * hits, positives + said).mean(0)
     if task == "pairs":
@@ -137,6 +140,20 @@ def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.n
     if curve.max() < 1:  # a cut that makes no mistake is no spike
         curve = np.convolve(np.pad(curve, 7, "edge"), np.hanning(15), "valid")
     return float(cuts[curve.argmax()])
+
+
+def _calibrated(at: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndarray | None:
+    """The chance of YES `at` some logits, by Platt scaling. None unless the classes overlap, with YES the higher."""
+    yes, no = logits[truth].astype(float), logits[~truth].astype(float)
+    if not len(no) or yes.min() >= no.max() or yes.mean() <= no.mean():
+        return None
+    design, wanted = (np.c_[(z - logits.mean()) / logits.std(), np.ones(len(z))] for z in (logits, at))
+    weights, ridge = np.zeros(2), np.array([1e-3, 1e-9])
+    for _ in range(12):  # Newton's method
+        chance = (1 + np.tanh(design @ weights / 2)) / 2
+        curvature = (design.T * chance * (1 - chance)) @ design + np.diag(ridge)
+        weights -= np.linalg.solve(curvature, design.T @ (chance - truth) + ridge * weights)
+    return (1 + np.tanh(wanted @ weights / 2)) / 2
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:

@@ -10,6 +10,7 @@ from sklearn.metrics import average_precision_score
 
 from featcache.heads.fitting import fit_head
 from featcache.heads.matchers.regression import Shelf, logistic, ridge, two_way_ridge
+from featcache.heads.metrics import choose_threshold
 from featcache.heads.registry import MATCHERS
 from featcache.heads.training import score_rows
 
@@ -55,6 +56,18 @@ def test_logistic_regression_is_scikit_learns():
     standard = ((evidence - evidence.mean(0)) / evidence.std(0, correction=0)).numpy()
     expected = LogisticRegression(tol=1e-8).fit(standard, labels.numpy()).decision_function(standard)
     np.testing.assert_allclose(logistic(Shelf({}), evidence, labels), expected, atol=2e-3)
+
+
+def test_the_threshold_is_near_the_populations_best():
+    """With N(2, 1) for a tenth of the rows and N(0, 1) for the rest, the best cut is known."""
+    cuts = np.linspace(0, 4, 401)
+    hit, alarm = (share * torch.special.ndtr(torch.tensor(mean - cuts)).numpy() for share, mean in ((0.1, 2), (0.9, 0)))
+    best = cuts[(hit / (0.1 + hit + alarm) + (0.9 - alarm) / (1.9 - hit - alarm)).argmax()]
+    truth, random = np.arange(1000)[:, None] < 100, np.random.default_rng(0)
+    chosen = [
+        choose_threshold("pairs", "macro-f1", truth, 2 * truth + random.normal(size=(1000, 1))) for _ in range(30)
+    ]
+    assert np.abs(np.array(chosen) - best).mean() < 0.06
 
 
 def test_auto_and_igfe_correct_the_cosine(world):
