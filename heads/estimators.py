@@ -142,7 +142,8 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             backbones=("X",),
             widths=(features.shape[1],),
         )
-        data = Data(problem, *(_rows(features[part], device, labels[part][:, learned]) for part in (train, val)))
+        training, validation = (_rows(features[part], device, labels[part][:, learned]) for part in (train, val))
+        data = Data(problem, training, validation)
         data = _with_words(data, entry.kind, config, None if words is None else words.iloc[train], seed)
         head = fit_head(entry.kind, config, data, seed).head
         self.head_, self.threshold_ = head, validate(problem, data.val, score_rows(head, data.val))[1]

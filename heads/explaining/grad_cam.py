@@ -2,6 +2,9 @@
 
 The layer is the last feature map that the pooled vector depends on. In a CNN that is the last one. In a ViT that
 reads its class token, the last block's patches reach nothing, and it is that block's normalised input.
+
+Each cell is weighed by its own gradient. Behind average pooling all cells have the same, which gives the paper's
+formula exactly. In a ViT the gradient says which patches are attended to, and its average often lights the background.
 """
 
 from typing import Any
@@ -50,11 +53,10 @@ class Look:
         return F.adaptive_avg_pool2d(self._maps, (rows, columns)).flatten(2).transpose(1, 2)
 
     def contributions(self, score: Tensor) -> np.ndarray:
-        """[rows, columns]: the channels, each weighed by its mean gradient. The ReLU is left to the caller."""
-        gradient, cells = self._cells(self._gradient(score)), self._cells(self._layer.detach())
-        assert gradient is not None
+        """[rows, columns]: to first order, what each cell adds to `score`. The ReLU is left to the caller."""
+        cells = self._cells(self._gradient(score) * self._layer.detach())
         assert cells is not None
-        return (gradient.mean((1, 2), keepdim=True) * cells).sum(0).numpy()
+        return cells.sum(0).numpy()
 
     def painted(self, cells: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """[height, width]: `cells` spread over the part of the picture that the backbone saw; NaN elsewhere."""

@@ -106,9 +106,10 @@ def _words(evidence: Evidence) -> Iterator[Finding]:
         claim = {"better": "The words helped", "worse": "The words hurt", "open": "The words are not shown to help"}
         leads = " and ".join(difference(gain, f"the same head with {what}") for what, gain in gains.items())
         yield Finding(f"{claim[overall]} {head}", f"{twin['real'].name} is {leads}.", overall)
-    if not tested and (learner := next((t["real"].result for t in worded if t["real"].has_vocabulary), None)):
+    learner = next((twin["real"].result for twin in worded if twin["real"].has_vocabulary), None)
+    if learner and learner.head not in tested:
         yield Finding(
-            "This run cannot say whether the words helped",
+            f"This run cannot say whether the words helped {learner.head}",
             "A head that learns from words may gain by its size or design alone. To find out, train it beside "
             "itself with shuffled words and with none:",
             command=f"featcache train-heads CACHE --head {'FILE.py' if learner.own_head else learner.head} "

@@ -67,6 +67,7 @@ def report(
     if folder.is_symlink():
         raise FeatcacheError(f"{folder} is a link, which could lead anywhere; delete it, or give --out another place.")
     page = RunPage(Evidence(opened[0]))
+    found = findings(page.evidence)  # a damaged run shows here, before the costly parts
     extras = _extras(page, list(dict.fromkeys([classes] if isinstance(classes, str) else classes)), cache, root)
     for lack in filter(None, (extras.no_thumbnails, extras.no_spaces)):
         progress.warn(lack)
@@ -74,7 +75,7 @@ def report(
         save_figure(figure, folder)
     write_page(path, page.render(extras))
     progress.note(f"Saved the figures as SVG and PDF in {folder}.")
-    return Report(path, findings(page.evidence))
+    return Report(path, found)
 
 
 def _extras(page: RunPage, classes: list[str], given: str | Path | Cache | None, root: str | Path | None) -> Extras:

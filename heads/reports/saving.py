@@ -74,7 +74,7 @@ def _draw(chart: Chart, axes: Axes) -> None:
         elif series.kind == "dots":
             axes.scatter(series.x, series.y, 18, series.colour, linewidths=0)
         else:
-            axes.scatter(series.x, series.y, 12, "none", edgecolors=series.colour, linewidths=0.6, alpha=0.5)
+            axes.scatter(series.x, series.y, 12, "none", edgecolors=series.colour, linewidths=0.7, alpha=0.7)
     axes.set(title=printable(chart.title), xlabel=printable(chart.x_label), ylabel=chart.y_label)
     if not chart.y_label:
         axes.set(xticks=[], yticks=[])

@@ -36,7 +36,9 @@ def spaces(evidence: Evidence, cache: Cache, names: Sequence[str] = ()) -> Figur
     for title, (rows, vectors) in representations(load_model(evidence.run, contender.name), cache, frame).items():
         if len(rows) < FEWEST_ROWS or not np.ptp(vectors, axis=0).any():
             continue
-        points = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, random_state=0).fit_transform(vectors)
+        method = "exact" if len(rows) <= 200 else "barnes_hut"  # whichever is quicker
+        tsne = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, method=method, random_state=0)
+        points = tsne.fit_transform(vectors)
         series = []
         for scored in (False, True):
             for place, number in enumerate(classes):
@@ -80,8 +82,8 @@ def representations(model: Model, cache: Cache, frame: pd.DataFrame) -> dict[str
         vectors["Inferred"] = head.embedding(head.top_words(batch))
     if head.config.branch == "fused":
         vectors["Fused"] = head.fused(head.branches(batch))
-    shown = {title: words.any(1) | (title != "Semantic") for title in vectors}
-    return {title: (frame[shown[title]], values.cpu().numpy()[shown[title]]) for title, values in vectors.items()}
+    shown = {title: np.flatnonzero(words.any(1) | (title != "Semantic")) for title in vectors}
+    return {title: (frame.iloc[shown[title]], values.cpu().numpy()[shown[title]]) for title, values in vectors.items()}
 
 
 def _confused_pair(contender: Contender) -> list[int]:

@@ -1,7 +1,6 @@
 """Reading a run. Nothing in it is executed."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +60,7 @@ class Run:
         """A row for each class, with its training rows, its group, and each variant's score in percent."""
         return tables.class_frame(self.record)
 
-    def predictions(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
+    def predictions(self, columns: list[str] | None = None) -> pd.DataFrame:
         """The scored rows as text, with a column `prediction:NAME` for each variant; or only some `columns`."""
         try:
             return pd.read_csv(self.path / PREDICTIONS, usecols=columns, dtype=str, na_filter=False)

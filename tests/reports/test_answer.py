@@ -86,7 +86,7 @@ def test_the_words_helped_only_if_they_beat_every_control(said, shuffled, none, 
 
 def test_without_a_control_the_report_gives_a_command_that_settles_it(said, cache):
     advice = said(("plain", 0.1, 0.1, None), ("real", 0.9, 0.9, "real"), head="auto")[1]
-    assert advice.claim == "This run cannot say whether the words helped"
+    assert advice.claim == "This run cannot say whether the words helped auto"
     assert advice.command == "featcache train-heads CACHE --head auto --set words=shuffled,none,real"
     controlled = train_heads(cache, "auto", settings={"words": ["shuffled", "none", "real"]})
     assert "the same head with shuffled words" in findings(Evidence(controlled))[1].grounds

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from featcache import FeatcacheError, explain, load_model
+from featcache import FeatcacheError, explain, finetune, load_model, report
 from featcache.cli import app
 from featcache.encoders import load_backbone
 from featcache.heads.data import Batch
@@ -24,14 +24,20 @@ def test_on_a_cnn_the_map_is_the_papers_formula(tiny_timm, pictures):
 
 
 @pytest.mark.parametrize(("family", "layer"), [("tiny_clip", "ln_1"), ("tiny_hf_vit", "layernorm_before")])
-def test_on_a_vit_it_is_that_formula_on_the_patches_that_enter_the_last_block(request, family, layer, pictures):
+def test_on_a_vit_a_cell_is_the_effect_of_scaling_that_patch_in_the_last_block(request, family, layer, pictures):
     backbone, picture = load_backbone(request.getfixturevalue(family)), Image.open(pictures / "0.png")
-    norm, seen = [module for name, module in backbone.module.named_modules() if name.endswith(layer)][-1], []
-    with norm.register_forward_hook(lambda module, inputs, output: seen.append(output)):
-        score = backbone.forward(backbone.module, backbone.preprocessing(picture)[None], False)[0][0, 0]
-    expected = seen[0][0, 1:].detach() @ torch.autograd.grad(score, seen)[0][0, 1:].mean(0)
     look = Look(backbone, picture)
-    assert np.linalg.norm(look.contributions(look.vector[0, 0]).ravel() - expected.numpy()) < 1e-3 * expected.norm()
+    cells = look.contributions(look.vector[0, 0]).ravel()
+    patch = np.abs(cells).argmax()
+    norm = [module for name, module in backbone.module.named_modules() if name.endswith(layer)][-1]
+
+    def score(factor):
+        factors = torch.ones(1 + len(cells), 1)
+        factors[1 + patch] = factor
+        with norm.register_forward_hook(lambda module, inputs, output: output * factors):
+            return backbone.forward(backbone.module, backbone.preprocessing(picture)[None], False)[0][0, 0].item()
+
+    assert cells[patch] == pytest.approx((score(1.02) - score(0.98)) / 0.04, rel=0.02)
 
 
 def test_a_map_lies_where_the_backbone_looked(tiny_clip, pictures):
@@ -62,6 +68,18 @@ def test_the_answer_that_is_explained_is_the_heads_own(picture_run, pictures, va
     assert list(one.maps) == (["visual", "cross-modal", "fused"] if variant == "cmltnet" else ["prediction"])
     assert len(one.words) == (2 if variant == "cmltnet" else 0)
     assert max(np.nanmax(values) for values in one.maps.values()) == 1
+
+
+def test_a_fine_tuned_run_is_explained_and_reported_with_its_own_backbone(picture_run, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr("featcache.heads.reports.saving.save_figure", lambda figure, folder: None)
+    run = finetune(
+        pictures / "cache", start=picture_run, variant="cmltnet", settings={"epochs": 1}, out=tmp_path / "run"
+    )
+    [tuned] = [result.name for result in run.record.results if result.tuning]
+    [one] = explain(run, pictures / "3.png", variant=tuned)
+    predicted = load_model(run, tuned).predict(pictures / "3.png", scores=True)
+    assert one.probability == pytest.approx(predicted[f"score:{one.label}"][0], abs=0.02)
+    assert tuned in report(run).path.read_text("utf-8")
 
 
 def test_igfe_moves_each_token_by_the_picture(pair_run, pictures):
