@@ -185,7 +185,10 @@ class Data:
     def spread(self) -> tuple[Tensor, Tensor]:
         """The training rows' mean, and factors that give each backbone's centred values unit variance: [width] each."""
         parts = self.train.image.split(1024)
-        mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(self.train)
-        variance = torch.stack([(part - mean).square().sum(0) for part in parts]).sum(0) / len(self.train)
+        mean, variance = torch.zeros(2, self.problem.width, device=self.train.device)
+        for part in parts:
+            mean += part.float().sum(0) / len(self.train)
+        for part in parts:
+            variance += (part - mean).square().sum(0) / len(self.train)
         scales = [v.mean().clamp(min=1e-20).rsqrt().expand_as(v) for v in variance.split(list(self.problem.widths))]
         return mean, torch.cat(scales)

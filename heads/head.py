@@ -71,6 +71,9 @@ class Stage:
     """Set the stage's first weights from the data or from earlier stages."""
     effort: float = 1.0
     """Scales the automatic number of epochs."""
+    correction: nn.Module | None = None
+    """A last layer whose output is added to earlier stages' logits. Those have seen the training rows, so a correction
+    learned there is too bold for new ones: afterwards it is scaled down by the factor that is best on validation."""
     rates: Mapping[nn.Module, float] = field(default_factory=dict)
     """Learning rates for parts of `modules` that do not take the config's, such as pretrained layers. 0 freezes."""
 

@@ -5,7 +5,7 @@ score is the resampling that draws every unit once, so estimates and their inter
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import numpy as np
@@ -20,6 +20,8 @@ METRICS: dict[Task, tuple[Metric, ...]] = {
 }
 """Each task's metrics, the default first."""
 RESAMPLINGS = 1000
+CURVE_STEPS = 200
+"""When resampled, a class's precision-recall or ROC curve is read at no more thresholds than this."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,12 @@ class Resampling:
         return cls(np.zeros(rows, np.intp), np.ones((1, 1)))
 
     @classmethod
-    def bootstrap(cls, pictures: np.ndarray, positives: int) -> Self:
+    def bootstrap(cls, pictures: np.ndarray, truth: np.ndarray) -> Self:
         """Draw pictures with replacement. Large sets are dealt into random groups first, which bounds the work."""
         random = np.random.default_rng(0)
         distinct, numbers = np.unique(pictures, return_inverse=True)
-        count = min(len(distinct), int(np.clip(5e6 / max(positives, 1), 100, 2000)))
-        draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLINGS if positives < 50_000 else 400)
+        count = min(len(distinct), int(np.clip(2e6 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 2000)))
+        draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLINGS)
         return cls(random.permutation(len(distinct))[numbers] % count, draws.astype(np.float32))
 
     def count(self, rows: np.ndarray, bins: np.ndarray, size: int, *, cumulative: bool = False) -> np.ndarray:
@@ -50,7 +52,7 @@ class Resampling:
 
     def total(self, flags: np.ndarray) -> np.ndarray:
         """[resamplings, classes]: the column sums of `flags` [rows, classes]."""
-        rows, columns = np.nonzero(flags)
+        rows, columns = np.divmod(np.flatnonzero(flags), flags.shape[1])
         return self.count(rows, columns, flags.shape[1])
 
 
@@ -61,6 +63,7 @@ class Outcome:
     truth: np.ndarray
     scores: np.ndarray
     decisions: np.ndarray
+    _whole: dict[Metric, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, task: Task, truth: np.ndarray, margins: np.ndarray) -> Self:
@@ -75,12 +78,17 @@ class Outcome:
 
     def by_class(self, metric: Metric, resampling: Resampling | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Each class's score and its weight in the mean, both [resamplings, classes]. An absent class weighs 0."""
-        resampling = resampling or Resampling.whole(len(self.truth))
+        if resampling is None:
+            if metric not in self._whole:
+                self._whole[metric] = self.by_class(metric, Resampling.whole(len(self.truth)))
+            return self._whole[metric]
         support = resampling.total(self.truth)
         if metric in ("map", "roc-auc"):
             measure = _average_precision if metric == "map" else _roc_auc
-            columns = zip(np.ascontiguousarray(self.truth.T), np.ascontiguousarray(self.scores.T), strict=True)
-            values = np.stack([measure(truth, scores, resampling) for truth, scores in columns], axis=1)
+            values = np.full(support.shape, np.nan, support.dtype)
+            for column, (truth, scores) in enumerate(zip(_columns(self.truth), _columns(self.scores), strict=True)):
+                if truth.any():
+                    values[:, column] = measure(_Ranking(truth, scores, resampling))
             return np.nan_to_num(values), (support > 0) & ~np.isnan(values)
         hits = resampling.total(self.truth & self.decisions)
         if metric == "macro-f1":
@@ -160,27 +168,40 @@ def _ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarra
     return np.divide(top, bottom, out=np.full(top.shape, empty, np.result_type(top, np.float32)), where=bottom > 0)
 
 
-def _at_least(levels: np.ndarray, scores: np.ndarray, rows: np.ndarray, resampling: Resampling) -> np.ndarray:
-    """[resamplings, levels]: how many drawn `rows` score at least each of the descending `levels`."""
-    bins = np.searchsorted(-levels, -scores[rows])
-    return resampling.count(rows, bins, len(levels) + 1, cumulative=True)[:, :-1]
+def _columns(matrix: np.ndarray) -> np.ndarray:
+    """The transpose, contiguous. Copying it in blocks that fit the processor's cache is several times faster."""
+    return np.concatenate([matrix[start : start + 1024].T.copy() for start in range(0, len(matrix), 1024)], axis=1)
 
 
-def _average_precision(truth: np.ndarray, scores: np.ndarray, resampling: Resampling) -> np.ndarray:
-    if not truth.any():
-        return np.full(len(resampling.draws), np.nan)
-    levels = np.unique(scores[truth])[::-1]
-    hits = _at_least(levels, scores, np.flatnonzero(truth), resampling)
-    precision = hits / _at_least(levels, scores, np.arange(len(truth)), resampling).clip(min=1)
-    return _ratio((np.diff(hits, prepend=np.zeros_like(hits[:, :1])) * precision).sum(1), hits[:, -1], np.nan)
+class _Ranking:
+    """One class's rows from the best score down, cut at each score that a positive has."""
+
+    def __init__(self, truth: np.ndarray, scores: np.ndarray, resampling: Resampling) -> None:
+        self._resampling, self._order = resampling, (-scores).argsort()
+        self._negated, self.positive = -scores[self._order], truth[self._order]
+        self._cuts = np.unique(self._negated[self.positive])
+        if len(resampling.draws) > 1 and len(self._cuts) > CURVE_STEPS:
+            self._cuts = self._cuts[np.linspace(0, len(self._cuts) - 1, CURVE_STEPS).round().astype(int)]
+        self.hits = self.above(self.positive)
+        self.gained = np.diff(self.hits, prepend=np.zeros_like(self.hits[:, :1]))
+
+    def above(self, chosen: np.ndarray | slice, *, ties: bool = True) -> np.ndarray:
+        """[resamplings, cuts]: how many drawn rows, of those `chosen` by rank, score above each cut."""
+        ends = np.searchsorted(self._negated[chosen], self._cuts, "right" if ties else "left")
+        bins = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
+        return self._resampling.count(self._order[chosen][: ends[-1]], bins, len(ends), cumulative=True)
+
+    def total(self, chosen: np.ndarray) -> np.ndarray:
+        """[resamplings]"""
+        return self._resampling.count(self._order[chosen], np.zeros(chosen.sum(), np.intp), 1)[:, 0]
 
 
-def _roc_auc(truth: np.ndarray, scores: np.ndarray, resampling: Resampling) -> np.ndarray:
-    if not truth.any():
-        return np.full(len(resampling.draws), np.nan)
-    levels, negatives = np.unique(scores[truth])[::-1], np.flatnonzero(~truth)
-    hits = _at_least(levels, scores, np.flatnonzero(truth), resampling)
-    tied_or_above = _at_least(levels, scores, negatives, resampling)
-    above = _at_least(np.nextafter(levels, np.inf), scores, negatives, resampling)
-    mistakes = (np.diff(hits, prepend=0) * (tied_or_above + above) / 2).sum(1)
-    return 1 - _ratio(mistakes, hits[:, -1] * resampling.total(~truth[:, None])[:, 0], np.nan)
+def _average_precision(ranking: _Ranking) -> np.ndarray:
+    precision = ranking.hits / ranking.above(slice(None)).clip(min=1)
+    return _ratio((ranking.gained * precision).sum(1), ranking.hits[:, -1], np.nan)
+
+
+def _roc_auc(ranking: _Ranking) -> np.ndarray:
+    negative = ~ranking.positive
+    mistakes = (ranking.gained * (ranking.above(negative) + ranking.above(negative, ties=False)) / 2).sum(1)
+    return 1 - _ratio(mistakes, ranking.hits[:, -1] * ranking.total(negative), np.nan)

@@ -111,8 +111,11 @@ class StageTrainer:
 
     def _reached(self, point: Point) -> None:
         if self.choosing and all((point.val or 0) >= (earlier.val or 0) for earlier in self.curve):
-            self.best = {name: value.clone() for name, value in self.modules.state_dict().items()}
+            self.best = self._snapshot()
         self.curve.append(point)
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {name: value.clone() for name, value in self.modules.state_dict().items()}
 
     def _shrink(self, layer: nn.Module) -> None:
         learned = {name: value.clone() for name, value in layer.state_dict().items()}

@@ -243,7 +243,8 @@ class CMLTNet(TrainedHead):
             stages.append(replace(embed, ignores=FUSION_SETTINGS, starts=starts[1:], effort=0.5))
         if self.config.branch == "fused":
             fusion = [self.fuse_aligned, self.fuse_inferred, self.classify_fused]
-            stages.append(replace(Stage.on_frozen("fuse", fusion, self.branches, self.fused_logits), effort=0.5))
+            fuse = Stage.on_frozen("fuse", fusion, self.branches, self.fused_logits)
+            stages.append(replace(fuse, effort=0.5, correction=self.classify_fused if self.config.residual else None))
         return stages
 
     def _start_alignment(self, data: Data) -> None:

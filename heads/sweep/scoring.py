@@ -40,7 +40,7 @@ class Scorer:
         pictures = pd.Index(study.cache.pictures[self.frame.index])
         learned = study.development if len(study.test) else study.development[study.fold_of < 0]
         self.unseen = ~pictures.isin(study.cache.pictures[learned.index])
-        self._resampling = Resampling.bootstrap(pd.factorize(pictures)[0], int(self.truth.sum()))
+        self._resampling = Resampling.bootstrap(pd.factorize(pictures)[0], self.truth)
 
         if by is None and self.task == "pairs" and "language" in self.frame and self.frame["language"].nunique() > 1:
             by = "language"

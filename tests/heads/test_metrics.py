@@ -46,7 +46,7 @@ def test_scores_equal_scikit_learns_on_all_rows_and_on_resampled_pictures(task, 
     outcome = Outcome.of(task, truth, margins)
     assert outcome.score(task, metric)[0] == pytest.approx(expected(task, metric, truth, margins, 1))
 
-    resampling = Resampling.bootstrap(np.arange(200) // 2, truth.sum())
+    resampling = Resampling.bootstrap(np.arange(200) // 2, truth)
     assert (resampling.units[::2] == resampling.units[1::2]).all()
     for score, draw in list(zip(outcome.score(task, metric, resampling), resampling.draws, strict=True))[:3]:
         weights = draw[resampling.units].astype(int)

@@ -124,3 +124,12 @@ def test_fitting_leaves_the_callers_random_numbers_alone(make_data):
     data, before = make_data(), torch.get_rng_state()
     fit_head(Linear, small(Linear), data, seed=0)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_fusion_that_hurts_on_validation_is_scaled_down(make_data):
+    data = make_data()
+    head = fit_head(CMLTNet, small(CMLTNet), data, seed=0).head
+    harmful = torch.tensor([9.0, 0, 0, 0, 0, 0], device=data.val.device)
+    head.classify_fused.load_state_dict({"weight": 0 * head.classify_fused.weight, "bias": harmful})
+    StageTrainer(head, head.stages()[-1], data, small(CMLTNet, lr=1e-9)).run()
+    assert torch.allclose(head.classify_fused.bias, 0.1 * harmful, atol=1e-4)
