@@ -36,9 +36,7 @@ def spaces(evidence: Evidence, cache: Cache, names: Sequence[str] = ()) -> Figur
     for title, (rows, vectors) in representations(load_model(evidence.run, contender.name), cache, frame).items():
         if len(rows) < FEWEST_ROWS or not np.ptp(vectors, axis=0).any():
             continue
-        method = "exact" if len(rows) <= 200 else "barnes_hut"  # whichever is quicker
-        tsne = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, method=method, random_state=0)
-        points = tsne.fit_transform(vectors)
+        points = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, random_state=0).fit_transform(vectors)
         series = []
         for scored in (False, True):
             for place, number in enumerate(classes):
