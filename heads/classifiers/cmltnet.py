@@ -244,7 +244,7 @@ class CMLTNet(TrainedHead):
         if self.config.branch == "fused":
             fusion = [self.fuse_aligned, self.fuse_inferred, self.classify_fused]
             fuse = Stage.on_frozen("fuse", fusion, self.branches, self.fused_logits)
-            stages.append(replace(fuse, effort=0.5, correction=self.classify_fused if self.config.residual else None))
+            stages.append(replace(fuse, effort=0.25, correction=self.classify_fused if self.config.residual else None))
         return stages
 
     def _start_alignment(self, data: Data) -> None:
