@@ -44,7 +44,7 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
         frame = edited[known][given].merge(cached[keys + kept].drop_duplicates(keys), "left", keys)
     else:  # the table picks among the cache's rows
         frame = edited[known][given].drop_duplicates(keys).merge(cached[keys + kept], "inner", keys)
-    if taken := [column for column in kept if column != "split" and (cached[column] != "").any()]:
+    if taken := [str(column) for column in kept if column != "split" and (cached[column] != "").any()]:
         progress.note(f"The table has no column {', '.join(taken)}, so the cache's is used.")
 
     first = first.drop_duplicates()

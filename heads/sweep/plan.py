@@ -87,7 +87,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """TOML reads `cmltnet.lr = 1` as a table within a table."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= {f"{key}.{inner}": v for inner, v in value.items()} if isinstance(value, dict) else {key: value}
     return flat
