@@ -58,20 +58,21 @@ class StageStore:
         """The stage with this key, trained now unless it is stored or another process is training it."""
         if self.folder is None:
             return train()
+        path, lock = self.folder / key, self.folder / f"{key}.lock"
         with ExitStack() as held:
             with suppress(OSError):  # without the lock, the worst is that two processes do the same work
                 self.folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self.folder / f"{key}.lock"))
-            if stored := self.read(key):
+                held.enter_context(FileLock(lock))
+            if stored := self._read(path):
                 self.reused += 1
                 return stored
             finished = train()
             self.trained += 1
-            self.write(key, finished)
+            self._write(path, finished)
             return finished
 
-    def read(self, key: str) -> Finished | None:
-        if self.folder is None or (path := self.folder / key).is_symlink() or not path.is_file():
+    def _read(self, path: Path) -> Finished | None:
+        if path.is_symlink() or not path.is_file():
             return None
         with path.open("rb") as file:
             checksum, content = file.read(32), file.read()
@@ -80,20 +81,12 @@ class StageStore:
         weights = safetensors.torch.load(content)
         return Finished(weights, TypeAdapter(list[Point]).validate_json(weights.pop(_CURVE).numpy().tobytes()))
 
-    def drop(self, key: str) -> None:
-        if self.folder is not None:
-            with suppress(OSError):
-                (self.folder / key).unlink()
-
-    def write(self, key: str, finished: Finished) -> None:
-        if self.folder is None:
-            return
+    def _write(self, path: Path, finished: Finished) -> None:
         curve = torch.frombuffer(bytearray(TypeAdapter(list[Point]).dump_json(finished.curve)), dtype=torch.uint8)
         content = serialised({**finished.weights, _CURVE: curve})
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with published(self.folder / key) as file:
-                file.writelines([digest(key, content).encode(), content])
+            with published(path) as file:
+                file.write(digest(path.name, content).encode() + content)
         except OSError as error:
             self._progress.warn(
                 f"Finished stages are not being kept: cannot write to {self.folder} ({error.strerror})."

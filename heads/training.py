@@ -79,7 +79,8 @@ class StageTrainer:
         self.criterion = Criterion(self.config, data.problem, data.train.labels)
         self.modules = nn.ModuleList(stage.modules)
         self.optimizer = Adam((p for p in self.modules.parameters() if p.requires_grad), self.config, stage.rates)
-        self.augment = Augmenter(self.config, data.problem, max(self.batch_size, SCORING_ROWS), self.device)
+        most_rows = max(min(self.batch_size, len(data.train)), SCORING_ROWS)
+        self.augment = Augmenter(self.config, data.problem, most_rows, self.device)
         self.autocast = torch.autocast("cpu", enabled=False)
         if mixed_precision(self.config, self.device):
             self.autocast = torch.autocast(self.device.type, torch.bfloat16)

@@ -72,6 +72,13 @@ def in_run(name: str, home: str) -> list[str]:
     )
 
 
+def learned_pictures(source: str | None) -> set[str]:
+    """The keys of the pictures on which the backbone in this folder was fine-tuned, if it was."""
+    if source is None or not os.path.isfile(listing := Path(source, LEARNED)):  # noqa: PTH113
+        return set()
+    return set(listing.read_text("ascii", "replace").split())
+
+
 def _is_run(folder: Path) -> bool:
     return os.path.isfile(folder / "run.json")  # noqa: PTH113  (pathlib raises for a name that no file can have)
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, Source, in_run, parse_name
+from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Source, in_run, learned_pictures, parse_name
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.roster import Request, Roster
 from featcache.extraction.rows import default_cache, imported_keys, refuse_takeover, with_splits
@@ -157,12 +157,11 @@ class _Extraction:
 
     def _refuse_learned_pictures(self, index: Index) -> None:
         """A fine-tuned backbone knows its training pictures' labels, so they must not be scored as if they were new."""
-        keys, scored = index.rows["picture"], (index.table["label"] != "") & (index.table["split"] != "train")
-        scored &= ~among(keys, keys[index.table["split"] == "train"])  # a run reports those apart, as seen
+        keys, table = index.rows["picture"], index.table
         for record in index.manifest.backbones:
-            if record.source and (listing := Path(record.source, LEARNED)).is_file():
-                leaked = index.table["image"][scored & keys.isin(listing.read_text("ascii", "replace").split())]
-                if len(leaked):
+            if learned := learned_pictures(record.source):
+                learned -= set(keys[table["split"] == "train"])  # a run reports those apart, as seen
+                if len(leaked := table["image"][(table["label"] != "") & keys.isin(learned)]):
                     raise FeatcacheError(
                         f"{record.name} was fine-tuned on {len(leaked):,} of this table's val and test rows, such as "
                         f"{leaked.iloc[0]}; extract into the cache that it was fine-tuned on, or give those splits."

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from featcache.encoders import SHORT_NAMES, load_backbone, load_text_encoder, parse_name
 from featcache.encoders.encoder import Backbone, TextEncoder
-from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, in_run
+from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, in_run, learned_pictures
 from featcache.encoders.saving import save_backbone, save_text_encoder
 from featcache.encoders.slices import with_slices
 from featcache.errors import FeatcacheError, unknown
@@ -133,7 +133,8 @@ def save_tuned(encoders: LiveEncoders, run: Path, learned: Collection[str]) -> t
     folders = dict(_folders(backbones, BACKBONES)), dict(_folders(texts, TEXT_ENCODERS))
     for name, backbone in backbones.items():
         save_backbone(backbone, run / folders[0][name])
-        (run / folders[0][name] / LEARNED).write_text("\n".join(sorted(learned)), encoding="ascii")
+        keys = sorted({*learned, *learned_pictures(backbone.source)})
+        (run / folders[0][name] / LEARNED).write_text("\n".join(keys), encoding="utf-8")
     for name, text in texts.items():
         save_text_encoder(text, run / folders[1][name])
     return folders

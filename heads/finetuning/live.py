@@ -94,7 +94,7 @@ class LiveEncoders(nn.Module):
         return [norm for norm in _batch_norms(self) if self.norms_move and trains(norm)]
 
     def forward(self, batch: Batch, raw: Raw) -> Batch:
-        vectors = []
+        vectors: list[Tensor] = []
         extra: dict[str, Tensor] = {}
         for backbone, pixels in zip(self.backbones, raw.pixels, strict=True):
             inputs = backbone.preprocessing.normalise(pixels.to(batch.image.device))

@@ -7,6 +7,7 @@ from threading import Event
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
 from featcache.encoders.decoding import decode
@@ -48,9 +49,10 @@ def require_pictures(cache: Cache, frame: pd.DataFrame, root: Path, progress: Pr
 
 
 class Pictures:
-    """Those of one split. `frame` is indexed by position in the cache."""
+    """Those of one split. `frame` is indexed by position in the cache; `exact` is extraction's fp32."""
 
-    def __init__(self, cache: Cache, frame: pd.DataFrame, root: Path) -> None:
+    def __init__(self, cache: Cache, frame: pd.DataFrame, root: Path, exact: bool) -> None:
+        self._exact = exact
         self._files, self._root = [cache.files[position] for position in frame.index], root
         self._keys, self._texts = cache.pictures[frame.index], frame["text"].tolist()
 
@@ -66,6 +68,8 @@ class Pictures:
 
         def pixels(row: int) -> list[np.ndarray]:
             decoded = {side: self._decoded(row, DRAFT_MARGIN * side) for side in {max(way.size) for way in inputs}}
+            if draw is None and self._exact:
+                return [np.asarray(way.centre(Image.fromarray(decoded[max(way.size)]))) for way in inputs]
             if draw is None:
                 return [way.quick_centre(decoded[max(way.size)]) for way in inputs]
             return [way.view(decoded[max(way.size)], f"{draw}/{row}", LEAST_AREA) for way in inputs]
@@ -80,7 +84,7 @@ class Pictures:
     def _decoded(self, row: int, at_least: int) -> np.ndarray:
         path = self._root / self._files[row]
         try:
-            return decode(read_picture(path, self._keys[row]), at_least)
+            return decode(read_picture(path, self._keys[row]), None if self._exact else at_least)
         except (BadPicture, OSError) as error:
             raise FeatcacheError(
                 f"Cannot read {path} any more ({error}); put it back, and the same command goes on from its checkpoint."

@@ -48,6 +48,8 @@ class SharedLoss:
         """Within this context gradients only add up, to be averaged with those of the next pass outside it."""
         if share.ranks > 1:
             holder = nn.ModuleList([modules])
-            holder.forward = loss  # type: ignore[method-assign]
+            # Some models have weights that no loss reaches. DDP must look for them, and warns if it finds none.
+            holder.unused = nn.Parameter(next(modules.parameters()).new_zeros(1))
+            holder.forward = loss
             self.loss = parallel = nn.parallel.DistributedDataParallel(holder, find_unused_parameters=True)
             self.kept_local = parallel.no_sync

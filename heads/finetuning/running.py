@@ -21,6 +21,7 @@ from featcache.extraction.work import Share
 from featcache.heads.data import Data, Rows
 from featcache.heads.digest import digest
 from featcache.heads.encoding import cached_table, extract_for, texts_read
+from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.encoders import Sources, live_encoders, save_tuned
 from featcache.heads.finetuning.live import LiveEncoders
 from featcache.heads.finetuning.pictures import Pictures, require_pictures
@@ -39,7 +40,7 @@ from featcache.heads.runs.writing import drafting
 from featcache.heads.stage_store import StageStore
 from featcache.heads.sweep.plan import listed, make_plan
 from featcache.heads.sweep.recording import Recorder, described_encoder
-from featcache.heads.sweep.running import open_study
+from featcache.heads.sweep.running import open_study, refuse_learned_pictures
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant
 from featcache.heads.training import Diverged
@@ -89,7 +90,8 @@ def finetune(
     study = open_study(cache, table, plan, device, progress)
     sources = Sources(study.cache, names, text)
     frozen = chosen_variant(study, model, head, sources.backbones, settings, plan)
-    tuning = tuning_config(settings, frozen.head.kind, plan.recipe == "paper", len(study.training))
+    refuse_learned_pictures(study, frozen.backbones)
+    tuning = tuning_config(settings, frozen.head.kind, plan.recipe == "paper", study.task, len(study.training))
     job = _Job(study, frozen, tuning, sources, study.cache.root if root is None else Path(root).absolute(), progress)
     tuned = replace(frozen, name=f"{frozen.head.name}-tuned")
     fresh = plan.recipe == "paper" and model is None  # the papers start from random heads
@@ -108,7 +110,7 @@ def finetune(
         recorder.add(fit, tuning.seed, 0, test)
         recorder.finish(tuned, draft.folder, described)
         record = recorder.write(draft.folder)
-    job.store.drop(job.checkpoint)
+    job.checkpoint.delete()
     progress.note(f"Fine-tuned in {fit.seconds:.1f} s.")
     return Run(draft.path, record)
 
@@ -122,7 +124,7 @@ class _Job:
         self.data, key = study.data(variant.head.kind, variant.config, variant.backbones, 0, tuning.seed)
         self.key = key + str(variant.head.source)
         self.store = StageStore(None) if variant.head.source is None else StageStore.beside(study.cache.path, progress)
-        self.checkpoint, self._origin, self._started = "", "fresh", 0.0
+        self.checkpoint, self._origin, self._started = Checkpoint(None), "fresh", 0.0
         problem = self.data.problem
         self.origins = (
             {name: sources.of(study.cache.encoder(name)) for name in problem.backbones},
@@ -148,18 +150,21 @@ class _Job:
         if frozen is None:
             with seeded(study.device, tuning.seed, "start stage"):
                 start_stage(head.stages()[0], self.data)
-        train, val = (Pictures(study.cache, frame, self.root) for frame in (study.training, study.validation))
+        exact = tuning.precision == "fp32"
+        train, val = (Pictures(study.cache, frame, self.root, exact) for frame in (study.training, study.validation))
         encoders = live_encoders(head, self.sources, train, tuning, self.progress)
         # Nothing of the machine, the ranks or `accumulate` is in the key, so that a restart may change them.
         settings = self.variant.config.model_dump(), tuning.model_dump(exclude={"accumulate"})
-        self.checkpoint = "checkpoint-" + digest(self.key, our_source(), type(head).__name__, settings, self._origin)
+        key = digest(self.key, our_source(), type(head).__name__, settings, self._origin)
+        self.checkpoint = Checkpoint(self.store.folder and self.store.folder / f"checkpoint-{key}", self.progress)
         with joined(study.device) as share:
             live = Live(encoders, train, val, share)
-            trainer = LiveTrainer(head, self.data, live, self.store, self.checkpoint, self.progress)
+            trainer = LiveTrainer(head, self.data, live, self.checkpoint, self.progress)
             count = sum(parameter.numel() for parameter in trainer.optimizer.parameters)
             ranks = f", shared by {share.ranks} ranks" if share.ranks > 1 else ""
             self.progress.note(
-                f"Fine-tuning {count:,} weights for {tuning.epochs} epochs, in batches of {tuning.batch_size}{ranks}."
+                f"Fine-tuning {self.variant.head.name} on {' and '.join(self.variant.backbones)}: {count:,} weights, "
+                f"for {tuning.epochs} epochs in batches of {tuning.batch_size}{ranks}."
             )
             return head, encoders, trainer.run()
 

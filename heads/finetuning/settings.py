@@ -10,11 +10,12 @@ from featcache.errors import FeatcacheError
 from featcache.heads.config import Config, Fraction, TrainingConfig
 from featcache.heads.head import Head
 from featcache.heads.sweep.plan import validated
+from featcache.tables import Task
 
 HeadConfig = TypeVar("HeadConfig", bound=TrainingConfig)
 
-PAPER = {"backbone_lr": 5e-5, "size": "native"}
-"""Beside each head's `paper`. CMLTNet's authors give a range of rates, whose low end suits pretrained weights."""
+PAPER_RATES = {"single": 5e-5, "multi": 5e-5, "pairs": 2e-5}
+"""For pretrained weights: the low end of the range in CMLTNet's paper, and BERT's usual rate, as IGFE's has none."""
 
 
 class TuningConfig(Config):
@@ -53,9 +54,10 @@ class TuningConfig(Config):
         return config.model_copy(update=self.model_dump(include=set(TrainingConfig.model_fields)))
 
 
-def tuning_config(settings: Mapping[str, Any], kind: type[Head], paper: bool, rows: int) -> TuningConfig:
+def tuning_config(settings: Mapping[str, Any], kind: type[Head], paper: bool, task: Task, rows: int) -> TuningConfig:
     """Of `settings`, those that are not the head's alone. Automatic epochs fall with the root of the training rows."""
-    chosen = {**(PAPER | dict(kind.paper) if paper else {}), **settings}
+    recipe = {**kind.paper, "backbone_lr": PAPER_RATES[task], "size": "native"} if paper else {}
+    chosen = {**recipe, **settings}
     if chosen.get("backbone_lr") == "auto":
         del chosen["backbone_lr"]
     if not str(chosen.get("unfreeze", "all")).isdecimal() and chosen.get("unfreeze", "all") != "all":

@@ -15,13 +15,13 @@ from torch import Tensor
 from featcache.errors import FeatcacheError
 from featcache.extraction.work import Share
 from featcache.heads.data import Data
+from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.live import LiveEncoders, Raw
 from featcache.heads.finetuning.pictures import Pictures
 from featcache.heads.finetuning.ranks import SharedLoss, follow_first, summed
 from featcache.heads.fitting import seeded
 from featcache.heads.head import TrainedHead
 from featcache.heads.runs.record import Point
-from featcache.heads.stage_store import Finished, StageStore
 from featcache.heads.training import StageTrainer
 from featcache.progress import Progress
 
@@ -37,13 +37,13 @@ class Live:
 
 
 class LiveTrainer(StageTrainer):
-    """Trains a head's first stage together with the encoders. The checkpoint is kept in `store` under `key`."""
+    """Trains a head's first stage together with the encoders."""
 
     def __init__(
-        self, head: TrainedHead, data: Data, live: Live, store: StageStore, key: str, progress: Progress = Progress()
+        self, head: TrainedHead, data: Data, live: Live, checkpoint: Checkpoint, progress: Progress = Progress()
     ) -> None:
         self.live, self.tuning, self.share = live, live.encoders.tuning, live.share
-        self._store, self._key, self._progress = store, key, progress
+        self._checkpoint, self._progress = checkpoint, progress
         self._inputs = [backbone.preprocessing for backbone in live.encoders.backbones]
         self._advance: Callable[[int], None] = lambda count: None
         live.encoders.to(data.train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -114,8 +114,7 @@ class LiveTrainer(StageTrainer):
     def _reached(self, point: Point) -> None:
         super()._reached(point)
         if point.epoch and self.share.rank == 0:
-            best = {f"best/{name}": value for name, value in (self.best or {}).items()}
-            self._store.write(self._key, Finished(self._state() | best, self.curve))
+            self._checkpoint.save(self._state(), self.curve)
         facts = [f"loss {point.loss:.4g}"] if point.loss is not None else []
         facts += [f"{100 * point.val:.1f} on validation"] if point.val is not None else []
         self._progress.note(f"Epoch {point.epoch} of {self.epochs}: {', '.join(facts)}.")
@@ -123,19 +122,19 @@ class LiveTrainer(StageTrainer):
     def _state(self) -> dict[str, Tensor]:
         """The tensors themselves, not copies."""
         moments = (tensor for moment in self.optimizer.moments for tensor in moment)
-        return self.modules.state_dict(prefix="now/") | {f"moment/{n}": tensor for n, tensor in enumerate(moments)}
+        state = {f"moment/{number}": tensor for number, tensor in enumerate(moments)}
+        state |= {f"best/{name}": tensor for name, tensor in (self.best or {}).items()}
+        return state | self.modules.state_dict(prefix="now/")
 
     def _resume(self) -> None:
-        if saved := self._store.read(self._key):
-            for name, tensor in self._state().items():
-                tensor.copy_(saved.weights[name])
-            best = {name[5:]: value for name, value in saved.weights.items() if name.startswith("best/")}
-            self.curve, self.best = saved.curve, best or None
-            self._progress.note(f"Going on after epoch {self.epochs_done}, from a checkpoint in {self._store.folder}.")
+        self.best = self._snapshot() if self.choosing else None
+        self.curve = self._checkpoint.load(self._state())
+        if self.curve:
+            self._progress.note(f"Going on after epoch {self.epochs_done}, from {self._checkpoint.folder}.")
         done = torch.zeros(self.share.ranks, device=self.device)
         done[self.share.rank] = self.epochs_done
         if len(summed(done, self.share).unique()) > 1:
             raise FeatcacheError(
-                f"Not every rank finds the checkpoint in {self._store.folder}; "
+                f"Not every rank finds the checkpoint {self._checkpoint.folder}; "
                 "put the cache in a writable folder that all the machines share."
             )

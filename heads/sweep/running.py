@@ -1,7 +1,7 @@
 """`train_heads`: fit every variant of a plan for every seed and fold, and write the run."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from featcache.devices import choose_device, has_fast_bf16
+from featcache.encoders.names import learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.extraction.work import Share
 from featcache.heads.fitting import Fit, fit_head
@@ -56,11 +57,12 @@ def train_heads(
     Under `torchrun` the ranks share out the fits, and all but the first return None.
     """
     started = time.perf_counter()
-    options = {"heads": heads, "backbones": backbones, "preset": preset, "recipe": recipe, "settings": settings}
+    options: dict[str, Any] = {"heads": heads, "backbones": backbones, "preset": preset, "recipe": recipe}
     options |= {"seeds": seeds, "folds": folds, "metric": metric, "bounds": bounds, "baseline": baseline, "by": by}
-    plan = make_plan(Path(config) if config else None, options | {"hold_out": hold_out})
+    plan = make_plan(Path(config) if config else None, options | {"settings": settings, "hold_out": hold_out})
     study = open_study(cache, table, plan, device, progress)
     variants = expand(plan, study.task, study.cache.backbones, study.lacks, progress)
+    refuse_learned_pictures(study, {name for variant in variants for name in variant.backbones})
     recorder = Recorder(study, plan, variants)
     store = StageStore.beside(study.cache.path, progress)
 
@@ -116,3 +118,16 @@ def open_study(
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
     return study
+
+
+def refuse_learned_pictures(study: Study, backbones: Iterable[str]) -> None:
+    """Folds or an edited table can put a fine-tuned backbone's training pictures among the scored rows."""
+    pictures = study.cache.pictures
+    for name in backbones:
+        if learned := learned_pictures(study.cache.encoder(name).source):
+            learned -= set(pictures[study.development.index[study.fold_of < 0]])  # reported apart, as seen
+            if not learned.isdisjoint(pictures[study.validation.index.append(study.test.index)]):
+                raise FeatcacheError(
+                    f"{name} was fine-tuned on rows that would be scored here; "
+                    "keep the splits that it was fine-tuned with, and drop --folds."
+                )

@@ -27,12 +27,17 @@ def under(module, *prefixes):
 
 
 def assert_the_cached_loss(trainer):
-    batch = trainer.head.standardise(next(trainer.data.train.batches(1000)))
-    with torch.no_grad():
-        for weight in trainer.head.parameters():  # a layer that starts at zero would hide the features
-            weight += 0.05 * torch.randn_like(weight)
-        cached = trainer.stage.loss(batch, trainer.criterion)
+    """The cache holds float16, which sets the tolerance."""
+    torch.manual_seed(0)
+    batch, index = next(trainer.data.train.batches(1000)), torch.arange(len(trainer.data.train), device=trainer.device)
+    [raw] = trainer.live.train.load([index], trainer._inputs, trainer.device)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad():
+            for weight in trainer.head.parameters():  # a layer that starts at zero would hide the features
+                weight += 0.05 * torch.randn_like(weight)
+            cached = trainer.stage.loss(trainer.head.standardise(batch), trainer.criterion)
+            live = trainer.live.encoders.train()(batch, raw)
+        torch.testing.assert_close((live.image, live.extra), (batch.image, batch.extra), atol=1e-3, rtol=1e-3)
         assert float(backward(trainer)) == pytest.approx(float(cached), rel=3e-3)
 
 

@@ -16,7 +16,9 @@ from featcache.cli import app
 from featcache.encoders import load_backbone
 from featcache.encoders.preprocessing import sample_picture
 from featcache.encoders.saving import save_backbone
+from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.trainer import LiveTrainer
+from featcache.heads.runs.record import Point
 
 QUICK = {"epochs": 3, "batch_size": 12, "precision": "fp32"}
 MOVING = QUICK | {"keep": "last", "backbone_lr": 3e-3}
@@ -60,6 +62,8 @@ def test_from_a_run_and_back_to_the_fast_loop(cache, album, tiny_timm, tmp_path)
     assert_predicts_as_recorded(run, cache=cache, root=tmp_path / "nowhere")  # it needs no pictures now
     assert featcache.train_heads(cache, "auto", backbones="tuned", out=tmp_path / "again").results["all"].item() > 60
 
+    with pytest.raises(FeatcacheError, match="fine-tuned on rows that would be scored"):
+        featcache.train_heads(cache, "auto", backbones="tuned", folds=2, out=tmp_path / "folds")
     swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "test", "test": "train"}})
     with pytest.raises(FeatcacheError, match="fine-tuned on 24 of this table's val and test rows"):
         featcache.extract(swapped, tmp_path / "leaky", root=album, backbones=run, text="none")
@@ -85,6 +89,19 @@ def test_a_killed_run_resumes_to_the_same_result(cache, tmp_path, monkeypatch, t
     assert seen == [1, 2, 3, 3, 4]
     assert resumed.variant().kept.curve == whole.variant().kept.curve
     torch.testing.assert_close(tuned_weights(resumed.path), tuned_weights(whole.path), atol=0, rtol=0)
+
+
+def test_a_damaged_checkpoint_is_not_used(tmp_path):
+    checkpoint, curve, tensors = Checkpoint(tmp_path), [Point("all", 1, 0.5, None)], {"w": torch.zeros(999)}
+    checkpoint.save({"w": torch.ones(999)}, curve)
+    whole = (file := tmp_path / "state.zip").read_bytes()
+    for damaged in (whole[:2000], whole[:2000] + b"?" + whole[2001:]):
+        file.write_bytes(damaged)
+        assert checkpoint.load(tensors) == []
+        assert not tensors["w"].any()
+    file.write_bytes(whole)
+    assert checkpoint.load(tensors) == curve
+    assert tensors["w"].all()
 
 
 def test_the_start_is_kept_if_training_only_harms(cache, tiny_timm, tmp_path, monkeypatch):
