@@ -20,6 +20,8 @@ METRICS: dict[Task, tuple[Metric, ...]] = {
 }
 """Each task's metrics, the default first."""
 RESAMPLINGS = 1000
+_BEND = 6.63
+"""The fall in deviance that one needless weight exceeds once in a hundred times."""
 CURVE_STEPS = 200
 """When resampled, a class's precision-recall or ROC curve is read at no more thresholds than this."""
 
@@ -151,17 +153,26 @@ def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.n
 
 
 def _calibrated(at: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndarray | None:
-    """The chance of YES `at` some logits, by Platt scaling. None unless the classes overlap, with YES the higher."""
+    """The chance of YES `at` some logits, by Platt scaling; None where a rising logistic curve does not fit the rows.
+
+    It does not fit a mixture, such as an English tower's cosines on several languages: there a bent curve is better.
+    """
     yes, no = logits[truth].astype(float), logits[~truth].astype(float)
     if not len(no) or yes.min() >= no.max() or yes.mean() <= no.mean():
         return None
-    design, wanted = (np.c_[(z - logits.mean()) / logits.std(), np.ones(len(z))] for z in (logits, at))
-    weights, ridge = np.zeros(2), np.array([1e-3, 1e-9])
-    for _ in range(12):  # Newton's method
+    design, wanted = (np.vander((z - logits.mean()) / logits.std(), 3, increasing=True) for z in (logits, at))
+    (weights, straight), (_, bent) = _logistic(design[:, :2], truth), _logistic(design, truth)
+    return (1 + np.tanh(wanted[:, :2] @ weights / 2)) / 2 if straight - bent < _BEND else None
+
+
+def _logistic(design: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, float]:
+    """Weights by Newton's method, and their deviance."""
+    weights, ridge = np.zeros(design.shape[1]), 1e-3
+    for _ in range(12):
         chance = (1 + np.tanh(design @ weights / 2)) / 2
-        curvature = (design.T * chance * (1 - chance)) @ design + np.diag(ridge)
+        curvature = (design.T * chance * (1 - chance)) @ design + ridge * np.eye(len(weights))
         weights -= np.linalg.solve(curvature, design.T @ (chance - truth) + ridge * weights)
-    return (1 + np.tanh(wanted @ weights / 2)) / 2
+    return weights, 2 * np.logaddexp(0, np.where(truth, -1, 1) * (design @ weights)).sum()
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:
