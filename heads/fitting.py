@@ -43,13 +43,14 @@ def fit_head(
     curve: list[Point] = []
     if isinstance(head, ClosedFormHead):
         with seeded(device, 0, "fit"), torch.no_grad():
-            finished = store.get(digest(key, config.model_dump()), lambda: Finished(head.fit(data), []))
+            finished = store.get(digest(key, config.model_dump(mode="json")), lambda: Finished(head.fit(data), []))
         head.fitted = {name: value.to(device) for name, value in finished.weights.items()}
     elif isinstance(head, TrainedHead):
         key = digest(key, seed, mixed_precision(head.config, device))
         for stage in head.stages():
             modules = nn.ModuleList(stage.modules)
-            key = digest(key, stage.name, config.model_dump(exclude=set(stage.ignores)), modules.state_dict())
+            settings = config.model_dump(mode="json", exclude=set(stage.ignores))
+            key = digest(key, stage.name, settings, modules.state_dict())
             finished = store.get(key, partial(train_stage, head, stage, data, seed))
             modules.load_state_dict(finished.weights)
             curve += finished.curve

@@ -2,6 +2,8 @@
 
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -86,7 +88,8 @@ def _from_file(name: str) -> Entry:
     module = ModuleType(f"featcache_head_{digest(code)}")
     module.__dict__["__file__"] = str(path.absolute())
     sys.modules[module.__name__] = module
-    exec(compile(code, str(path), "exec"), module.__dict__)
+    with _importing_from(path.absolute().parent):
+        exec(compile(code, str(path), "exec"), module.__dict__)
     heads = {
         key: value
         for key, value in vars(module).items()
@@ -97,14 +100,30 @@ def _from_file(name: str) -> Entry:
     if not wanted and len(heads) != 1:
         raise FeatcacheError(f"{path} defines {len(heads)} heads; define one, or name it as {path}:CLASS.")
     wanted = wanted or next(iter(heads))
-    return Entry(wanted, heads[wanted], False, digest(code, _uninstalled_code()))
+    files = {*_uninstalled_modules().values(), *path.absolute().parent.glob("*.py")}  # a method may import one later
+    return Entry(wanted, heads[wanted], False, digest(code, [f.read_bytes() for f in sorted(files) if f.is_file()]))
 
 
-def _uninstalled_code() -> list[bytes]:
-    """The loaded modules that belong neither to Python nor to an installed library: a head's file may import them."""
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Let a head import the modules beside it, as they are now: a notebook may hold them from before an edit."""
+    packages = {name.split(".")[0] for name in _uninstalled_modules()} - {"__main__"}
+    beside = {name for name in packages if (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py"))}
+    for name in [name for name in sys.modules if name.split(".")[0] in beside]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _uninstalled_modules() -> dict[str, Path]:
+    """The files of the loaded modules that belong neither to Python nor to an installed library."""
     installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib", "scripts"))
-    modules = (module for name, module in sys.modules.copy().items() if name.split(".")[0] != "featcache")
-    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
-    return [
-        Path(file).read_bytes() for file in sorted(files) if not file.startswith(installed) and Path(file).is_file()
-    ]
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    return {
+        name: Path(file)
+        for name, file in files.items()
+        if name.split(".")[0] != "featcache" and isinstance(file, str) and not file.startswith(installed)
+    }
