@@ -37,13 +37,29 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
             "give each a name of its own and import again."
         )
 
-    keys = ["image", "text"] if task == "pairs" and "text" in table.given else ["image"]
+    keys = ["image", "text"] if task == "pairs" else ["image"]
     given = [column for column in edited if column in table.given]
     kept = [column for column in cached if column not in given]
+    edited = edited[known].reset_index(drop=True)
     if "label" in given:  # the table says which rows there are
-        frame = edited[known][given].merge(cached[keys + kept].drop_duplicates(keys), "left", keys)
+        cached_part = cached.reindex(_partners(edited, cached, keys))
     else:  # the table picks among the cache's rows
-        frame = edited[known][given].drop_duplicates(keys).merge(cached[keys + kept], "inner", keys)
+        partners = pd.Series(_partners(cached, edited, keys))
+        partners = partners[partners >= 0].sort_values(kind="stable")
+        edited, cached_part = edited.iloc[partners.to_numpy()], cached.loc[partners.index]
+    frame = pd.concat([part.reset_index(drop=True) for part in (edited[given], cached_part[kept])], axis=1)
+    if task == "pairs" and "language" in kept:  # a new pair has its text's language, which --hold-out may name
+        languages = cached.drop_duplicates("text").set_index("text")["language"]
+        frame["language"] = frame["language"].fillna(frame["text"].map(languages))
+    if "split" in kept:
+        newly_labelled = (frame["label"] != "") & (cached_part["label"] == "").to_numpy()
+        if (cached["label"] == "").all() and (cached["split"] == "test").all():  # it has never been split
+            frame["split"] = ""
+        elif waiting := (newly_labelled & (frame["split"] == "test")).sum():
+            progress.warn(
+                f"{waiting:,} rows that had no label at extraction stay in test; "
+                "to have them split, add a `split` column and leave their cells empty."
+            )
     if taken := [str(column) for column in kept if column != "split" and (cached[column] != "").any()]:
         progress.note(f"The table has no column {', '.join(taken)}, so the cache's is used.")
 
@@ -53,6 +69,17 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     previous = splits_to_keep(cache.table, list(cache.pictures))
     table = assign_splits(table, list(cache.pictures[positions]), previous=previous, progress=progress)
     return table.frame.set_axis(positions), task
+
+
+def _partners(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:
+    """Each row's position in `others`, or -1. A picture's nth row goes with its nth there, or else with its first."""
+
+    def numbered(frame: pd.DataFrame, step: int = 1) -> pd.MultiIndex:
+        return pd.MultiIndex.from_frame(frame[keys].assign(turn=step * frame.groupby(keys).cumcount()))
+
+    known = numbered(others)
+    nth, first = (known.get_indexer(numbered(rows, step)) for step in (1, 0))
+    return np.where(nth >= 0, nth, first)
 
 
 def _portable(frame: pd.DataFrame) -> pd.Series:
