@@ -12,7 +12,6 @@ from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
     from featcache.heads.runs import Run
-    from featcache.tables import Task
 
 commands = typer.Typer()
 
@@ -129,7 +128,7 @@ def predict(
     """Predict with a run's head, for new pictures or cached rows."""
     from featcache.cli.output import RichProgress, print_json, print_table
     from featcache.heads.runs import open_run
-    from featcache.tables import read_table, write_table
+    from featcache.tables import write_table
 
     opened, progress, table = open_run(run), RichProgress(), None
     if out is not None and out.suffix.lower() == ".json":
@@ -145,8 +144,7 @@ def predict(
     if data is not None:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
-        task: Task = "pairs" if opened.record.task == "pairs" else "multi"
-        table = read_table(data, root=root, columns=assignments("--column", column), task=task, progress=progress)
+        table = opened.read_table(data, root, assignments("--column", column), progress)
 
     from featcache.heads.model import load_model
 

@@ -26,7 +26,7 @@ from featcache.heads.training import score_rows
 from featcache.heads.weights import load_head
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
-from featcache.tables import Table, Task, read_table, write_musti
+from featcache.tables import Table, read_table, write_musti
 from featcache.tables.files import read_records
 
 if TYPE_CHECKING:
@@ -100,6 +100,8 @@ class Model:
                 return self._predict(usable, split, scores, progress)
             files = cache.index.rows["file"].tolist()
             data = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
+        elif not isinstance(data, Table):
+            data = self.run.read_table(data, root, progress=progress)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             return self._predict(self._extract(data, Path(folder), split, progress), None, scores, progress)
 
@@ -174,15 +176,13 @@ class Model:
             found.append({encoder.name: known[encoder.identity] for encoder in encoders})
         return renamed(cache, *found)
 
-    def _extract(self, data: Any, folder: Path, split: str | None, progress: Progress) -> Cache:
+    def _extract(self, table: Table, folder: Path, split: str | None, progress: Progress) -> Cache:
         (backbones, texts), problem = self._encoders(), self.head.problem
         if imported := [encoder.name for encoder in backbones if encoder.source is None]:
             raise FeatcacheError(
                 f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
                 "import the new pictures' features under that name, and predict with --cache."
             )
-        task: Task = "pairs" if problem.task == "pairs" else "multi"
-        table = data if isinstance(data, Table) else read_table(data, task=task)
         rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
         if not len(rows):
             raise FeatcacheError(f"The table has no {split} rows; drop --split.")

@@ -1,6 +1,7 @@
 """Reading a run. Nothing in it is executed."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from pydantic import TypeAdapter
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.runs import tables
 from featcache.heads.runs.record import FORMAT, Record, Result
+from featcache.progress import Progress
+from featcache.tables import Table, read_table
 
 RECORD = "run.json"
 REPORT = "report.html"
@@ -79,6 +82,19 @@ class Run:
         if results[name].failure:
             raise FeatcacheError(f"The variant {name!r} has no weights, as {results[name].failure}; choose another.")
         return results[name]
+
+    def read_table(
+        self,
+        data: str | Path | pd.DataFrame,
+        root: str | Path | None = None,
+        columns: Mapping[str, str] | None = None,
+        progress: Progress = Progress(),
+    ) -> Table:
+        """New pictures to predict for. A table's labels play no part, so it may have several a row whatever the run."""
+        task = self.record.task
+        if task == "single" and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
+            task = "multi"
+        return read_table(data, root=Path(root) if root else None, columns=columns, task=task, progress=progress)
 
     def folder(self, result: Result) -> Path:
         return variant_folder(self.path, self.record.results.index(result))

@@ -53,7 +53,16 @@ def test_other_features_are_refused(run, single):
     with pytest.raises(FeatcacheError, match="other weights or settings"):
         load_model(run).predict(cache=other)
     with pytest.raises(FeatcacheError, match="imported features"):
-        load_model(run).predict("new.jpg")
+        load_model(run).predict(pd.DataFrame({"image": ["new.jpg"]}))
+
+
+def test_a_single_label_run_takes_a_downloaded_data_set_and_a_table_with_several_labels(run, tmp_path):
+    lists = {"FoodList": "Soup", "IngredientList": "Rice", "IngreLabel": "/1/a.jpg 1", "TR": "/1/a.jpg"}
+    (tmp_path / "food").mkdir()
+    for name, content in (lists | {"VAL": "", "TE": ""}).items():
+        (tmp_path / "food" / f"{name}.txt").write_text(content)
+    assert run.read_table(tmp_path / "food").files == ["1/a.jpg"]
+    assert run.read_table(pd.DataFrame({"image": ["a.jpg"], "label": ["x|y"]}), "here").root == tmp_path / "here"
 
 
 def test_users_text_stays_text_in_every_table(single):
