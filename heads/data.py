@@ -89,7 +89,7 @@ class Batch:
     extra: Mapping[str, Tensor] = field(default_factory=dict)
     """Other inputs by name:
 
-    - "grid": [rows, cells, channels].
+    - "grid": [rows, cells, channels], of the first backbone.
     - "text:NAME", for pairs: [rows, windows, width], a vector for each window of the text and zeros after its last.
     - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
     - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.

@@ -36,7 +36,7 @@ def read_rows(
     columns: dict[str, Column] = {}
     if "grid" in extra:
         first_rows = positions[np.unique(pictures, return_index=True)[1]]
-        grid = cache.grid(next(name for name in backbones if cache.encoder(name).grid), rows=first_rows)
+        grid = cache.grid(backbones[0], rows=first_rows)
         columns["grid"] = Shared(torch.from_numpy(grid).to(device), index)
     if cache.task != "pairs":
         return Rows(image, index, extra=columns)
@@ -60,8 +60,8 @@ def read_views(cache: Cache, positions: np.ndarray, backbones: Sequence[str], im
 
 def lacking(cache: Cache, backbones: Sequence[str], need: Need) -> str | None:
     """Why the cache cannot give what a head needs, with the fix; None if it can."""
-    if need == "grid" and not any(cache.encoder(name).grid for name in backbones):
-        return "spatial grids, which the cache lacks; extract again with --grid"
+    if need == "grid" and not cache.encoder(backbones[0]).grid:  # always the first's, whatever else a cache has
+        return f"the spatial grid of {backbones[0]!r}, which the cache lacks; extract again with --grid"
     if need == "texts" and not cache.text_encoders:
         return "text vectors, which the cache lacks; extract with a backbone that has a text tower, such as clip-b32"
     if need == "tower" and not towers(cache, backbones):

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.errors import FeatcacheError
 from featcache.heads.data import Batch, Data
 from featcache.heads.head import ClosedFormHead
 
@@ -19,17 +18,6 @@ class ZeroShot(ClosedFormHead):
 
     def fit(self, data: Data) -> dict[str, Tensor]:
         aligned = {text.backbone: text.classes for text in data.texts.values() if text.backbone is not None}
-        if not aligned:
-            raise FeatcacheError(
-                f"zero-shot needs class names encoded by the backbone's own text tower, and the cache has none for "
-                f"{', '.join(self.problem.backbones)}; extract with a backbone that has one, such as clip-b32."
-            )
-        for vectors in aligned.values():
-            if missing := (~vectors.any(1)).nonzero()[:, 0].tolist():
-                raise FeatcacheError(
-                    f"zero-shot needs the name of the class {self.problem.classes[missing[0]]!r}, which the cache "
-                    "never encoded; run extract on the table that has it."
-                )
         return {str(backbone): F.normalize(vectors.float()) for backbone, vectors in aligned.items()}
 
     def forward(self, batch: Batch) -> Tensor:

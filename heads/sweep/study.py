@@ -93,8 +93,16 @@ class Study:
         return self._latest[slot][1]
 
     def _lacking(self, need: Need, backbones: Sequence[str]) -> str | None:
-        if need == "words" and (self.training["words"] == "").all():
-            return "words, which no training row has; add a `words` or `text` column to the table"
+        if need == "words":
+            if (self.training["words"] == "").all():
+                return "words, which no training row has; add a `words` or `text` column to the table"
+            if self.folds > 1 and len(set(self.fold_of[self.development["words"] != ""])) == 1:
+                return "words, which all lie in one fold; give more rows words, or drop --folds"
+        if need == "tower" and self.task != "pairs":
+            names = count_names(self.training["label"]).index
+            for tower in towers(self.cache, backbones):
+                if len(missing := names[~self.cache.class_vectors(tower, names.tolist())[1]]):
+                    return f"the name of the class {missing[0]!r}, which was never encoded; extract the table with it"
         return lacking(self.cache, backbones, need)
 
     def _data(

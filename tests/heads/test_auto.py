@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import average_precision_score
 
-from featcache.errors import FeatcacheError
 from featcache.heads.classifiers.auto import Auto, examples, learning
 from featcache.heads.classifiers.auto.examples import Examples
 from featcache.heads.classifiers.auto.members import members
@@ -246,12 +245,3 @@ def test_zero_shot_is_the_scaled_cosine_in_the_aligned_backbone():
     image, names = torch.randn(6, 4 + WIDTH), torch.randn(3, WIDTH)
     head = fit(dataset(image, torch.arange(6) % 3, widths=(4, WIDTH), texts=tower(names, backbone=1)), ZeroShot)
     assert torch.allclose(head(Batch(image)), 100 * F.cosine_similarity(image[:, None, 4:], names, dim=2), atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("texts", "message"),
-    [(tower(torch.ones(2, 4), backbone=None), "own text tower"), (tower(torch.eye(4)[:2] * torch.eye(4)[0]), "'c1'")],
-)
-def test_zero_shot_says_which_vectors_it_lacks(texts, message):
-    with pytest.raises(FeatcacheError, match=message):
-        fit(dataset(torch.randn(6, 4), torch.arange(6) % 2, texts=texts), ZeroShot)

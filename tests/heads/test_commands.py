@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from featcache import FeatcacheError, load_model
 from featcache.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -88,6 +89,22 @@ def test_a_run_alone_predicts_new_pictures_as_it_does_cached_rows(table, tiny_hf
     saved = pd.read_excel("out.xlsx", engine="openpyxl", dtype=str, keep_default_na=False)
     assert saved.prediction.tolist() == test.label.where(test.image != "7.png", "").tolist()
     assert read(featcache("predict", "run", "data/3.png")).prediction.tolist() == ["007"]
+    assert load_model("run").predict(pd.DataFrame({"image": ["3.png"]}), root="data").prediction.tolist() == ["007"]
+
+
+def test_a_head_never_takes_the_grid_of_another_backbone_than_its_first(table, tiny_hf_clip, tiny_hf_vit):
+    featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_vit, "--text", "none")
+    featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_clip, "--grid")
+    with pytest.raises(FeatcacheError, match="--grid"):  # new pictures would get the first one's
+        featcache("train-heads", "c", "--head", "cmrr")
+
+
+def test_a_preset_skips_zero_shot_for_classes_whose_names_were_never_encoded(table, tiny_hf_clip):
+    featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_clip)
+    table.assign(label=table.label.replace("NA", "green")).to_csv("edited.csv", index=False)
+    options = ("--preset", "cmltnet-comparison", "--set", "epochs=1", "--set", "width=8", "--seeds", 1, "--json")
+    results = json.loads(featcache("train-heads", "c", "--table", "edited.csv", *options))["results"]
+    assert [result["name"] for result in results[-2:]] == ["cmltnet", "auto"]
 
 
 def test_training_imports_no_model_library_and_a_mistake_is_one_line(single):
