@@ -4,12 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from featcache.tables.table import Task
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Loss = Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asymmetric"]
 
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def idle(self, task: Task) -> dict[str, str]:
+        """The settings that the others leave without effect, each with what it would take."""
+        return {}
 
 
 class WordsConfig(Config):
@@ -54,6 +60,17 @@ class TrainingConfig(Config):
     """Whether to draw on the cache's augmented views."""
     precision: Literal["auto", "fp32"] = "auto"
     """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
+
+    def idle(self, task: Task) -> dict[str, str]:
+        balanced = self.loss in ("cb-reweight", "ldam-drw") or self.sampler == "cb-resample"
+        conditions = {
+            "tau": (self.loss == "logit-adjusted", "loss=logit-adjusted"),
+            "gamma": (self.loss == "focal", "loss=focal"),
+            "alpha": (self.loss == "focal" and task != "single", "loss=focal, on several labels or pairs"),
+            "beta": (balanced, "loss=cb-reweight, loss=ldam-drw or sampler=cb-resample"),
+            "mixup": (task != "pairs", "classes, not pairs"),
+        }
+        return {key: condition for key, (met, condition) in conditions.items() if not met}
 
 
 class TokensConfig(TrainingConfig):

@@ -24,6 +24,7 @@ from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.layers import block
 from featcache.heads.losses import Criterion, divergence, has, masked_mean, squared_error, word_loss
+from featcache.tables.table import Task
 
 FUSIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": torch.add,
@@ -56,6 +57,16 @@ class CMLTNetConfig(TrainingConfig, WordsConfig):
     gamma_implicit: NonNegativeFloat = 1.0
     gamma_infer: NonNegativeFloat = 1.0
     """The weight of inference in one-stage training."""
+
+    def idle(self, task: Task) -> dict[str, str]:
+        idle = super().idle(task)
+        if self.stages != "one":
+            idle["gamma_infer"] = "stages=one"
+        if self.branch != "fused":
+            idle |= dict.fromkeys(("fusion", "residual"), "branch=fused")
+        if self.branch == "align":
+            idle |= dict.fromkeys((*EMBEDDING_SETTINGS, "beta_transfer", "gamma_infer"), "branch=infer or branch=fused")
+        return idle
 
 
 FUSION_SETTINGS = ("branch", "stages", "gamma_infer", "fusion", "residual")

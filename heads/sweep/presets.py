@@ -75,4 +75,4 @@ PRESETS: dict[str, Callable[[Sequence[str]], list[Row]]] = {
     "controls": controls,
     "igfe-ablation": igfe_ablation,
 }
-"""Each takes the cache's backbones."""
+"""Each takes the backbones that were asked for, or else the cache's."""

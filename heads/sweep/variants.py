@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,7 +41,7 @@ def expand(
     choices = list(dict.fromkeys(_joined(name, cached) for name in plan.backbones)) or [tuple(cached)]
     if not plan.backbones and len(cached) > 1:
         progress.note(f"Joining the cache's backbones, {' and '.join(cached)}; --backbone picks or compares them.")
-    rows = _rows(plan, task, choices[0] if len(choices) == 1 else cached)
+    rows = _rows(plan, task, tuple(dict.fromkeys(itertools.chain(*choices))))
     heads = [find_head(row.head, task) for row in rows]
     rows = [replace(row, name=row.name or head.name) for row, head in zip(rows, heads, strict=True)]
     grids = [_grid(plan.settings, row, head) for row, head in zip(rows, heads, strict=True)]
@@ -54,6 +54,7 @@ def expand(
         raise FeatcacheError(f"This sweep has {size:,} variants and the limit is {MOST_VARIANTS:,}; try fewer values.")
 
     variants = []
+    wanting: dict[str, list[str | None]] = defaultdict(list)  # by key: what each variant lacks for it to count
     for row, head, grid in zip(rows, heads, grids, strict=True):
         for backbones in [row.backbones] if row.backbones else choices:
             family = str(row.name) + (f"@{'+'.join(backbones)}" if len(choices) > 1 and not row.backbones else "")
@@ -63,9 +64,15 @@ def expand(
                 progress.note(f"Skipping {family}: it {reason}.")
                 continue
             fixed = {**(head.kind.paper if plan.recipe == "paper" else {}), **row.settings}
-            variants += [
-                _variant(family, head, backbones, fixed, grid, values) for values in itertools.product(*grid.values())
-            ]
+            for values in itertools.product(*grid.values()):
+                variants.append(variant := _variant(family, head, backbones, fixed, grid, values))
+                idle = variant.config.idle(task) if head.ours else {}
+                for key, field in _keys(row, head).items():
+                    if key in plan.settings:
+                        wanting[key].append(idle.get(field))
+    for key, conditions in wanting.items():
+        if all(conditions):
+            raise FeatcacheError(f"The setting {key} would change nothing: it counts only with {conditions[0]}.")
     if repeated := [name for name, count in Counter(variant.name for variant in variants).items() if count > 1]:
         raise FeatcacheError(f"Two variants would both be called {repeated[0]!r}; drop one, or name it in --config.")
     if not variants:

@@ -10,6 +10,9 @@ from sklearn.metrics import balanced_accuracy_score
 import featcache
 from featcache import FeatcacheError, load_model, train_heads
 from featcache.heads import fitting
+from featcache.heads.sweep.plan import Plan
+from featcache.heads.sweep.variants import expand
+from featcache.progress import Progress
 
 QUICK = {"epochs": 4, "width": 16, "lr": 0.02}
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "gated_head.py"
@@ -177,6 +180,22 @@ def test_folds_validate_on_every_development_row_and_leave_test_rows_alone(singl
     assert (run.record.rows["val"], run.record.rows["test"]) == (117, 39)
 
 
+def test_cmltnet_is_skipped_where_a_fold_would_have_no_words(single):
+    table = single.table.assign(words=["rare", *[""] * (len(single.table) - 1)])
+    assert names(quick(single, table=table, folds=2)) == ["linear", "auto"]
+
+
+def test_a_setting_needs_to_count_in_only_one_variant_and_a_batch_may_exceed_the_rows(single):
+    run = quick(single, "mlp", {"loss": ["ce", "focal"], "gamma": 1, "batch_size": 10**12})
+    assert names(run) == ["mlp:loss=ce", "mlp:loss=focal"]
+
+
+def test_the_igfe_ablation_keeps_to_the_backbones_that_were_named():
+    plan = Plan(preset="igfe-ablation", backbones=["a", "c"])
+    variants = expand(plan, "pairs", ["a", "b", "c"], lambda *_: None, Progress())
+    assert {variant.backbones for variant in variants} == {("a", "c"), ("a",), ("c",)}
+
+
 def test_backbones_are_compared_or_joined(single):
     noise = np.random.default_rng(0).normal(size=(len(single.table), 5))
     cache = featcache.import_features(single.table, {"x": single.features(), "noise": noise}, single.path)
@@ -248,6 +267,8 @@ def test_a_config_file_and_a_head_of_ones_own(single, tmp_path, trained):
         ({"settings": {"lr": range(1, 200), "epochs": range(1, 200)}}, "limit is 10,000"),
         ({"settings": {"branch": "align"}, "preset": "controls", "heads": "nope"}, "no classification head 'nope'"),
         ({"settings": {"words": "none"}, "preset": "controls"}, "fixes its value"),
+        ({"settings": {"gamma": [1, 2]}}, "gamma would change nothing.*loss=focal"),
+        ({"settings": {"fusion": "add"}, "preset": "cmltnet-ablation"}, "fusion would change nothing"),
         ({"heads": "cmrr"}, "--grid"),
         ({"heads": "missing.py"}, "no file missing.py"),
         ({"preset": "control"}, "did you mean 'controls'"),
