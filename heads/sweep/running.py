@@ -117,6 +117,9 @@ def open_study(
     study = Study(cache, frame, task, plan.metric or METRICS[task][0], chosen, plan.folds, plan.hold_out)
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
+    if task != "single":
+        aim = "accuracy" if study.metric == "accuracy" else "macro-F1"
+        progress.note(f"Each head gets the one threshold with the best {aim} on the validation rows.")
     return study
 
 

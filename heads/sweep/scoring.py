@@ -86,6 +86,8 @@ class Scorer:
 
 def gain(scores: Scores, baseline: Scores) -> Gain | None:
     """The difference from the baseline, with a 95% interval from the same resamplings of both."""
+    if "all" not in scores.overall:  # as for ROC AUC, when the scored pairs are all NO
+        return None
     return Gain.of(scores.overall["all"].mean - baseline.overall["all"].mean, scores.draws - baseline.draws)
 
 

@@ -165,3 +165,11 @@ def test_the_demos_pairs_are_true_where_they_say_yes_and_stay_in_their_split(tmp
     assert known.mean() == pytest.approx(0.25, abs=0.001)
     assert pairs.groupby("image")["split"].nunique().max() == 1
     assert pairs["language"].nunique() == 8
+
+
+def test_a_metric_that_the_test_rows_leave_undefined_has_no_gain(pair_cache):
+    cache = pair_cache()
+    table = cache.table.query("split != 'test' or label == 'NO'")
+    run = featcache.train_heads(cache, ["cosine", "always-no"], table=table, metric="roc-auc")
+    assert run.record.results[1].gain is None
+    assert run.results["accuracy"]["always-no"] == 100
