@@ -35,3 +35,9 @@ def has_fast_bf16(device: torch.device) -> bool:
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
     allowed = limit in ("", "ALL", "DEFAULT") or any(part in limit for part in ("BF16", "FP16", "AMX", "AVX10"))
     return native and allowed and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def has_onednn(device: torch.device) -> bool:
+    """Whether oneDNN's x86 kernels serve `device`. In float32 too they match MKL, and on AMD they double it."""
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()

@@ -32,12 +32,6 @@ def half_precision(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if has_fast_bf16(device) else None
 
 
-def has_onednn(device: torch.device) -> bool:
-    """Whether oneDNN's x86 kernels serve `device`. In float32 too they match MKL, and on AMD they double it."""
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()
-
-
 def converted(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
     """A copy of `module` for inference. Each of its tensors knows its `original`, and shares it if it is the same."""
     copies = {}

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from featcache.devices import has_onednn
 from featcache.encoders import precision
 from featcache.encoders.encoder import Backbone, map_to_cells
 from featcache.encoders.fusion import fuse_for_cpu, simplify
@@ -127,7 +128,7 @@ class Runner:
         if rewrite:
             graph = record(model, prepare(blank))
             simplify(graph)
-            if precision.has_onednn(self.device):
+            if has_onednn(self.device):
                 fuse_for_cpu(graph)
             model = replay(graph)
 

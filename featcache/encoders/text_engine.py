@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from featcache.devices import has_onednn
 from featcache.encoders import precision as precisions
 from featcache.encoders.encoder import TextEncoder
 from featcache.encoders.workers import batched, in_threads, worker_count
@@ -115,7 +116,7 @@ class TextEngine:
         length, device = self._length(rows), next(module.parameters()).device
         ids = torch.tensor([row + [self.encoder.windows.pad] * (length - len(row)) for row in rows])
         mask = (torch.arange(length) < torch.tensor([len(row) for row in rows])[:, None]).long()
-        with _OneDnnLinear() if precisions.has_onednn(device) and not self._exact else nullcontext():
+        with _OneDnnLinear() if has_onednn(device) and not self._exact else nullcontext():
             vectors, states = self.encoder.forward(module, ids.to(device), mask.to(device), layer)
         if states is None:
             return vectors.float().cpu().numpy(), []

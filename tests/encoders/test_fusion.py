@@ -4,8 +4,8 @@ import pytest
 import timm
 import torch
 
+from featcache.devices import has_onednn
 from featcache.encoders.fusion import fuse_for_cpu, simplify
-from featcache.encoders.precision import has_onednn
 from featcache.encoders.recording import record, replay
 
 VIT = {"img_size": 64, "embed_dim": 24, "depth": 2}

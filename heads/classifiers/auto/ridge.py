@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.encoders.precision import has_onednn
+from featcache.devices import has_onednn
 
 FLOOR = 2e-3
 """Eigenvalues of a kernel matrix below this are float32's rounding."""
