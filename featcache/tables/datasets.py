@@ -31,7 +31,7 @@ class _Download:
         return self.home / self.lists[name.lower()]
 
     def lines(self, name: str) -> list[str]:
-        return [line.strip() for line in read_text(self.path(name), self.progress).rstrip().splitlines()]
+        return [line.strip() for line in read_text(self.path(name)).rstrip().splitlines()]
 
     def flags(self, name: str, width: int, rows: list[bytes]) -> np.ndarray:
         """[rows, width] from lines of values that are 1 for yes, and 0 or -1 for no."""

@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +13,36 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
-from featcache.progress import Progress
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# Not cp1250: a few accents cannot tell it from the far commoner cp1252, and "crème" would come out as "crčme".
-_WINDOWS = ("cp1252", "cp1251", "cp932", "cp949", "gb18030")
+_WINDOWS = (*(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))), "gb18030", "big5hkscs")
+_LATIN = ("cp1250", "cp1252", "cp1254")
 _SPACE = re.compile(r"[\s,]*")
 
 
-def read_text(path: Path, progress: Progress = Progress()) -> str:
-    """A file's text. Unicode is certain; a Windows code page is a guess, which the user is shown."""
+def read_text(path: Path) -> str:
+    """A file's text, unless its bytes leave that in doubt: one byte is "è" in France and "č" in Czechia."""
     data = path.read_bytes()
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _WINDOWS)["encoding"] or "utf-8"
-    try:
-        text = data.decode(found)
-    except UnicodeDecodeError as error:
-        raise FeatcacheError(f"{path} is not text in one known encoding; save it as UTF-8.") from error
-    if found.lower() not in _UNICODE and (sample := re.search(r"[^\x00-\x7f]\w{0,20}", text)):
-        shown = text[max(sample.start() - 10, 0) : sample.end()]
-        progress.warn(f"{path} is not Unicode, and was read as {found}; if {shown!r} looks wrong, save it as UTF-8.")
-    return text
+    guesses = chardet.detect_all(
+        data, ignore_threshold=True, max_bytes=len(data) + 1, include_encodings=_UNICODE + _WINDOWS
+    )
+    best = guesses[0]["confidence"]
+    encodings = [guess["encoding"] or "utf-8" for guess in guesses if 2 * guess["confidence"] >= best]
+    if best < 0.1:  # too little prose to go by, so only shared letters such as "é" and "ü" are safe
+        encodings += _LATIN
+    if len({data.decode(encoding, "replace") for encoding in encodings}) == 1:
+        with suppress(UnicodeDecodeError):
+            return data.decode(encodings[0])
+    line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    raise FeatcacheError(
+        f"{path}, line {line} is not UTF-8, and its encoding cannot be told from the file; "
+        'save it as UTF-8, which Excel calls "CSV UTF-8".'
+    )
 
 
-def read_records(path: Path, progress: Progress) -> tuple[pd.DataFrame, bool]:
+def read_records(path: Path) -> tuple[pd.DataFrame, bool]:
     """JSON Lines, a JSON list or MUSTI's {"pairs": [...]}, and whether it was the last."""
-    text, decode, records = read_text(path, progress), json.JSONDecoder().raw_decode, []
+    text, decode, records = read_text(path), json.JSONDecoder().raw_decode, []
     position = 0
     try:
         while (space := _SPACE.match(text, position)) and space.end() < len(text):

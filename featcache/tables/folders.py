@@ -73,7 +73,22 @@ def _meanings(root: Path, folders: set[str]) -> dict[str, tuple[str, str]]:
             f"{root} holds the split folder {min(splits)!r} beside {min(tops - splits)!r}, which is not one; "
             "move that away, or give the folder that holds only the splits or only the classes."
         )
-    by_class = all(split_named(parts[1]) for parts in paths.values() if parts[0])
+    # Read as classes, seg_train/cat and seg_test/cat would be the labels "seg_train" and "seg_test".
+    parents = {parts[0] for parts in paths.values() if parts[1]}
+    hinted = {split: top for top in sorted(parents) for word in re.split(r"[\W_]", top) if (split := split_named(word))}
+    if len(names := sorted(set(hinted.values()))) > 1:
+        raise FeatcacheError(
+            f"{root} holds {names[0]!r} and {names[1]!r}, which seem to be splits; "
+            "rename them to train, val or test, or give a table file."
+        )
+    seconds = {folder: split_named(parts[1]) for folder, parts in paths.items() if parts[0]}
+    by_class = all(seconds.values())
+    if not by_class and len(set(seconds.values()) - {None}) > 1:
+        stray = min(folder for folder, split in seconds.items() if not split)
+        raise FeatcacheError(
+            f"{root} has split folders inside its classes, but the pictures of {stray!r} are in none; "
+            "move them into one, or away."
+        )
     return {folder: (parts[0], parts[1] if by_class else "") for folder, parts in paths.items()}
 
 
@@ -83,7 +98,7 @@ def _sidecars(root: Path, images: list[str], notes: list[str], progress: Progres
     beside = [by_stem.get(image) or by_stem.get(image.rpartition(".")[0]) for image in images]
     if not any(beside):
         return {}
-    texts = [read_text(root / note, progress).strip() if note else "" for note in beside]
+    texts = [read_text(root / note).strip() if note else "" for note in beside]
     if any("|" in text for text in texts):
         return {"words": ["|".join(text.splitlines()) for text in texts]}
     lists = [re.split(r"[\n,;]", text) for text in texts]

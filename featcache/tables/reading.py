@@ -52,7 +52,7 @@ def read_table(
         if not path.exists():
             raise FeatcacheError(f"{path} does not exist; give a table file, a folder of pictures or one picture.")
         if path.suffix.lower() in _RECORDS:
-            raw, is_musti = files.read_records(path, progress)
+            raw, is_musti = files.read_records(path)
             task = task or ("pairs" if is_musti else None)  # its test files have no labels to tell by
         else:
             raw = _read_file(path, set(header_keys("image", renames)), progress)
@@ -69,7 +69,7 @@ def _read_file(path: Path, image: set[str], progress: Progress) -> pd.DataFrame:
     if suffix in PICTURE_SUFFIXES:
         return files.as_strings(pd.DataFrame({"image": [path.name]}))
     if suffix in _DELIMITED:
-        return sheets.read_delimited(path, image, progress)
+        return sheets.read_delimited(path, image)
     if suffix in _WORKBOOKS:
         return sheets.read_workbook(path, image, progress)
     if suffix in _PARQUET:

@@ -28,9 +28,9 @@ def header_key(name: object) -> str:
     return " ".join(str(name).strip("\ufeff\"'# \t").split()).casefold()
 
 
-def read_delimited(path: Path, image: set[str], progress: Progress) -> pd.DataFrame:
+def read_delimited(path: Path, image: set[str]) -> pd.DataFrame:
     """CSV or TSV, whatever the suffix says. The delimiter is that of the header row."""
-    *top, rest = (read_text(path, progress).replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
+    *top, rest = (read_text(path).replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
     above = _header_row([re.split("[,;\t]", line) for line in top], image)
     header, sniffer = top[above], csv.Sniffer()
     sniffer.preferred = ["\t", ";", ","]

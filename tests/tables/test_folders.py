@@ -14,9 +14,10 @@ from featcache.tables import read_table
         {"cat/train/a.jpg": ("cat", "train"), "dog/test/b.jpg": ("dog", "test")},
         {"car/a.jpg": ("car", ""), "train/b.jpg": ("train", "")},
         {"train/car/a.jpg": ("car", "train"), "train/train/b.jpg": ("train", "train")},
+        {"freight_train/a.jpg": ("freight_train", ""), "test_tube/b.jpg": ("test_tube", "")},
         {" a.jpg": ("", ""), "b.webp": ("", "")},
     ],
-    ids=["classes", "splits", "splits within classes", "a class called train", "train in train", "flat"],
+    ids=["classes", "splits", "splits within classes", "a class called train", "train in train", "split words", "flat"],
 )
 def test_layouts(write, tmp_path, expected):
     litter = ["cat/._a.jpg", "cat/Thumbs.db", ".ipynb_checkpoints/a.jpg", "__MACOSX/cat/a.jpg", "docs/notes.pdf"]
@@ -50,6 +51,8 @@ def test_words_beside_a_picture(write, tmp_path, note, words):
     [
         (["a.cr2"], r"no pictures \(only 1 .cr2\)"),
         (["train/cat/a.jpg", "extra/b.jpg"], "'train' beside 'extra'"),
+        (["seg_train/cat/a.jpg", "seg_test/cat/b.jpg"], "'seg_test' and 'seg_train', which seem to be splits"),
+        (["cat/train/a.jpg", "cat/test/b.jpg", "dog/c.jpg"], "pictures of 'dog' are in none"),
         (["images/cat/a.jpg", "images/dog/b.jpg"], "one class folder, 'images'"),
         (["train/cat/a.jpg", "test/Cat/b.jpg"], "'Cat' beside 'cat'"),
     ],

@@ -65,19 +65,30 @@ def test_csv_as_people_save_it(read, text):
     assert_clean(read(text))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_encodings(write, encoding):
     assert_clean(read_table(write("t.csv", CLEAN, encoding)))
 
 
 @pytest.mark.parametrize(
-    ("encoding", "labels"),
-    [("cp1251", ["кошка", "собака"]), ("gbk", ["宫保鸡丁", "麻婆豆腐"]), ("cp1252", ["piña", "Käse"])],
+    ("encoding", "text"),
+    [
+        ("cp1252", "café"),
+        ("cp1252", "men’s Käse"),
+        ("cp1252", "Un éléphant et un zèbre boivent près de la rivière derrière le château où les garçons jouent"),
+        ("cp1250", "Kočka spí na pohovce u okna a kůň běží přes řeku"),
+        ("cp1251", "Большая кошка спит на диване возле окна"),
+        ("gbk", "一只猫在沙发上睡觉，旁边有一条狗在看着它"),
+    ],
 )
-def test_a_guessed_code_page_is_shown(write, caplog, encoding, labels):
-    path = write("t.csv", f"image,label\na.jpg,{labels[0]}\nb.jpg,{labels[1]}\n", encoding)
-    assert read_table(path).frame["label"].tolist() == labels
-    assert labels[0] in caplog.text
+def test_a_code_page_that_is_beyond_doubt(write, encoding, text):
+    assert read_table(write("t.csv", f"image,text\na.jpg,{text}\n", encoding)).frame["text"].tolist() == [text]
+
+
+@pytest.mark.parametrize(("encoding", "label"), [("cp1252", "crème"), ("cp1250", "kočka"), ("cp1254", "kuş")])
+def test_a_doubtful_code_page_is_refused(write, encoding, label):
+    with pytest.raises(FeatcacheError, match=r"t\.csv, line 3 is not UTF-8"):
+        read_table(write("t.csv", f"image,label\na.jpg,dog\nb.jpg,{label}\n", encoding))
 
 
 def test_one_accent_far_down_is_still_utf8(read):
