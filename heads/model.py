@@ -53,7 +53,12 @@ def load_model(
         )
     if not result.own_head and result.head not in HEADS[task]:  # never a file that the run names
         raise unknown("head", result.head, HEADS[task])
-    kind = find_head(head, task).kind if result.own_head and head else HEADS[task][result.head]
+    entry = find_head(head if result.own_head and head else result.head, task)
+    if entry.file and result.head_file and entry.file != result.head_file:
+        raise FeatcacheError(
+            f"{head} has changed since {result.name!r} was trained; give the file as it was then, or train again."
+        )
+    kind = entry.kind
     chosen = choose_device(device)[0]
     return Model(
         run,
@@ -113,7 +118,7 @@ class Model:
         if self.head.problem.task != "pairs":
             raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
         table = read_table(source, root=root, task="pairs", progress=progress)
-        pairs, is_musti = read_records(source, Progress()) if source.suffix.lower() == ".json" else ((), False)
+        pairs, is_musti = read_records(source) if source.suffix.lower() == ".json" else ((), False)
         if not is_musti:
             raise FeatcacheError(f"{source} is not MUSTI's JSON, so it has no submission; end {out} in .csv or .jsonl.")
         if len(pairs) != len(table.frame):

@@ -60,6 +60,8 @@ class Entry:
     ours: bool = True
     source: str | None = ""
     """A digest of a user's code. None if it cannot be known, and then its stages are never reused."""
+    file: str | None = None
+    """A digest of the head's own file alone, if it came from one."""
 
 
 def find_head(name: HeadName, task: Task) -> Entry:
@@ -101,7 +103,8 @@ def _from_file(name: str) -> Entry:
         raise FeatcacheError(f"{path} defines {len(heads)} heads; define one, or name it as {path}:CLASS.")
     wanted = wanted or next(iter(heads))
     files = {*_uninstalled_modules().values(), *path.absolute().parent.glob("*.py")}  # a method may import one later
-    return Entry(wanted, heads[wanted], False, digest(code, [f.read_bytes() for f in sorted(files) if f.is_file()]))
+    source = digest(code, [other.read_bytes() for other in sorted(files) if other.is_file()])
+    return Entry(wanted, heads[wanted], False, source, digest(code.splitlines()))
 
 
 @contextmanager

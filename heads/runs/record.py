@@ -94,6 +94,8 @@ class Result:
     by_class: list[float | None] = field(default_factory=list)
     gain: Gain | None = None
     tuning: Tuning | None = None
+    head_file: str | None = None
+    """A digest of the file that a user's head came from."""
 
     @property
     def kept(self) -> Repeat:

@@ -20,6 +20,8 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     if task == "pairs" != cache.task:  # yes-or-no labels beside captions, in a cache of classes
         table = read_table(source, task="single")
         task = "single"
+    if task != cache.task:
+        progress.note(f"The table's labels make this a {task}-label task, though the cache's do not.")
     edited, cached = (frame.assign(image=_portable(frame)) for frame in (table.frame, cache.table))
 
     known = edited["image"].isin(cached["image"])

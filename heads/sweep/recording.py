@@ -161,7 +161,8 @@ def _edges(variants: Sequence[Variant], results: Sequence[Result]) -> Iterator[s
 
 def _described(variant: Variant) -> Result:
     config = variant.config.model_dump(mode="json")
-    return Result(variant.name, variant.head.name, not variant.head.ours, config, list(variant.backbones))
+    head = variant.head
+    return Result(variant.name, head.name, not head.ours, config, list(variant.backbones), head_file=head.file)
 
 
 def described_encoder(record: EncoderRecord) -> Encoder:

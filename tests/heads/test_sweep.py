@@ -252,6 +252,8 @@ def test_a_config_file_and_a_head_of_ones_own(single, tmp_path, trained):
     train_heads(single, config="study/sweep.toml", seeds=1)
     assert len(trained) == 3
     file.write_text(file.read_text().replace("* gate", "* gate * 2"))
+    with pytest.raises(FeatcacheError, match="has changed since"):
+        load_model(run, names(run)[0], head=file)
     train_heads(single, config="study/sweep.toml", seeds=1)
     assert len(trained) == 5
 
