@@ -94,7 +94,7 @@ def import_(
     _print_overview(
         import_features(
             table,
-            {name: Path(file).expanduser() for name, file in assignments("--features", features).items()},
+            assignments("--features", features),
             cache,
             columns=assignments("--column", column),
             task=_task(task),

@@ -18,7 +18,7 @@ import pandas as pd
 from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Source, in_run, learned_pictures, parse_name
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.roster import Request, Roster
-from featcache.extraction.rows import default_cache, imported_keys, refuse_takeover, with_splits
+from featcache.extraction.rows import cache_folder, imported_keys, refuse_takeover, with_splits
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
 from featcache.extraction.work import PictureWork, Share, picture_work, text_work
 from featcache.progress import Progress
@@ -64,7 +64,7 @@ def extract(
     no_text = text is not None and list(_listed(text)) in ([], ["none"])
     texts = [] if no_text else _sources(text, TEXT_ENCODERS)
     request = Request(_sources(backbones, BACKBONES), texts, grid, views, text_layer)
-    path = Path(cache) if cache is not None else default_cache(data)
+    path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     table = (
         data if isinstance(data, Table) else read_table(data, root=root, columns=columns, task=task, progress=progress)

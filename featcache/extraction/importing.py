@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
-from featcache.extraction.rows import by_image, default_cache, imported_keys, refuse_takeover, with_splits
+from featcache.extraction.rows import by_image, cache_folder, imported_keys, refuse_takeover, with_splits
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
 from featcache.store.index import IMPORTED, Index, Manifest
@@ -34,7 +34,7 @@ def import_features(
     """
     if not features or not all(features):
         raise FeatcacheError("There are no named features to import; give --features NAME=FILE.npy.")
-    path = Path(cache) if cache is not None else default_cache(table)
+    path = cache_folder(cache, table)
     read = read_table(table, columns=columns, task=task, progress=progress)
     arrays = [_Array.checked(name, source, len(read.frame)) for name, source in features.items()]
     keys = {array.name: array.keys(progress) for array in arrays}
@@ -60,7 +60,7 @@ class _Array:
 
     @classmethod
     def checked(cls, name: str, source: str | Path | np.ndarray, rows: int) -> "_Array":
-        source = Path(source) if isinstance(source, str | Path) else np.asarray(source)
+        source = Path(source).expanduser() if isinstance(source, str | Path) else np.asarray(source)
         array = _opened(source)
         if array.ndim != 2 or not array.shape[1] or array.dtype.kind not in "fiub":
             raise FeatcacheError(

@@ -14,11 +14,13 @@ from featcache.store.index import HOME, IMPORTED, Index
 from featcache.tables import Table, assign_splits, splits_to_keep
 
 
-def default_cache(data: str | Path | pd.DataFrame | Table) -> Path:
-    """`cache/birds-table` for `birds/table.csv`, and `cache/birds` for the folder `birds`."""
+def cache_folder(cache: str | Path | None, data: str | Path | pd.DataFrame | Table) -> Path:
+    """`cache` if given; else `cache/birds-table` for `birds/table.csv`, and `cache/birds` for the folder `birds`."""
+    if cache is not None:
+        return Path(cache).expanduser()
     if isinstance(data, pd.DataFrame | Table):
         return HOME / "table"
-    path = Path(data).resolve()
+    path = Path(data).expanduser().resolve()
     name = path.name if path.is_dir() else f"{path.parent.name}-{path.stem}"
     return HOME / (re.sub(r"[^\w.-]+", "-", name).strip(".-") or "table")
 

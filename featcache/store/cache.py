@@ -20,7 +20,7 @@ from featcache.store.shards import Shard, Shelf, text_keys
 
 def open_cache(path: str | Path) -> "Cache":
     """Open the folder that `extract` or `import` wrote."""
-    path = Path(path)
+    path = Path(path).expanduser()
     return Cache(path, finished_index(path))
 
 

@@ -12,7 +12,7 @@ from featcache.store.writer import writing
 
 def reclaim(cache: str | Path, progress: Progress = Progress()) -> int:
     """Keep what the cache's table and encoders use, rows set aside included; return the bytes freed."""
-    cache = Path(cache)
+    cache = Path(cache).expanduser()
     finished_index(cache)
     with writing(cache, progress) as writer:
         index, before = finished_index(cache), shard_bytes(cache)

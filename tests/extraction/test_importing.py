@@ -61,3 +61,13 @@ def test_a_bad_array_leaves_the_cache_as_it_was(tmp_path, saved, match):
     with pytest.raises(FeatcacheError, match=match):
         import_features(TABLE, {"x": tmp_path / "x.npy"}, tmp_path / "cache")
     assert open_cache(tmp_path / "cache").fingerprint() == before
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "home").mkdir()
+    np.save(tmp_path / "home/x.npy", VECTORS)
+    assert import_features(TABLE, {"x": "~/x.npy"}, "~/birds").path == tmp_path / "home/birds"
+    assert open_cache("~/birds").backbones == ["x"]
