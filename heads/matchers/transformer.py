@@ -43,16 +43,19 @@ class Layer(nn.Module):
         self.contract = nn.Linear(shape.intermediate_size, width)
         self.attention_norm, self.output_norm = (nn.LayerNorm(width, shape.layer_norm_eps) for _ in range(2))
 
-    def forward(self, states: Tensor, mask: Tensor, places: Tensor) -> Tensor:
-        """Only attention sees padding. `places` are the states' positions in the flattened `mask`."""
+    def forward(self, states: Tensor, masks: list[Tensor], places: Tensor) -> Tensor:
+        """Only attention sees padding, laid out by `_blocks`."""
         projected = self.attend(states)
         if projected.is_cpu:  # where attention's gradient is several times slower in bfloat16
             projected = projected.float()
-        padded = projected.new_zeros(mask.numel(), projected.shape[1]).index_copy_(0, places, projected)
-        query, key, value = padded.view(*mask.shape, 3, self.shape.num_attention_heads, -1).permute(2, 0, 3, 1, 4)
-        with torch.autocast("cpu", enabled=False):
-            attended = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
-        attended = attended.transpose(1, 2).reshape(mask.numel(), -1).index_select(0, places)
+        sizes, blocks = [mask.numel() for mask in masks], []
+        padded = projected.new_zeros(sum(sizes), projected.shape[1]).index_copy_(0, places, projected)
+        for block, mask in zip(padded.split(sizes), masks, strict=True):
+            query, key, value = block.view(*mask.shape, 3, self.shape.num_attention_heads, -1).permute(2, 0, 3, 1, 4)
+            with torch.autocast("cpu", enabled=False):
+                attended = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
+            blocks.append(attended.transpose(1, 2).reshape(mask.numel(), -1))
+        attended = torch.cat(blocks).index_select(0, places)
         states = self.attention_norm(states + self.mix(attended))
         hidden = F.gelu(self.expand(states), approximate="none" if self.shape.hidden_act == "gelu" else "tanh")
         return self.output_norm(states + self.contract(hidden))
@@ -70,10 +73,9 @@ class Transformer(nn.Module):
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         """[tokens, width] in and out: sequences end to end, with these `lengths`. None attends to another."""
-        mask = filled(lengths)
-        places = mask.flatten().nonzero()[:, 0]
+        masks, places = _blocks(lengths)
         for layer in self.layers:
-            states = layer(states, mask, places)
+            states = layer(states, masks, places)
         return states
 
     def load_bert(self, weights: Mapping[str, Tensor]) -> None:
@@ -89,6 +91,18 @@ class Transformer(nn.Module):
             )
         except (KeyError, RuntimeError):
             raise FeatcacheError("The text encoder's cached layers are not BERT's; extract again.") from None
+
+
+def _blocks(lengths: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Masks for blocks of sequences of like length, and each token's place in the blocks flattened end to end.
+
+    Attention costs the square of the padded length, so one long passage must not pad a whole batch.
+    """
+    bands = (2 * lengths.clamp(min=16).log2()).ceil()
+    members = [(bands == band).nonzero()[:, 0] for band in bands.unique()]
+    masks, starts = [filled(lengths[rows]) for rows in members], lengths.cumsum(0) - lengths
+    tokens = [(starts[rows, None] + mask.cumsum(1) - 1)[mask] for rows, mask in zip(members, masks, strict=True)]
+    return masks, torch.cat([mask.flatten() for mask in masks]).nonzero()[:, 0][torch.cat(tokens).argsort()]
 
 
 def filled(lengths: Tensor) -> Tensor:
