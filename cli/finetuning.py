@@ -25,9 +25,7 @@ def finetune(
     ] = None,
     backbone: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME", help="A cached backbone, or wiser (WISeR on wrn50); repeat it to join [default: all]."
-        ),
+        Option(metavar="NAME", help="A cached backbone, or wiser (WISeR on wrn50); repeat it to join [default: all]."),
     ] = None,
     text: Annotated[
         str | None, Option(metavar="NAME", help="Where the cached text encoder's weights are, if they have moved.")
