@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -73,3 +74,16 @@ def test_users_text_stays_text_in_every_table(single):
     assert latex in (run.path / "results.tex").read_text("utf-8")
     assert r"\\input{/etc/passwd} 50% \<b\>\$x\$ \*[a\](b)\*" in (run.path / "results.md").read_text("utf-8")
     assert pd.read_csv(run.path / "per_class.csv")["class"][0] == "../=1+1"
+
+
+@pytest.mark.parametrize("kind", ["labels", "pairs"])
+def test_runs_of_format_1_open_whole_and_predict_as_they_did(kind):
+    examples = Path(__file__).parent / "format-1"
+    run, cache = open_run(examples / kind), examples.parents[1] / "store" / "format-1" / kind
+    stored = pd.read_csv(examples / kind / "results.csv", index_col="variant")
+    pd.testing.assert_frame_equal(run.results[list(stored)], stored, check_index_type=False)
+    assert len(run.predictions()) == run.record.rows[run.record.split]
+    with np.load(examples / "expected.npz") as expected:
+        for name in stored.index:
+            scores = load_model(run, name).predict(cache=cache, scores=True).filter(like="score:")
+            np.testing.assert_allclose(scores, expected[f"{kind}/{name}"], atol=2e-3, err_msg=name)

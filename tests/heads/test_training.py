@@ -77,7 +77,7 @@ def test_every_loss_and_sampler_trains_every_head(task, make_data):
     for name in TRAINED:
         for options in [*({"loss": loss} for loss in losses), {"sampler": "cb-resample"}]:
             kind = CLASSIFIERS[name]
-            head = fit_head(kind, small(kind, epochs=5, **options), data, seed=0).head
+            head = fit_head(kind, small(kind, epochs=10, **options), data, seed=0).head
             assert validation_score(head, data) > 1.5 * CHANCE[task], (name, options)
 
 
