@@ -7,6 +7,7 @@ import csv
 import io
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from featcache.tables.files import as_strings, read_text
 from featcache.tables.table import COLUMNS
 
 _TITLE_ROWS = 100
-_SPARE_CELLS = 2  # room for delimiters that end a row but not the header
 _SWALLOWED_ROW = r"(?i)\n[^\n]*\.(?:jpe?g|png|gif|bmp|tiff?|webp|heic|avif)\s*[,;\t]"
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
@@ -41,7 +41,7 @@ def read_delimited(path: Path, image: set[str]) -> pd.DataFrame:
             io.BytesIO("\n".join([*top[above:], rest]).encode()),
             sep=delimiter,
             header=None,
-            names=range(header.count(delimiter) + 1 + _SPARE_CELLS),
+            names=range(_width(top[above:], delimiter)),
             dtype=str,
             na_filter=False,
             skip_blank_lines=False,
@@ -64,9 +64,19 @@ def read_delimited(path: Path, image: set[str]) -> pd.DataFrame:
     return _under_first_row(cells)
 
 
+def _width(lines: list[str], delimiter: str) -> int:
+    """The header's cells, or more if all rows end in delimiters. Where only some do, a comma may have shifted cells."""
+    with suppress(csv.Error):  # a huge cell
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        if counts := [len(row) for row in rows if "".join(row).strip()]:
+            return max(counts[0], min(counts[1:], default=0))
+    return lines[0].count(delimiter) + 1
+
+
 def _too_long(path: Path, row: object, delimiter: str) -> FeatcacheError:
     return FeatcacheError(
-        f"{path}, row {row} has more cells than the header; put a cell that holds {delimiter!r} in double quotes."
+        f"{path}, row {row} has more cells than the header; put a cell that holds {delimiter!r} in double quotes, "
+        "or delete a stray one."
     )
 
 

@@ -156,6 +156,8 @@ def test_workbook_faults_are_named(tmp_path, caplog):
         ("t.csv", "image,label,Label\na,b,c\n", "2 columns 'label'"),
         ("t.csv", "Title\nimage,text\na.jpg,x\nb.jpg,one, two\n", "row 4 has more cells"),
         ("t.csv", "Title\nimage,text\na.jpg,x\nb.jpg,1,2,3,4,5\n", "row 4 has more cells"),
+        ("t.csv", "image,text,label,split\na.jpg,one, two,cat,\nb.jpg,x,dog,\n", "row 2 has more cells"),
+        ("t.csv", "image,text,label\na.jpg,x,dog,\nb.jpg,one, two,,\n", "row 3 has more cells"),
         ("t.csv", 'image,text\na.jpg,x\nb.jpg,"open\nc.jpg,y\n', "row 3 opens a double quote"),
         ("t.tsv", 'image\ttext\na.jpg\t"open\nb.jpg\ty\nc.jpg\t5" tall\n', "row 2 opens a double quote"),
         ("t.jsonl", '{"image": "a"}\n\n{"image": \n', "line 4 is not valid JSON"),
