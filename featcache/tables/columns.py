@@ -67,7 +67,7 @@ class Cleaner:
         frame.loc[accented, "text"] = frame["text"][accented].str.normalize("NFC")
 
         if task == "pairs" or (task is None and self._seems_pairs(frame)):
-            task, frame["label"] = "pairs", self._answers(frame)
+            task, frame["label"] = "pairs", self._answers(frame, guessed=task is None)
         else:
             frame["label"], task = self._classes(frame, task)
         if "words" in given:
@@ -147,11 +147,15 @@ class Cleaner:
         spelt = counts[keys.isin(["yes", "no", "true", "false"])].sum()
         return len(counts) > 0 and bool(keys.isin(list(_ANSWERS)).all() or spelt > counts.sum() / 2)
 
-    def _answers(self, frame: pd.DataFrame) -> pd.Series:
-        labels, otherwise = frame["label"], "or pass --task single if these are classes"
+    def _answers(self, frame: pd.DataFrame, guessed: bool) -> pd.Series:
+        labels, otherwise = frame["label"], ", or pass --task single if these are classes" * guessed
+        if (frame["text"] == "").all():
+            raise FeatcacheError(
+                f"{self.source} has no texts to pair with its pictures; give a table with `image` and `text` columns."
+            )
         answers = _translated(labels, lambda label: _ANSWERS.get(label.lower()))
-        self._refuse(labels, (answers == "") & (labels != ""), f"is neither YES nor NO; correct it, {otherwise}")
-        self._refuse(frame["text"], frame["text"] == "", f"leaves a pair without text; fill it in, {otherwise}")
+        self._refuse(labels, (answers == "") & (labels != ""), f"is neither YES nor NO; correct it{otherwise}")
+        self._refuse(frame["text"], frame["text"] == "", f"leaves a pair without text; fill it in{otherwise}")
         self._warn_of_conflicts(frame[["image", "text"]], answers, "pairs are labelled both YES and NO", "")
         return answers
 

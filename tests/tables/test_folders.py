@@ -77,3 +77,9 @@ def test_links_are_followed_but_not_in_circles(write, tmp_path):
     (tmp_path / "data/dog").symlink_to(write("elsewhere/b.jpg").parent)
     (tmp_path / "data/cat/up").symlink_to(tmp_path / "data")
     assert read_table(tmp_path / "data").files == ["cat/a.jpg", "dog/b.jpg"]
+
+
+def test_a_plain_folder_holds_no_pairs(write, tmp_path):
+    write("cats/a.jpg")
+    with pytest.raises(FeatcacheError, match="has no texts to pair"):
+        read_table(tmp_path, task="pairs")
