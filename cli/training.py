@@ -1,6 +1,7 @@
 """The commands that train heads and predict with them."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -131,6 +132,8 @@ def predict(
     from featcache.tables import write_table
 
     opened, progress, table = open_run(run), RichProgress(), None
+    if out is not None:
+        _check_output(out)
     if out is not None and out.suffix.lower() == ".json":
         if data is None or cache or split or scores or column:
             raise FeatcacheError(
@@ -159,6 +162,27 @@ def predict(
         print_table(list(frame.columns), frame.round(4).to_numpy().tolist(), left=range(len(frame.columns)))
     else:
         frame.to_csv(sys.stdout.buffer, index=False)
+
+
+def _check_output(out: Path) -> None:
+    """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
+    from featcache.tables import read_table
+    from featcache.tables.files import read_records
+    from featcache.tables.writing import table_suffix
+
+    is_submission = out.suffix.lower() == ".json"
+    if not is_submission:
+        table_suffix(out)
+    with suppress(FeatcacheError, OSError):
+        if not out.exists() or (out.is_file() and not out.stat().st_size):
+            return
+        if is_submission and read_records(out)[1]:
+            return
+        if not is_submission and out.is_file():
+            frame = read_table(out, task="multi").frame
+            if "prediction" in frame and (frame["label"] == "").all():  # someone may have labelled it since
+                return
+    raise FeatcacheError(f"{out} exists and is not an earlier output of predict; give --out another name.")
 
 
 def swept(settings: list[str] | None) -> dict[str, list[str]]:

@@ -21,6 +21,7 @@ from featcache.heads.metrics import labels_of
 from featcache.heads.registry import HEADS, HeadName, find_head
 from featcache.heads.runs import Run, open_run
 from featcache.heads.runs.record import Encoder, Result, Tuning
+from featcache.heads.runs.run import damaged
 from featcache.heads.sweep.plan import validated
 from featcache.heads.training import score_rows
 from featcache.heads.weights import load_head
@@ -53,7 +54,11 @@ def load_model(
         )
     if not result.own_head and result.head not in HEADS[task]:  # never a file that the run names
         raise unknown("head", result.head, HEADS[task])
-    entry = find_head(head if result.own_head and head else result.head, task)
+    entry = find_head(head or result.head, task)
+    if not result.own_head and entry.kind is not HEADS[task][result.head]:
+        raise FeatcacheError(
+            f"The variant {result.name!r} is not of the head {entry.name}; choose one that is with --variant."
+        )
     if entry.file and result.head_file and entry.file != result.head_file:
         raise FeatcacheError(
             f"{head} has changed since {result.name!r} was trained; give the file as it was then, or train again."
@@ -100,7 +105,7 @@ class Model:
             raise unknown("split", split, SPLITS)
         if cache is not None:
             cache = cache if isinstance(cache, Cache) else open_cache(cache)
-            self._refuse_other_task(cache)
+            self.refuse_other_task(cache)
             if usable := self._features_in(cache):
                 return self._predict(usable, split, scores, progress)
             files = cache.index.rows["file"].tolist()
@@ -188,6 +193,10 @@ class Model:
                 f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
                 "import the new pictures' features under that name, and predict with --cache."
             )
+        tuning = self.variant.tuning or Tuning({}, [], [])
+        for encoder in (*tuning.backbones, *tuning.text_encoders):
+            if not (held := self.run.path / str(encoder.source)).is_dir():
+                raise damaged(held)
         rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
         if not len(rows):
             raise FeatcacheError(f"The table has no {split} rows; drop --split.")
@@ -232,12 +241,12 @@ class Model:
         frame = wanted[["image", "text"] if problem.task == "pairs" else ["image"]]
         return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)
 
-    def _refuse_other_task(self, cache: Cache) -> None:
+    def refuse_other_task(self, cache: Cache) -> None:
         if (cache.task == "pairs") != (self.head.problem.task == "pairs"):
             raise FeatcacheError(f"One of this run and the cache {cache.path} is of pairs and the other is not.")
 
     def _refuse_other_features(self, cache: Cache) -> None:
-        self._refuse_other_task(cache)
+        self.refuse_other_task(cache)
         problem, (backbones, texts) = self.head.problem, self._encoders()
         for encoders, names, find in (
             (backbones, cache.backbones, cache.encoder),

@@ -12,6 +12,7 @@ import pandas as pd
 from featcache.errors import FeatcacheError
 from featcache.tables.files import read_text
 
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
 # What XML cannot hold, and an underscore that Excel would take for the start of its own escape.
 _EXCEL_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
@@ -27,10 +28,14 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
         ".parquet": lambda file: frame.to_parquet(file, index=False),
         ".xlsx": lambda file: _write_workbook(frame, file),
     }
-    path = Path(path)
-    if path.suffix.lower() not in writers:
-        raise FeatcacheError(f"Cannot write a table to {path}; end the name in one of {', '.join(writers)}.")
-    _publish(path, writers[path.suffix.lower()])
+    _publish(Path(path), writers[table_suffix(Path(path))])
+
+
+def table_suffix(path: Path) -> str:
+    """Refuses a name that `write_table` would, so that a command can ask before its work."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise FeatcacheError(f"Cannot write a table to {path}; end the name in one of {', '.join(_SUFFIXES)}.")
+    return path.suffix.lower()
 
 
 def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:

@@ -92,6 +92,28 @@ def test_a_run_alone_predicts_new_pictures_as_it_does_cached_rows(table, tiny_hf
     assert load_model("run").predict(pd.DataFrame({"image": ["3.png"]}), root="data").prediction.tolist() == ["007"]
 
 
+def test_predict_overwrites_only_its_own_output_and_checks_the_name_first(single):
+    featcache("train-heads", single.path, "--head", "linear", "--set", "epochs=1", "--seeds", 1, "--out", "run")
+    for out in ("new.csv", "new.xlsx", "new.parquet") * 2:
+        featcache("predict", "run", "--cache", single.path, "--scores", "--out", out)
+    pd.read_csv("new.csv").assign(label="corrected").to_csv("labels.csv", index=False)
+    for out in map(Path, ("labels.csv", "run/predictions.csv", "run/results.csv", "run/run.json")):
+        before = out.read_bytes()
+        with pytest.raises(FeatcacheError, match="not an earlier output"):
+            featcache("predict", "run", "--cache", single.path, "--out", out)
+        assert out.read_bytes() == before
+    with pytest.raises(FeatcacheError, match="end the name in"):
+        featcache("predict", "run", "absent.png", "--out", "new.txt")
+
+
+def test_a_head_that_is_not_the_variants_is_not_ignored(single):
+    heads = ("--head", "linear", "--head", "auto", "--set", "epochs=1", "--seeds", 1)
+    featcache("train-heads", single.path, *heads, "--out", "run")
+    with pytest.raises(FeatcacheError, match="--variant"):
+        load_model("run", head="linear")
+    assert load_model("run", "linear", head="linear").variant.name == "linear"
+
+
 def test_a_head_never_takes_the_grid_of_another_backbone_than_its_first(table, tiny_hf_clip, tiny_hf_vit):
     featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_vit, "--text", "none")
     featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_clip, "--grid")
