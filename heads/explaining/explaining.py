@@ -80,8 +80,7 @@ def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch,
     looks = [Look(backbone, picture) for backbone in backbones]
     batch = replace(batch, image=torch.cat([look.vector for look in looks], 1))
     if "grid" in problem.sizes:
-        grid = next(look.grid for look in looks if look.grid.shape[2] == problem.sizes["grid"])
-        batch = replace(batch, extra={**batch.extra, "grid": grid})
+        batch = replace(batch, extra={**batch.extra, "grid": looks[0].grid})
     logits = head.scores(batch)[0]
     branches, words = _branches(head, batch) if isinstance(head, CMLTNet) else ({"prediction": logits}, {})
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from featcache.errors import FeatcacheError
-from featcache.heads.reports.pages import render, write_page
+from featcache.heads.reports.pages import refuse_others_file, render, write_page
 
 FORMATS = (".html", ".png", ".pdf", ".svg")
 HEAT = np.array([(0, 0, 60), (120, 28, 109), (237, 105, 37), (252, 255, 164)])
@@ -97,4 +97,5 @@ def checked_output(path: str | Path, images: Sequence[str | Path]) -> Path:
         raise FeatcacheError(f"Cannot write explanations to {path}; end the name in one of {', '.join(FORMATS)}.")
     if path.resolve() in (Path(image).resolve() for image in images):
         raise FeatcacheError(f"The explanations would overwrite the picture {path}; give --out another name.")
+    refuse_others_file(path)
     return path

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from io import BytesIO
 from pathlib import Path
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
+
+
+def refuse_others_file(path: Path) -> None:
+    """Each page and figure of ours names featcache. Any other is the user's, as the first file of `--out *.png` is."""
+    with suppress(OSError):  # writing will name the cause
+        if path.is_file() and (content := path.read_bytes()) and b"featcache" not in content:
+            raise FeatcacheError(f"{path} exists and featcache did not draw it; give --out another name.")
 
 
 def write_page(path: Path, page: str) -> None:

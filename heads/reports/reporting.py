@@ -12,7 +12,7 @@ from featcache.errors import FeatcacheError
 from featcache.heads.reports.answer import Finding, findings
 from featcache.heads.reports.comparing import Comparison
 from featcache.heads.reports.evidence import Evidence
-from featcache.heads.reports.pages import render, write_page
+from featcache.heads.reports.pages import refuse_others_file, render, write_page
 from featcache.heads.reports.run_page import Extras, RunPage
 from featcache.heads.runs import Run, open_run
 from featcache.heads.runs.run import REPORT
@@ -52,6 +52,8 @@ def report(
         raise FeatcacheError("There is nothing to report on; give at least one run.")
     if out is not None and Path(out).suffix.lower() != ".html":
         raise FeatcacheError(f"A report is a web page, and {out} is not named like one; end --out in .html.")
+    if out is not None:
+        refuse_others_file(Path(out))
     if len(opened) > 1:
         if classes or cache or root:
             raise FeatcacheError("--class, --cache and --root are for the report of one run; drop them to compare.")

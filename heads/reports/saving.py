@@ -38,7 +38,7 @@ def drawing(width: float, height: float, paths: Iterable[Path]) -> Iterator[Canv
         yield canvas
         for path in paths:
             with writing(path) as file:
-                canvas.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+                canvas.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata={"Creator": "featcache"})
             if path.suffix != ".svg" and any("Glyph" in str(warning.message) for warning in caught):
                 logging.getLogger("featcache").warning("matplotlib's font lacks letters of %s; SVG has all.", path)
 

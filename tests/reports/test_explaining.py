@@ -108,6 +108,8 @@ def test_the_command_writes_a_page_or_a_figure_and_never_over_a_picture(picture_
     command(tmp_path / "figure.png")
     assert Image.open(tmp_path / "figure.png").size == (1440, 780)
     assert "would overwrite the picture" in str(command(pictures / "0.png").exception)
+    assert "did not draw it" in str(command(pictures / "2.png").exception)
+    assert [command(tmp_path / name).exit_code for name in ("page.html", "figure.png")] == [0, 0]
 
 
 def test_what_cannot_be_explained_is_named(picture_run, pair_run, trained, pictures):

@@ -133,6 +133,9 @@ def test_mistaken_requests_are_refused_before_anything_is_written(run, tmp_path)
     for options, message in (({"classes": "dgo"}, "did you mean 'dog'"), ({"out": "run/run.json"}, r"\.html")):
         with pytest.raises(FeatcacheError, match=message):
             report(run, **options)
+    (tmp_path / "index.html").write_text("<p>My page")
+    with pytest.raises(FeatcacheError, match="did not draw it"):
+        report(run, out="index.html")
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (run.path / "figures").symlink_to(elsewhere)
     with pytest.raises(FeatcacheError, match="is a link"):
