@@ -83,8 +83,6 @@ def live_encoders(
     head: TrainedHead, sources: Sources, pictures: Pictures, tuning: TuningConfig, progress: Progress
 ) -> LiveEncoders:
     problem, cache = head.problem, sources.cache
-    if "grid" in problem.sizes and not cache.encoder(problem.backbones[0]).grid:
-        raise FeatcacheError(f"The cache has no grid of {problem.backbones[0]!r}; name a --backbone with one first.")
     backbones = []
     for name in problem.backbones:
         backbone = _sized(sources.load(cache.encoder(name), load_backbone), pictures, tuning, progress)
@@ -113,6 +111,8 @@ def _sized(backbone: Backbone, pictures: Pictures, tuning: TuningConfig, progres
     if isinstance(tuning.size, int):
         if backbone.resized is None:
             raise FeatcacheError(f"The backbone {backbone.name!r} takes one size only; drop the setting size.")
+        if tuning.unfreeze == 0 and not tuning.slices:  # it would not be saved, so `predict` would use the old size
+            raise FeatcacheError("A wholly frozen backbone keeps its size; drop the setting size, or --unfreeze more.")
         return backbone.resized(tuning.size)
     if tuning.size == "native" or tuning.unfreeze != "all" or backbone.resized is None:
         return backbone

@@ -58,6 +58,7 @@ def chosen_variant(
     """The head as it trains on the cache. Of `settings` it takes those that are not fine-tuning's."""
     own = {key: value for key, value in settings.items() if key not in TuningConfig.model_fields}
     if start is not None:
+        start.refuse_other_task(study.cache)
         head = head if start.variant.own_head else start.variant.head
         backbones, own = backbones or start.variant.backbones, start.variant.config | own
     elif head is None:
@@ -81,7 +82,7 @@ def carried_over(start: Model, variant: Variant, data: Data, progress: Progress)
     if head.config != variant.config:
         reason = "other settings"
     elif head.problem != data.problem or not torch.allclose(head.mean * scale, mean * scale, atol=1e-3):
-        reason = "other rows or features"
+        reason = "other rows or features; if that run had a --table, give it here too"
     else:
         return Fit(head, data.val, start.variant.kept.curve, start.variant.kept.seconds)
     progress.note(f"Fitting {start.variant.name} on the cache again, as the run's weights come from {reason}.")

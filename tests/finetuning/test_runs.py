@@ -170,6 +170,15 @@ def test_a_head_from_other_rows_is_fitted_again(cache, album, tmp_path):
     assert len({(each.path / "variants/0/weights.safetensors").read_bytes() for each in (run, clean)}) == 1
 
 
+def test_a_run_of_another_task_or_without_its_backbone_is_named(cache, paired, album, tmp_path):
+    run = featcache.finetune(cache, "linear", settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
+    with pytest.raises(FeatcacheError, match="is of pairs and the other is not"):
+        featcache.finetune(paired[0], start=run)
+    shutil.rmtree(run.path / "backbones")
+    with pytest.raises(FeatcacheError, match="tiny_timm is missing or damaged"):
+        featcache.load_model(run, "linear-tuned").predict(album / "0.png")
+
+
 def test_pictures_that_moved_or_changed(cache, album, tmp_path, trainer_of):
     with pytest.raises(FeatcacheError, match=r"40 of 40 rows are not on this machine.*--root"):
         featcache.finetune(cache, root=tmp_path)
@@ -188,6 +197,7 @@ def test_pictures_that_moved_or_changed(cache, album, tmp_path, trainer_of):
         ({"variant": "linear"}, "--from"),
         ({"unfreeze": "some"}, "--unfreeze all, or a number"),
         ({"settings": {"backbone_rl": 1}}, "did you mean 'backbone_lr'"),
+        ({"head": "linear", "unfreeze": 0, "settings": {"size": 48}}, "keeps its size"),
         ({"backbones": "wiser"}, "no cached backbone 'wrn50'"),
         ({"head": "linear", "settings": {"epochs": 2, "backbone_lr": 1e30}}, "diverged"),
     ],
