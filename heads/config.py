@@ -13,6 +13,11 @@ Loss = Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asym
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    @property
+    def chooses_on_validation(self) -> bool:
+        """Whether fitting needs validation rows that it does not train on."""
+        return False
+
     def idle(self, task: Task) -> dict[str, str]:
         """The settings that the others leave without effect, each with what it would take."""
         return {}
@@ -60,6 +65,10 @@ class TrainingConfig(Config):
     """Whether to draw on the cache's augmented views."""
     precision: Literal["auto", "fp32"] = "auto"
     """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
+
+    @property
+    def chooses_on_validation(self) -> bool:
+        return self.keep == "best"
 
     def idle(self, task: Task) -> dict[str, str]:
         balanced = self.loss in ("cb-reweight", "ldam-drw") or self.sampler == "cb-resample"

@@ -102,6 +102,17 @@ class Column(Protocol):
     def __getitem__(self, index: Tensor, /) -> Tensor: ...
 
 
+class Flags:
+    """A [rows, width] matrix of booleans, eight to a byte. Indexing by row numbers gives floats."""
+
+    def __init__(self, packed: Tensor, width: int) -> None:
+        self.packed, self.shape, self.device = packed, (len(packed), width), packed.device
+        self._bits = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1).float().to(self.device)
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        return torch.embedding(self._bits, self.packed[index].int()).flatten(1)[:, : self.shape[1]].contiguous()
+
+
 @dataclass(frozen=True)
 class Rows:
     """One split, held compactly: features in their stored type, labels and words as booleans."""
@@ -112,7 +123,7 @@ class Rows:
     """[rows] numbers, equal where rows show the same picture."""
     labels: Tensor | None = None
     """[rows, classes]. A validation row of a class that training lacks is all false."""
-    words: Tensor | None = None
+    words: Tensor | Flags | None = None
     """[rows, vocabulary]; training rows only."""
     views: Tensor | None = None
     """[rows, views, width]: augmented views of `image`; training rows only."""
@@ -134,7 +145,7 @@ class Rows:
             view = torch.randint(-1, self.views.shape[1], index.shape, device=self.device)
             image = torch.where(view[:, None] < 0, image, self.views[index, view])
         answers = {"labels": self.labels, "words": self.words}
-        known = {name: _floats(column.index_select(0, index)) for name, column in answers.items() if column is not None}
+        known = {name: _floats(column[index]) for name, column in answers.items() if column is not None}
         extra = {name: column[index] for name, column in self.extra.items()}
         extra = {name: value.float() if value.dtype == torch.half else value for name, value in extra.items()}
         return Batch(image.float(), extra=extra, **known)
@@ -150,7 +161,7 @@ class Rows:
 
 
 def _floats(flags: Tensor) -> Tensor:
-    return flags.view(torch.uint8).float()  # several times faster than from bool
+    return flags.view(torch.uint8).float() if flags.dtype == torch.bool else flags  # faster than from bool itself
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         state, device = self.random_state, choose_device(self.device)[0]
         seed = state if isinstance(state, int) else int(check_random_state(state).randint(2**31))
 
-        train, val = _parts(features, labels, task == "multi" or getattr(config, "keep", "") == "best", seed)
+        train, val = _parts(features, labels, task == "multi" or config.chooses_on_validation, seed)
         self._learned = learned = labels[train].any(0)
         problem = Problem(
             task=task,
@@ -183,8 +183,8 @@ def _with_words(data: Data, kind: type[Head], config: Config, words: pd.Series |
     settings = config if isinstance(config, WordsConfig) else WordsConfig()
     if settings.words == "shuffled":
         words = words.iloc[np.random.default_rng(seed).permutation(len(words))]
-    problem, matrix = with_vocabulary(data.problem, words, settings.vocabulary)
-    known = torch.from_numpy(matrix & (settings.words != "none")).to(data.train.device)
+    hidden = settings.words == "none"
+    problem, known = with_vocabulary(data.problem, words, settings.vocabulary, data.train.device, hidden=hidden)
     return Data(problem, replace(data.train, words=known), data.val)
 
 

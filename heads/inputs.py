@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from featcache.heads.data import Column, Need, Problem, Rows
+from featcache.heads.data import Column, Flags, Need, Problem, Rows
 from featcache.heads.pair_inputs import read_texts, token_encoders, towers
 from featcache.store import Cache
 from featcache.tables.names import Names
@@ -75,13 +75,18 @@ def side_by_side(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, -1))
 
 
-def with_vocabulary(problem: Problem, words: pd.Series, size: int) -> tuple[Problem, np.ndarray]:
-    """The problem with the commonest of the training rows' words, and those rows as [rows, vocabulary] booleans."""
+def with_vocabulary(
+    problem: Problem, words: pd.Series, size: int, device: torch.device, *, hidden: bool
+) -> tuple[Problem, Flags]:
+    """The problem with the commonest of the training rows' words, and which each row has: none, if `hidden`."""
     counts = count_names(words).sort_values(ascending=False, kind="stable")[:size]
-    matrix = multi_hot(words, counts.index.tolist())
-    per_row = round(float(counts.sum() / max(1, matrix.any(1).sum())))
-    vocabulary, word_counts = tuple(counts.index), tuple(counts.tolist())
-    return replace(problem, vocabulary=vocabulary, word_counts=word_counts, words_per_row=per_row), matrix
+    parts = (words.iloc[start : start + 65_536] for start in range(0, len(words), 65_536))
+    packed = np.concatenate([np.packbits(multi_hot(part, counts.index.tolist()), axis=1) for part in parts])
+    per_row = round(float(counts.sum() / max(1, packed.any(1).sum())))
+    problem = replace(
+        problem, vocabulary=tuple(counts.index), word_counts=tuple(counts.tolist()), words_per_row=per_row
+    )
+    return problem, Flags(torch.from_numpy(packed * (not hidden)).to(device), len(counts))
 
 
 def count_names(cells: pd.Series) -> pd.Series:

@@ -58,6 +58,10 @@ class CMLTNetConfig(TrainingConfig, WordsConfig):
     gamma_infer: NonNegativeFloat = 1.0
     """The weight of inference in one-stage training."""
 
+    @property
+    def chooses_on_validation(self) -> bool:
+        return super().chooses_on_validation or (self.residual and self.branch == "fused" and self.stages != "one")
+
     def idle(self, task: Task) -> dict[str, str]:
         idle = super().idle(task)
         if self.stages != "one":

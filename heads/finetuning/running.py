@@ -83,6 +83,8 @@ def finetune(
     model, options = None, {}
     if start is not None:
         model = starting_model(start if isinstance(start, Run) else open_run(start), variant, head, device, progress)
+        if table is None and model.run.record.plan.get("edited_table"):
+            raise FeatcacheError(f"The run {model.run.path} learned from an edited table; give that again as --table.")
         options = {key: model.run.record.plan.get(key) for key in INHERITED}
     elif variant is not None:
         raise FeatcacheError(f"The variant {variant!r} needs the run that has it; give that with --from.")

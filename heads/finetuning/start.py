@@ -82,7 +82,7 @@ def carried_over(start: Model, variant: Variant, data: Data, progress: Progress)
     if head.config != variant.config:
         reason = "other settings"
     elif head.problem != data.problem or not torch.allclose(head.mean * scale, mean * scale, atol=1e-3):
-        reason = "other rows or features; if that run had a --table, give it here too"
+        reason = "other rows or features"
     else:
         return Fit(head, data.val, start.variant.kept.curve, start.variant.kept.seconds)
     progress.note(f"Fitting {start.variant.name} on the cache again, as the run's weights come from {reason}.")

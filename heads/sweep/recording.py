@@ -103,7 +103,7 @@ class Recorder:
             device=str(study.device),
             cache=str(cache.path),
             fingerprint=digest(cache.fingerprint(), pd.util.hash_pandas_object(used).to_numpy().tobytes()),
-            plan=self._plan.model_dump(exclude={"heads", "variants", "settings"}),
+            plan=self._plan.model_dump(exclude={"heads", "variants", "settings"}) | {"edited_table": study.edited},
             task=study.task,
             metric=study.metric,
             split="test" if len(study.test) else "val",

@@ -114,7 +114,9 @@ def open_study(
             f"The metric {plan.metric} does not suit this task; choose from {', '.join(METRICS[task])}."
         )
     chosen, reason = choose_device(device)
-    study = Study(cache, frame, task, plan.metric or METRICS[task][0], chosen, plan.folds, plan.hold_out)
+    study = Study(
+        cache, frame, task, plan.metric or METRICS[task][0], chosen, plan.folds, plan.hold_out, table is not None
+    )
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
     if task != "single":

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 
 from featcache.errors import FeatcacheError, unknown
@@ -24,6 +25,8 @@ from featcache.store import Cache
 from featcache.tables import Task, assign_folds
 
 T = TypeVar("T")
+HELD_TEST_BYTES = 2**29
+"""Larger test features are read again for each head, which leaves their memory to training."""
 
 
 class Study:
@@ -38,8 +41,11 @@ class Study:
         device: torch.device,
         folds: int | None = None,
         hold_out: Mapping[str, str] | None = None,
+        edited: bool = False,
     ) -> None:
         self.cache, self.task, self.metric, self.device = cache, task, metric, device
+        self.edited = edited
+        """Whether `frame` is from a table other than the cache's."""
         frame = frame[frame["label"] != ""]
         self.test = frame[frame["split"] == "test"]
         self.development = _without(frame[frame["split"] != "test"], hold_out or {})
@@ -80,7 +86,10 @@ class Study:
         return self._remember("data", (backbones, fold, wanted, setting), self._data)
 
     def test_rows(self, problem: Problem) -> Rows:
-        return self._remember("test", (problem.backbones, tuple(problem.sizes)), self._test_rows)
+        rows = self._remember("test", (problem.backbones, tuple(problem.sizes)), self._test_rows)
+        if rows.image.nbytes > HELD_TEST_BYTES:
+            del self._latest["test"]
+        return rows
 
     def _test_rows(self, backbones: tuple[str, ...], extra: tuple[str, ...]) -> Rows:
         return read_rows(self.cache, self.test, backbones, extra, self.device)
@@ -90,6 +99,7 @@ class Study:
         if slot not in self._latest or self._latest[slot][0] != arguments:
             self._latest.pop(slot, None)
             self._latest[slot] = arguments, make(*arguments)
+            pa.default_memory_pool().release_unused()  # or Arrow keeps the room that strings passed through
         return self._latest[slot][1]
 
     def _lacking(self, need: Need, backbones: Sequence[str]) -> str | None:
@@ -117,8 +127,8 @@ class Study:
             frame = frame.assign(words=frame["words"].array[order], text=frame["text"].array[order])
         problem, train = data.problem, data.train
         if "words" in wanted:
-            problem, matrix = with_vocabulary(problem, frame["words"], size)
-            train = replace(train, words=torch.from_numpy(matrix & (control != "none")).to(self.device))
+            problem, flags = with_vocabulary(problem, frame["words"], size, self.device, hidden=control == "none")
+            train, key = replace(train, words=flags), digest(key, flags.packed)
         texts = {}
         if "texts" in wanted:
             captions = frame["text"].tolist() if control != "none" and (frame["text"] != "").any() else None
@@ -126,7 +136,7 @@ class Study:
             sizes = {f"text:{name}": space.classes.shape[1] for name, space in texts.items()}
             problem = replace(problem, sizes={**problem.sizes, **sizes})
         spaces = {name: list(vars(space).values()) for name, space in texts.items()}
-        return Data(problem, train, data.val, texts), digest(key, astuple(problem), train.words, spaces)
+        return Data(problem, train, data.val, texts), digest(key, astuple(problem), spaces)
 
     def _pairs(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         data, key = self._pictures(backbones, fold, extra)

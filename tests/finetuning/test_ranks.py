@@ -26,7 +26,7 @@ def launch(ranks, *arguments, second_dies_in=None, gradients=None):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
     shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     processes = []
-    for rank in range(ranks):
+    for rank in reversed(range(ranks)):
         job = {
             "arguments": [*map(str, arguments), "--device", "cpu"],
             "environment": shared | {"RANK": str(rank)},
@@ -37,10 +37,12 @@ def launch(ranks, *arguments, second_dies_in=None, gradients=None):
             context.Process(target=runpy.run_path, args=(Path(__file__).with_name("rank.py"), {"JOB": job}))
         )
         processes[-1].start()
+        if job["dies_in"] and arguments[0] != "finetune":  # or a quick first rank leaves it no work to die in
+            processes[-1].join(120)
     for process in processes:
         process.join(120)
         process.kill()
-    return [process.exitcode for process in processes]
+    return [process.exitcode for process in reversed(processes)]
 
 
 def options(settings):

@@ -165,8 +165,11 @@ def test_a_saved_backbone_loads_as_it_was(model, request, tmp_path):
 def test_a_head_from_other_rows_is_fitted_again(cache, album, tmp_path):
     swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "val", "val": "train"}})
     leaky = featcache.train_heads(cache, "linear", table=swapped, seeds=1, out=tmp_path / "leaky")
+    with pytest.raises(FeatcacheError, match="learned from an edited table"):
+        featcache.finetune(cache, start=leaky)
     clean = featcache.train_heads(cache, "linear", seeds=1, out=tmp_path / "clean")
-    run = featcache.finetune(cache, start=leaky, settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
+    table = album / "labels.csv"
+    run = featcache.finetune(cache, start=leaky, table=table, settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
     assert len({(each.path / "variants/0/weights.safetensors").read_bytes() for each in (run, clean)}) == 1
 
 

@@ -24,7 +24,9 @@ def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize(("head", "settings"), [("auto", {}), ("cmltnet", SMALL | {"words": "shuffled"})])
+@pytest.mark.parametrize(
+    ("head", "settings"), [("auto", {}), ("cmltnet", SMALL | {"words": "shuffled", "residual": False})]
+)
 def test_it_is_the_head_that_train_heads_fits(single, head, settings):
     run = train_heads(single, head, seeds=1, settings=settings)
     expected = load_model(run).predict(cache=single, split="test", scores=True)
@@ -32,6 +34,11 @@ def test_it_is_the_head_that_train_heads_fits(single, head, settings):
     test = arrays(single, "test")[0]
     np.testing.assert_allclose(fitted.predict_proba(test), expected.filter(like="score:"), atol=1e-4)
     assert fitted.predict(test).tolist() == expected["prediction"].tolist()
+
+
+def test_cmltnet_scales_its_fusion_on_rows_that_it_did_not_train_on(single):
+    X, y, words = arrays(single)
+    assert HeadClassifier("cmltnet", settings=SMALL).fit(X, y, words=words).head_.problem.rows == len(X) * 5 // 6
 
 
 def test_words_may_be_strings_lists_or_a_matrix(single):
@@ -51,7 +58,8 @@ def test_words_follow_their_rows_through_pipelines_folds_and_searches(single):
     with sklearn.config_context(enable_metadata_routing=True):
         routed = cross_validate(pipeline, X, y, cv=2, params={"words": words}, return_estimator=True)
     assert routed["test_score"].tolist() == scores.tolist()
-    assert sum(sum(fold[-1].head_.problem.word_counts) for fold in routed["estimator"]) == 2 * len(X)
+    problems = [fold[-1].head_.problem for fold in routed["estimator"]]
+    assert [sum(problem.word_counts) for problem in problems] == [2 * problem.rows for problem in problems]
 
     search = GridSearchCV(HeadClassifier("linear", settings={"epochs": 5}), {"settings__epochs": [1, 20]}, cv=2)
     search.fit(X, y)

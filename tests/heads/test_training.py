@@ -36,7 +36,8 @@ def make_data(make_cache):
             replace(rows, extra={"grid": Shared(rows.image.view(-1, 2, 8), rows.pictures)})
             for rows in (data.train, data.val)
         )
-        classes, words = (flags.float().T @ train.image.float() for flags in (train.labels, train.words))
+        whole = next(train.batches(len(train)))
+        classes, words = (flags.T @ whole.image for flags in (whole.labels, whole.words))
         problem = replace(data.problem, sizes={"grid": 8, "text:x": 16})
         return replace(data, problem=problem, train=train, val=val, texts={"x": TextSpace(0, classes, words, None)})
 

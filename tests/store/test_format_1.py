@@ -69,5 +69,5 @@ def test_exports_hold_every_kind_of_feature(tmp_path):
 def test_the_documented_h5py_reader():
     page = (Path(__file__).parents[2] / "docs" / "cache-format.md").read_text(encoding="utf-8")
     script, names = page.split("```python")[1].split("```")[0], {}
-    exec(script.replace('"cache/birds-table"', json.dumps(str(FOLDER / "labels"))), names)
+    exec(script.replace('"featcache-demo/cache"', json.dumps(str(FOLDER / "labels"))), names)
     assert_array_equal(names["features"], EXPECTED["vectors"])

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.heads.data import Data
+from featcache.heads.data import Data, Flags
 
 CHUNK = 2048
 SAMPLE = 8192
@@ -37,13 +37,14 @@ class Examples:
     def __len__(self) -> int:
         return len(self._copies)
 
-    def first(self, column: Tensor, index: Tensor) -> Tensor:
+    def first(self, column: Tensor | Flags, index: Tensor) -> Tensor:
         """The examples' values, as floats, in a column of the training rows on which copies agree."""
         return column[self._rows[self._starts[index]].to(column.device)].to(self.device).float()
 
-    def mean(self, column: Tensor, index: Tensor) -> Tensor:
+    def mean(self, column: Tensor | Flags, index: Tensor) -> Tensor:
         """The examples' means over their copies, in a [training rows, width] column."""
-        column = column.view(torch.uint8) if column.dtype == torch.bool else column  # converts faster
+        if isinstance(column, Tensor) and column.dtype == torch.bool:
+            column = column.view(torch.uint8)  # converts faster
         copies = self._copies[index]
         if (copies == 1).all():
             return self.first(column, index)
