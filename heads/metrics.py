@@ -39,11 +39,15 @@ class Resampling:
 
     @classmethod
     def bootstrap(cls, pictures: np.ndarray, truth: np.ndarray) -> Self:
-        """Draw pictures with replacement. Large sets are dealt into random groups first, which bounds the work."""
+        """Draw pictures with replacement. Large sets are dealt into random groups first, which bounds the work.
+
+        The first resampling draws everything once, which shows what reading curves at few thresholds costs.
+        """
         random = np.random.default_rng(0)
         distinct, numbers = np.unique(pictures, return_inverse=True)
         count = min(len(distinct), int(np.clip(2e6 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 2000)))
         draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLINGS)
+        draws[0] = 1
         return cls(random.permutation(len(distinct))[numbers] % count, draws.astype(np.float32))
 
     def count(self, rows: np.ndarray, bins: np.ndarray, size: int, *, cumulative: bool = False) -> np.ndarray:

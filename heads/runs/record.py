@@ -29,10 +29,10 @@ class Gain:
 
     @classmethod
     def of(cls, mean: float, differences: np.ndarray) -> Self | None:
-        """`differences` [resamplings] are between two variants' scores on the same resamplings; centred on `mean`."""
+        """`differences` [resamplings] are between two variants' scores on the same resamplings."""
         if np.isnan(differences).all():
             return None
-        low, high = mean + np.nanpercentile(differences - np.nanmean(differences), [2.5, 97.5])
+        low, high = np.nanpercentile(differences, [2.5, 97.5]).round(6)  # rounding error must not pass for a gain
         return cls(mean, float(low), float(high))
 
 

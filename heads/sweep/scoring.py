@@ -70,6 +70,7 @@ class Scorer:
         values = np.mean([outcome.by_class(self.metric)[0][0] for outcome in outcomes], 0)[-len(self.classes) :]
         by_class = [float(value) if rows else None for value, rows in zip(values, self.truth.sum(0), strict=True)]
         draws = np.array([outcome.score(self.task, self.metric, self._resampling) for outcome in outcomes])
+        draws = draws[:, 1:] - draws[:, :1] + [outcome.score(self.task, self.metric) for outcome in outcomes]
         repeats = np.random.default_rng(0).integers(len(draws), size=draws.shape)
         return Scores(overall, by_group, by_class, np.take_along_axis(draws, repeats, 0).mean(0))
 

@@ -11,6 +11,8 @@ import featcache
 from featcache import FeatcacheError, load_model, train_heads
 from featcache.heads import fitting
 from featcache.heads.sweep.plan import Plan
+from featcache.heads.sweep.running import open_study
+from featcache.heads.sweep.scoring import Scorer, gain
 from featcache.heads.sweep.variants import expand
 from featcache.progress import Progress
 
@@ -288,3 +290,14 @@ def test_a_mistake_is_refused_before_anything_trains(options, message, single, t
     with pytest.raises(FeatcacheError, match=message):
         train_heads(single, **options)
     assert trained == []
+
+
+def test_a_lead_of_one_row_is_not_significant(single):
+    study = open_study(single, None, Plan(), "cpu", Progress())
+    scorer = Scorer(study, None, None)
+    val = [np.zeros((len(study.validation), len(study.classes)), np.float32)]
+    for row in range(len(scorer.truth)):
+        right = np.float32(scorer.truth)
+        one_wrong = np.where(np.arange(len(right))[:, None] == row, 1 - right, right)
+        lead = gain(scorer.score(val, [right]), scorer.score(val, [one_wrong]))
+        assert lead.low == 0 < lead.mean < lead.high
