@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -93,11 +93,20 @@ class LiveEncoders(nn.Module):
     def moving_norms(self) -> list[nn.Module]:
         return [norm for norm in _batch_norms(self) if self.norms_move and trains(norm)]
 
+    @cached_property
+    def layout(self) -> torch.memory_format:
+        """Channels last is faster, but on several threads oneDNN then crashes in the gradient of a strided 1 x 1
+        convolution on under 16 channels."""
+        layers = (layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
+        fragile = any(c.kernel_size == (1, 1) and c.stride != (1, 1) and c.in_channels < 16 for c in layers)
+        return torch.contiguous_format if fragile else torch.channels_last
+
     def forward(self, batch: Batch, raw: Raw) -> Batch:
         vectors: list[Tensor] = []
         extra: dict[str, Tensor] = {}
         for backbone, pixels in zip(self.backbones, raw.pixels, strict=True):
             inputs = backbone.preprocessing.normalise(pixels.to(batch.image.device))
+            inputs = inputs.contiguous(memory_format=self.layout)
             pooled, maps = backbone.forward(backbone.module, inputs, "grid" in self.problem.sizes and not vectors)
             vectors.append(pooled.float())
             if maps is not None:

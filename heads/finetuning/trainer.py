@@ -46,7 +46,7 @@ class LiveTrainer(StageTrainer):
         self._checkpoint, self._progress = checkpoint, progress
         self._inputs = [backbone.preprocessing for backbone in live.encoders.backbones]
         self._advance: Callable[[int], None] = lambda count: None
-        live.encoders.to(data.train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        live.encoders.to(data.train.device, memory_format=live.encoders.layout)  # type: ignore[call-overload]
         stage = head.stages()[0]
         stage = replace(stage, modules=[*stage.modules, live.encoders], rates={**stage.rates, **live.encoders.rates})
         with seeded(data.train.device, self.tuning.seed, "noise"):
