@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from featcache.cli import caches, demo, finetuning, reports, training
+from featcache.cli import caches, demo, finetuning, predicting, reports, training
 from featcache.errors import FeatcacheError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.add_typer(demo.commands)
 app.add_typer(caches.commands)
 app.add_typer(training.commands)
+app.add_typer(predicting.commands)
 app.add_typer(finetuning.commands)
 app.add_typer(reports.commands)
 

@@ -1,25 +1,22 @@
 """The commands that make, show and tidy caches."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from featcache.errors import FeatcacheError, unknown
+from featcache.cli.options import CachePath, Columns, Device, Json, Root, assignments
 
 commands = typer.Typer()
 
 _SHOWN = 20
 _TASKS = {"single": "single-label", "multi": "multi-label", "pairs": "pairs"}
 
-CachePath = Annotated[Path, Argument(metavar="CACHE", help="A cache's folder.")]
 CacheOption = Annotated[Path | None, Option(metavar="DIR", help="The cache's folder [default: one under cache/].")]
-Columns = Annotated[list[str] | None, Option(metavar="NAME=YOURS", help="Use your column, as in image=file.")]
-TaskOption = Annotated[str | None, Option(metavar="single|multi|pairs", help="[default: follows from the data]")]
+TaskOption = Annotated[Any, Option(parser=str, metavar="single|multi|pairs", help="[default: follows from the data]")]
+"""Reading the table checks it."""
 Replace = Annotated[bool, Option("--replace", help="Take the cache over: forget its table, splits and encoders.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @commands.command()
@@ -41,23 +38,21 @@ def extract(
     precision: Annotated[
         str, Option(metavar="auto|fp32", help="fp32 is exact, and redoes rows that are not.")
     ] = "auto",
-    device: Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]")] = "auto",
+    device: Device = "auto",
     grid: Annotated[bool, Option("--grid", help="Also store each picture's spatial grid.")] = False,
     views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training picture.")] = 0,
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
-    root: Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")] = None,
+    root: Root = None,
     column: Columns = None,
     task: TaskOption = None,
     replace: Replace = False,
 ) -> None:
     """Encode pictures and texts once, into a cache."""
     from featcache import extraction
-    from featcache.cli.output import RichProgress
-    from featcache.progress import Progress
+    from featcache.cli.output import first_rank_progress, is_first_rank
 
-    leads = os.environ.get("RANK", "0") == "0"
     result = extraction.extract(
         data,
         cache,
@@ -70,11 +65,11 @@ def extract(
         text_layer=text_layer,
         root=root,
         columns=assignments("--column", column),
-        task=_task(task),
+        task=task,
         replace=replace,
-        progress=RichProgress() if leads else Progress(),
+        progress=first_rank_progress(),
     )
-    if leads:
+    if is_first_rank():
         _print_overview(result)
 
 
@@ -97,7 +92,7 @@ def import_(
             assignments("--features", features),
             cache,
             columns=assignments("--column", column),
-            task=_task(task),
+            task=task,
             replace=replace,
             progress=RichProgress(),
         )
@@ -114,7 +109,8 @@ def inspect(
     from featcache.cli.output import print_json, print_line, print_table
     from featcache.store import open_cache
     from featcache.store.sealed import Damaged
-    from featcache.store.summary import SPLITS, summary
+    from featcache.store.summary import summary
+    from featcache.tables.table import SPLITS
 
     def section(header: list[str], rows: list[list[Any]], left: tuple[int, ...] = (0,)) -> None:
         if len(rows) > _SHOWN and not everything:
@@ -192,23 +188,6 @@ def gc(cache: CachePath) -> None:
     from featcache.store.reclaiming import reclaim
 
     print_line(f"{cache}: freed {_size(reclaim(cache, RichProgress()))}")
-
-
-def assignments(option: str, values: list[str] | None) -> dict[str, str]:
-    """The NAME=VALUE arguments of a repeated option."""
-    pairs: dict[str, str] = {}
-    for argument in values or ():
-        name, _, value = argument.partition("=")
-        if not name or not value or name in pairs:
-            raise FeatcacheError(f"Cannot use {option} {argument!r}; write NAME=VALUE, once for each name.")
-        pairs[name] = value
-    return pairs
-
-
-def _task(task: str | None) -> Any:
-    if task is not None and task not in _TASKS:
-        raise unknown("task", task, _TASKS)
-    return task
 
 
 def _print_overview(cache: Any) -> None:

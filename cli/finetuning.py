@@ -6,8 +6,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from featcache.cli.caches import CachePath, Json, assignments
-from featcache.cli.training import Device, print_run
+from featcache.cli.options import (
+    CachePath,
+    Device,
+    EditedTable,
+    Json,
+    assignments,
+)
+from featcache.cli.training import print_run
 
 commands = typer.Typer()
 
@@ -38,7 +44,7 @@ def finetune(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="epochs, batch_size, accumulate, lr, backbone_lr, augment and more."),
     ] = None,
-    table: Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")] = None,
+    table: EditedTable = None,
     metric: Annotated[str | None, Option(metavar="NAME", help="What to choose the epoch by.")] = None,
     root: Annotated[
         Path | None, Option(metavar="DIR", help="Where the pictures are [default: as at extraction].")

@@ -71,6 +71,10 @@ class RichProgress(Progress):
             yield lambda count: bars.advance(task, count)
 
 
+def is_first_rank() -> bool:
+    """Under `torchrun`, only the first rank prints."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def first_rank_progress() -> Progress:
-    """Under `torchrun`, only the first rank draws bars and notes."""
-    return RichProgress() if os.environ.get("RANK", "0") == "0" else Progress()
+    return RichProgress() if is_first_rank() else Progress()

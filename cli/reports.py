@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from featcache.cli.training import OwnHead, RunPath, VariantOption
+from featcache.cli.options import OwnHead, RunPath, VariantOption
 
 commands = typer.Typer()
 

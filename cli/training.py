@@ -1,27 +1,18 @@
-"""The commands that train heads and predict with them."""
+"""The command that trains heads."""
 
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from featcache.cli.caches import CachePath, Columns, Json, assignments
+from featcache.cli.options import CachePath, Device, EditedTable, Json, assignments
 from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
     from featcache.heads.runs import Run
 
 commands = typer.Typer()
-
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
-Device = Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]")]
-VariantOption = Annotated[
-    str | None, Option(metavar="NAME", help="[default: auto if the run has it, else the best on validation]")
-]
-OwnHead = Annotated[str | None, Option(metavar="FILE.py", help="The code of the variant's head, if it is your own.")]
 
 
 @commands.command("train-heads")
@@ -51,7 +42,7 @@ def train_heads(
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="These options, and variants, in a file.")] = None,
     seeds: Annotated[int | None, Option(metavar="N", help="Repeats of each trained head [default: 3].")] = None,
     folds: Annotated[int | None, Option(metavar="K", help="Cross-validate over the train and val rows.")] = None,
-    table: Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")] = None,
+    table: EditedTable = None,
     metric: Annotated[
         str | None,
         Option(metavar="NAME", help="What to choose by: balanced-accuracy, accuracy, macro-f1, map, roc-auc."),
@@ -76,7 +67,7 @@ def train_heads(
     """Train heads on a cache, and compare them."""
     from featcache.store import open_cache
 
-    opened, values = open_cache(cache), swept(settings)  # a mistake here should not wait for torch
+    opened, values = open_cache(cache), _swept(settings)  # a mistake here should not wait for torch
 
     from featcache.cli.output import first_rank_progress
     from featcache.heads import sweep
@@ -105,87 +96,7 @@ def train_heads(
         print_run(run, as_json)
 
 
-@commands.command()
-def predict(
-    run: RunPath,
-    data: Annotated[Path | None, Argument(help="New pictures: one file, a folder or a table.")] = None,
-    cache: Annotated[Path | None, Option(metavar="DIR", help="Predict for this cache's rows instead.")] = None,
-    split: Annotated[str | None, Option(metavar="train|val|test", help="Only the rows of this split.")] = None,
-    variant: VariantOption = None,
-    head: OwnHead = None,
-    scores: Annotated[bool, Option("--scores", help="Add each class's probability.")] = False,
-    root: Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")] = None,
-    column: Columns = None,
-    device: Device = "auto",
-    out: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE",
-            help=".csv, .tsv, .xlsx, .jsonl or .parquet; .json for a MUSTI submission [default: standard output].",
-        ),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Predict with a run's head, for new pictures or cached rows."""
-    from featcache.cli.output import RichProgress, print_json, print_table
-    from featcache.heads.runs import open_run
-    from featcache.tables import write_table
-
-    opened, progress, table = open_run(run), RichProgress(), None
-    if out is not None:
-        _check_output(out)
-    if out is not None and out.suffix.lower() == ".json":
-        if data is None or cache or split or scores or column:
-            raise FeatcacheError(
-                f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
-                "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
-            )
-        from featcache.heads.model import load_model
-
-        frame = load_model(opened, variant, head=head, device=device).submit(data, out, root=root, progress=progress)
-        return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
-    if data is not None:
-        if out is not None and out.exists() and data.exists() and out.samefile(data):
-            raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
-        table = opened.read_table(data, root, assignments("--column", column), progress)
-
-    from featcache.heads.model import load_model
-
-    model = load_model(opened, variant, head=head, device=device)
-    frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
-    if out is not None:
-        write_table(frame, out)
-        progress.note(f"Wrote {len(frame):,} predictions to {out}.")
-    elif as_json:
-        print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
-    elif sys.stdout.isatty():
-        print_table(list(frame.columns), frame.round(4).to_numpy().tolist(), left=range(len(frame.columns)))
-    else:
-        frame.to_csv(sys.stdout.buffer, index=False)
-
-
-def _check_output(out: Path) -> None:
-    """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
-    from featcache.tables import read_table
-    from featcache.tables.files import read_records
-    from featcache.tables.writing import table_suffix
-
-    is_submission = out.suffix.lower() == ".json"
-    if not is_submission:
-        table_suffix(out)
-    with suppress(FeatcacheError, OSError):
-        if not out.exists() or (out.is_file() and not out.stat().st_size):
-            return
-        if is_submission and read_records(out)[1]:
-            return
-        if not is_submission and out.is_file():
-            frame = read_table(out, task="multi").frame
-            if "prediction" in frame and (frame["label"] == "").all():  # someone may have labelled it since
-                return
-    raise FeatcacheError(f"{out} exists and is not an earlier output of predict; give --out another name.")
-
-
-def swept(settings: list[str] | None) -> dict[str, list[str]]:
+def _swept(settings: list[str] | None) -> dict[str, list[str]]:
     return {key: [part.strip() for part in value.split(",")] for key, value in assignments("--set", settings).items()}
 
 

@@ -1,11 +1,14 @@
 """Settings that all heads share. A head's own config adds to them."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
+from featcache.errors import FeatcacheError, unknown
 from featcache.tables.table import Task
 
+Validated = TypeVar("Validated", bound=BaseModel)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Loss = Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asymmetric"]
 
@@ -87,3 +90,16 @@ class TokensConfig(TrainingConfig):
 
     text: str | None = None
     """The text encoder whose states are read; by default the first in the cache that has them."""
+
+
+def validated(model: type[Validated], values: Mapping[str, Any], noun: str) -> Validated:
+    """`model` made from `values`, or one sentence on the first that is wrong."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
+        if problem["type"] == "extra_forbidden":
+            raise unknown(noun, key, model.model_fields) from None
+        cause = cause.replace("Input", "it")
+        raise FeatcacheError(f"The {noun} {key} cannot be {problem['input']!r}: {cause}.") from None

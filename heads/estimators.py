@@ -16,15 +16,14 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from featcache.devices import choose_device
 from featcache.errors import FeatcacheError
-from featcache.heads.config import Config, WordsConfig
+from featcache.heads.config import Config, WordsConfig, validated
 from featcache.heads.data import Data, Problem, Rows
+from featcache.heads.evaluating import SCORING_ROWS, Diverged, score_rows, validate
 from featcache.heads.fitting import fit_head
 from featcache.heads.head import Head
 from featcache.heads.inputs import with_vocabulary
-from featcache.heads.metrics import METRICS, Metric
+from featcache.heads.metrics import Metric, metric_for
 from featcache.heads.registry import HeadName, find_head
-from featcache.heads.sweep.plan import validated
-from featcache.heads.training import SCORING_ROWS, Diverged, score_rows, validate
 from featcache.store.shards import key_of
 from featcache.tables import Task, assign_folds
 
@@ -122,9 +121,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         return "single", codes[:, None] == np.arange(len(self.classes_))
 
     def _fit(self, features: np.ndarray, task: Task, labels: np.ndarray, words: pd.Series | None) -> None:
-        entry, metric = find_head(self.head, task), self.metric or METRICS[task][0]
-        if metric not in METRICS[task]:
-            raise FeatcacheError(f"The metric {metric} does not suit this y; choose from {', '.join(METRICS[task])}.")
+        entry, metric = find_head(self.head, task), metric_for(task, self.metric)
         if set(entry.kind.needs) - {"words"}:
             raise FeatcacheError(f"{entry.name} needs more than features and words; use train_heads on a cache.")
         config = validated(entry.kind.Config, self.settings or {}, "setting")

@@ -11,7 +11,7 @@ from torch import Tensor
 from featcache.heads.data import Column, Flags, Need, Problem, Rows
 from featcache.heads.pair_inputs import read_texts, token_encoders, towers
 from featcache.store import Cache
-from featcache.tables.names import Names
+from featcache.tables.names import count_names, multi_hot
 
 
 @dataclass(frozen=True)
@@ -87,22 +87,3 @@ def with_vocabulary(
         problem, vocabulary=tuple(counts.index), word_counts=tuple(counts.tolist()), words_per_row=per_row
     )
     return problem, Flags(torch.from_numpy(packed * (not hidden)).to(device), len(counts))
-
-
-def count_names(cells: pd.Series) -> pd.Series:
-    """How many cells hold each name, in alphabetical order."""
-    names = Names.split(cells)
-    return (
-        pd.Series(np.bincount(names.codes, minlength=len(names.names)), names.names)
-        .drop("", errors="ignore")
-        .sort_index()
-    )
-
-
-def multi_hot(cells: pd.Series, columns: Sequence[str]) -> np.ndarray:
-    """[cells, columns] booleans. Other names are ignored."""
-    names = Names.split(cells)
-    column = pd.Index(list(columns), dtype=object).get_indexer(pd.Index(names.names, dtype=object))[names.codes]
-    matrix = np.zeros((len(cells), len(columns)), bool)
-    matrix[names.rows[column >= 0], column[column >= 0]] = True
-    return matrix

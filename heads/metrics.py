@@ -10,6 +10,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from featcache.errors import FeatcacheError
 from featcache.tables.table import Task
 
 Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
@@ -20,8 +21,6 @@ METRICS: dict[Task, tuple[Metric, ...]] = {
 }
 """Each task's metrics, the default first."""
 RESAMPLINGS = 1000
-_BEND = 6.63
-"""The fall in deviance that one needless weight exceeds once in a hundred times."""
 CURVE_STEPS = 200
 """When resampled, a class's precision-recall or ROC curve is read at no more thresholds than this."""
 
@@ -99,8 +98,8 @@ class Outcome:
         hits = resampling.total(self.truth & self.decisions)
         if metric == "macro-f1":
             both = support + resampling.total(self.decisions)
-            return _ratio(2 * hits, both), both > 0
-        return _ratio(hits, support), support if metric == "accuracy" else support > 0
+            return ratio(2 * hits, both), both > 0
+        return ratio(hits, support), support if metric == "accuracy" else support > 0
 
     def score(self, task: Task, metric: Metric, resampling: Resampling | None = None) -> np.ndarray:
         """[resamplings] the metric over all classes."""
@@ -109,9 +108,15 @@ class Outcome:
         return mean_over(values, weights, np.array([1]) if ranked_pairs else slice(None))
 
 
+def metric_for(task: Task, asked: Metric | None) -> Metric:
+    if asked not in (None, *METRICS[task]):
+        raise FeatcacheError(f"The metric {asked} does not suit this task; choose from {', '.join(METRICS[task])}.")
+    return asked or METRICS[task][0]
+
+
 def mean_over(values: np.ndarray, weights: np.ndarray, classes: np.ndarray | slice) -> np.ndarray:
     """[resamplings] the weighted mean over some classes; NaN if none of them has rows."""
-    return _ratio((values * weights)[:, classes].sum(1), weights[:, classes].sum(1), np.nan)
+    return ratio((values * weights)[:, classes].sum(1), weights[:, classes].sum(1), np.nan)
 
 
 def decide(task: Task, margins: np.ndarray) -> np.ndarray:
@@ -129,57 +134,7 @@ def labels_of(task: Task, margins: np.ndarray, classes: Sequence[str]) -> list[s
     return ["|".join(names[row]) or ("NO" if task == "pairs" else "") for row in decide(task, margins)]
 
 
-def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.ndarray) -> float:
-    """The one cut on the logits with the best macro-F1 (or accuracy, if that is the metric) on these rows.
-
-    The curve is smoothed over neighbouring cuts first: on a few hundred rows, its highest spike is luck. For pairs,
-    the hits are also those that a logistic curve through the rows expects, which makes the choice steadier.
-    """
-    if task == "single" or not truth.any():
-        return 0.0
-    ordered = np.sort(logits, axis=None)[::-1]
-    above = np.clip(np.geomspace(0.25, 4, 81) * truth.sum(), 1, max(len(ordered) - 1, 1)).round().astype(int)
-    cuts = (ordered[above - 1].astype(float) + ordered[np.minimum(above, len(ordered) - 1)]) / 2
-    columns = list(zip(logits.T, truth.T, strict=True))
-    said = np.array([len(z) - np.searchsorted(np.sort(z), cuts, "right") for z, _ in columns])  # [classes, cuts]
-    hits = np.array([y.sum() - np.searchsorted(np.sort(z[y]), cuts, "right") for z, y in columns])
-    if task == "pairs" and (chances := _calibrated(ordered, logits[:, 0], truth[:, 0])) is not None:
-        hits = np.r_[0, chances.cumsum()][said]
-    positives = truth.sum(0)[:, None]
-    curve = _ratio(2 * hits, positives + said).mean(0)
-    if task == "pairs":
-        rejected = (len(truth) - positives - said + hits)[0]
-        f1_no = _ratio(2 * rejected, (2 * len(truth) - positives - said)[0])
-        curve = (hits[0] + rejected) / len(truth) if metric == "accuracy" else (curve + f1_no) / 2
-    if curve.max() < 1:  # a cut that makes no mistake is no spike
-        curve = np.convolve(np.pad(curve, 7, "edge"), np.hanning(15), "valid")
-    return float(cuts[curve.argmax()])
-
-
-def _calibrated(at: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndarray | None:
-    """The chance of YES `at` some logits, by Platt scaling; None where a rising logistic curve does not fit the rows.
-
-    It does not fit a mixture, such as an English tower's cosines on several languages: there a bent curve is better.
-    """
-    yes, no = logits[truth].astype(float), logits[~truth].astype(float)
-    if not len(no) or yes.min() >= no.max() or yes.mean() <= no.mean():
-        return None
-    design, wanted = (np.vander((z - logits.mean()) / logits.std(), 3, increasing=True) for z in (logits, at))
-    (weights, straight), (_, bent) = _logistic(design[:, :2], truth), _logistic(design, truth)
-    return (1 + np.tanh(wanted[:, :2] @ weights / 2)) / 2 if straight - bent < _BEND else None
-
-
-def _logistic(design: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, float]:
-    """Weights by Newton's method, and their deviance."""
-    weights, ridge = np.zeros(design.shape[1]), 1e-3
-    for _ in range(12):
-        chance = (1 + np.tanh(design @ weights / 2)) / 2
-        curvature = (design.T * chance * (1 - chance)) @ design + ridge * np.eye(len(weights))
-        weights -= np.linalg.solve(curvature, design.T @ (chance - truth) + ridge * weights)
-    return weights, 2 * np.logaddexp(0, np.where(truth, -1, 1) * (design @ weights)).sum()
-
-
-def _ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:
+def ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:
     return np.divide(top, bottom, out=np.full(top.shape, empty, np.result_type(top, np.float32)), where=bottom > 0)
 
 
@@ -213,10 +168,10 @@ class _Ranking:
 
 def _average_precision(ranking: _Ranking) -> np.ndarray:
     precision = ranking.hits / ranking.above(slice(None)).clip(min=1)
-    return _ratio((ranking.gained * precision).sum(1), ranking.hits[:, -1], np.nan)
+    return ratio((ranking.gained * precision).sum(1), ranking.hits[:, -1], np.nan)
 
 
 def _roc_auc(ranking: _Ranking) -> np.ndarray:
     negative = ~ranking.positive
     mistakes = (ranking.gained * (ranking.above(negative) + ranking.above(negative, ties=False)) / 2).sum(1)
-    return 1 - _ratio(mistakes, ranking.hits[:, -1] * ranking.total(negative), np.nan)
+    return 1 - ratio(mistakes, ranking.hits[:, -1] * ranking.total(negative), np.nan)

@@ -1,40 +1,33 @@
 """A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
 from featcache.devices import choose_device
-from featcache.encoders import load_backbone, load_text_encoder
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.data import Rows
-from featcache.heads.encoding import extract_for, renamed, texts_read
+from featcache.heads.config import validated
+from featcache.heads.evaluating import score_rows
 from featcache.heads.head import Head
-from featcache.heads.inputs import lacking, read_rows
+from featcache.heads.inputs import read_rows
 from featcache.heads.metrics import labels_of
 from featcache.heads.registry import HEADS, HeadName, find_head
+from featcache.heads.run_encoders import RunEncoders
 from featcache.heads.runs import Run, open_run
-from featcache.heads.runs.record import Encoder, Result, Tuning
-from featcache.heads.runs.run import damaged
-from featcache.heads.sweep.plan import validated
-from featcache.heads.training import score_rows
+from featcache.heads.runs.record import Result
 from featcache.heads.weights import load_head
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 from featcache.tables import Table, read_table, write_musti
 from featcache.tables.files import read_records
+from featcache.tables.table import SPLITS
 
-if TYPE_CHECKING:
-    from featcache.encoders.encoder import Backbone, TextEncoder
-
-Loaded = TypeVar("Loaded", "Backbone", "TextEncoder")
-SPLITS = ("train", "val", "test")
 ROWS_AT_ONCE = 65_536
 
 
@@ -83,6 +76,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.variant.name} of {self.run.path}>"
 
+    @cached_property
+    def encoders(self) -> RunEncoders:
+        return RunEncoders(self.run, self.variant, self.head.problem, self.device)
+
     def predict(
         self,
         data: Any = None,
@@ -105,15 +102,15 @@ class Model:
             raise unknown("split", split, SPLITS)
         if cache is not None:
             cache = cache if isinstance(cache, Cache) else open_cache(cache)
-            self.refuse_other_task(cache)
-            if usable := self._features_in(cache):
+            self.encoders.refuse_other_task(cache)
+            if usable := self.encoders.features_in(cache):
                 return self._predict(usable, split, scores, progress)
             files = cache.index.rows["file"].tolist()
             data = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
         elif not isinstance(data, Table):
             data = self.run.read_table(data, root, progress=progress)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
-            return self._predict(self._extract(data, Path(folder), split, progress), None, scores, progress)
+            return self._predict(self.encoders.extract(data, Path(folder), split, progress), None, scores, progress)
 
     def submit(
         self, source: str | Path, out: str | Path, *, root: Path | None = None, progress: Progress = Progress()
@@ -136,78 +133,8 @@ class Model:
         write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
         return frame
 
-    def inputs(self, cache: Cache, frame: pd.DataFrame) -> Rows:
-        """What the head reads for the rows of `frame`, whose index holds their positions in the cache."""
-        cache = self._features_in(cache) or cache
-        self._refuse_other_features(cache)
-        return read_rows(cache, frame, self.head.problem.backbones, self.head.problem.sizes, self.device)
-
-    def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
-        """The same for the rows of a table whose pictures are all readable, encoded now."""
-        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
-            cache = self._extract(table, Path(folder), None, progress)
-            return self.inputs(cache, cache.table)
-
-    def load_backbones(self) -> "list[Backbone]":
-        """The picture encoders behind the head's image vectors, in the head's order."""
-        records = {encoder.name: encoder for encoder in self._encoders()[0]}
-        return [_loaded(records[name], load_backbone) for name in self.head.problem.backbones]
-
-    def load_token_encoder(self) -> "TextEncoder":
-        """The text encoder whose token states the head reads."""
-        [name] = self.head.problem.encoders("tokens")
-        return _loaded(next(encoder for encoder in self._encoders()[1] if encoder.name == name), load_text_encoder)
-
-    def _encoders(self) -> tuple[list[Encoder], list[Encoder]]:
-        """The backbones and the text encoders whose features the head reads. Fine-tuned ones are in the run."""
-        problem, record = self.head.problem, self.run.record
-        tuning = self.variant.tuning or Tuning({}, [], [])
-
-        def read(cached: list[Encoder], tuned: list[Encoder], names: Collection[str]) -> list[Encoder]:
-            held = {
-                encoder.name: replace(encoder, source=str(self.run.path / str(encoder.source))) for encoder in tuned
-            }
-            return [held.get(encoder.name, encoder) for encoder in cached if encoder.name in names]
-
-        return (
-            read(record.backbones, tuning.backbones, problem.backbones),
-            read(record.text_encoders, tuning.text_encoders, texts_read(problem)),
-        )
-
-    def _features_in(self, cache: Cache) -> Cache | None:
-        """`cache` as the head reads it, or None if it lacks the features of the head's fine-tuned encoders."""
-        if self.variant.tuning is None:
-            return cache
-        found, manifest = [], cache.index.manifest
-        for encoders, records in zip(self._encoders(), (manifest.backbones, manifest.text_encoders), strict=True):
-            known = {record.identity: record for record in records}
-            if any(encoder.identity not in known for encoder in encoders):
-                return None
-            found.append({encoder.name: known[encoder.identity] for encoder in encoders})
-        return renamed(cache, *found)
-
-    def _extract(self, table: Table, folder: Path, split: str | None, progress: Progress) -> Cache:
-        (backbones, texts), problem = self._encoders(), self.head.problem
-        if imported := [encoder.name for encoder in backbones if encoder.source is None]:
-            raise FeatcacheError(
-                f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
-                "import the new pictures' features under that name, and predict with --cache."
-            )
-        tuning = self.variant.tuning or Tuning({}, [], [])
-        for encoder in (*tuning.backbones, *tuning.text_encoders):
-            if not (held := self.run.path / str(encoder.source)).is_dir():
-                raise damaged(held)
-        rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
-        if not len(rows):
-            raise FeatcacheError(f"The table has no {split} rows; drop --split.")
-        frame = table.frame.iloc[rows].reset_index(drop=True)
-        table = replace(table, frame=frame, files=[table.files[i] for i in rows])
-        sources = [{encoder.name: str(encoder.source) for encoder in kind} for kind in (backbones, texts)]
-        layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
-        return extract_for(problem, sources[0], sources[1], layer, table, folder, self.device, progress)
-
     def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
-        self._refuse_other_features(cache)
+        self.encoders.refuse_other_features(cache)
         problem, kept = self.head.problem, self.variant.kept
         chosen = "" if problem.task == "single" else f", with the threshold {kept.threshold:.3g} chosen on validation"
         progress.note(
@@ -240,48 +167,3 @@ class Model:
             }
         frame = wanted[["image", "text"] if problem.task == "pairs" else ["image"]]
         return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)
-
-    def refuse_other_task(self, cache: Cache) -> None:
-        if (cache.task == "pairs") != (self.head.problem.task == "pairs"):
-            raise FeatcacheError(f"One of this run and the cache {cache.path} is of pairs and the other is not.")
-
-    def _refuse_other_features(self, cache: Cache) -> None:
-        self.refuse_other_task(cache)
-        problem, (backbones, texts) = self.head.problem, self._encoders()
-        for encoders, names, find in (
-            (backbones, cache.backbones, cache.encoder),
-            (texts, cache.text_encoders, cache.text_encoder),
-        ):
-            for encoder in encoders:
-                if encoder.name not in names:
-                    raise FeatcacheError(
-                        f"The cache {cache.path} lacks {encoder.name!r}, which this head reads; extract with it."
-                    )
-                found = find(encoder.name)
-                if encoder.name in problem.encoders("tokens") and found.text_layer != encoder.text_layer:
-                    raise FeatcacheError(
-                        f"The cache {cache.path} has the states of {encoder.name!r} at another layer than this head "
-                        f"reads; extract with --text-layer {encoder.text_layer}."
-                    )
-                _refuse_other_weights(encoder, found.identity)
-        if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
-            raise FeatcacheError(f"This head needs {reason}.")
-
-
-def _loaded(encoder: Encoder, load: Callable[[str], Loaded]) -> Loaded:
-    if encoder.source is None:
-        raise FeatcacheError(
-            f"This head learned from the imported features {encoder.name!r}, so featcache has no model to look into; "
-            "train on a cache that `featcache extract` made."
-        )
-    loaded = load(encoder.source)
-    _refuse_other_weights(encoder, loaded.identity)
-    return loaded
-
-
-def _refuse_other_weights(encoder: Encoder, identity: str) -> None:
-    if identity != encoder.identity:
-        raise FeatcacheError(
-            f"{encoder.name!r} has other weights or settings than when this head was trained; "
-            "use the encoder as it was, or train the head again."
-        )

@@ -17,7 +17,7 @@ from torch import Tensor
 from featcache.heads.digest import digest
 from featcache.heads.runs.record import Point
 from featcache.progress import Progress
-from featcache.store.sealed import published
+from featcache.publishing import published
 
 _CURVE = "/curve"
 

@@ -1,33 +1,27 @@
 """The training loop: one stage of one head, on rows held on the device. Fine-tuning gives it live features."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from featcache.devices import has_fast_bf16
 from featcache.heads.augmenting import Augmenter
 from featcache.heads.config import TrainingConfig
-from featcache.heads.data import Batch, Data, Problem, Rows
-from featcache.heads.head import Head, Stage, TrainedHead
+from featcache.heads.data import Batch, Data
+from featcache.heads.evaluating import SCORING_ROWS, Diverged, finite, validate
+from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.losses import Criterion
-from featcache.heads.metrics import Outcome, choose_threshold
 from featcache.heads.optimizer import Adam, rate
 from featcache.heads.runs.record import Point
 
-SCORING_ROWS = 512
 CURVE_POINTS = 6
 SHRINKAGES = (0.1, 0.3, 1.0)
 FROZEN_ROWS = 8192
 """A small training set passes through frozen stages several times, with fresh noise, to make about this many rows."""
-
-
-class Diverged(Exception):
-    """The loss or the scores stopped being finite."""
 
 
 def batch_size(config: TrainingConfig, rows: int) -> int:
@@ -41,29 +35,6 @@ def epochs(config: TrainingConfig, rows: int, effort: float = 1.0) -> int:
 
 def mixed_precision(config: TrainingConfig, device: torch.device) -> bool:
     return config.precision == "auto" and has_fast_bf16(device)
-
-
-@torch.no_grad()
-def score_rows(head: Head, rows: Rows) -> np.ndarray:
-    """[rows, classes] logits. The head is given no labels and no words."""
-    head.eval()
-    return _finite(head.scores(batch) for batch in rows.blind().batches(SCORING_ROWS))
-
-
-def validate(problem: Problem, rows: Rows, logits: np.ndarray) -> tuple[float, float]:
-    """The problem's metric on labelled rows, and the threshold chosen on them."""
-    assert rows.labels is not None
-    truth = rows.labels.cpu().numpy()
-    threshold = choose_threshold(problem.task, problem.metric, truth, logits)
-    score = Outcome.of(problem.task, truth, logits - threshold).score(problem.task, problem.metric)[0]
-    return float(np.nan_to_num(score)), threshold
-
-
-def _finite(parts: Iterable[Tensor]) -> np.ndarray:
-    logits = torch.cat(list(parts)).float().cpu().numpy()
-    if not np.isfinite(logits).all():
-        raise Diverged("its scores are not finite")
-    return logits
 
 
 class StageTrainer:
@@ -187,7 +158,7 @@ class StageTrainer:
             return None
         self.head.eval()
         with self.autocast:
-            logits = _finite(self._validation_logits())
+            logits = finite(self._validation_logits())
         return validate(self.data.problem, self.data.val, logits)[0]
 
     def _validation_logits(self) -> Iterator[Tensor]:

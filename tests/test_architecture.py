@@ -1,21 +1,58 @@
-"""Imports run one way: from `cli` to `heads` to the core."""
+"""Imports run one way: from `cli` to `heads` to the core, and within each from the larger jobs to the smaller."""
 
 import ast
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
-ENTRANCES = {ROOT / "featcache" / "__init__.py", ROOT / "featcache" / "__main__.py"}
+PACKAGES = {"featcache": "", "heads": "heads.", "cli": "cli."}
+ENTRANCES = {"__init__", "__main__", "heads.__init__"}
+
+# A part may import itself, and whatever is on an earlier line. Parts joined by + may import each other.
+LAYERS = """
+    errors progress
+    publishing pictures devices ranks
+    tables encoders
+    store emoji
+    extraction
+    heads.digest heads.layers heads.logistic heads.metrics heads.config
+    heads.data heads.thresholds heads.optimizer heads.runs+heads.reports
+    heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store
+    heads.head heads.inputs
+    heads.classifiers heads.matchers heads.head_files heads.evaluating heads.weights heads.run_encoders
+    heads.registry heads.training
+    heads.fitting heads.model
+    heads.sweep heads.estimators heads.explaining heads.reports.reporting+heads.reports.spaces
+    heads.finetuning
+    cli
+"""
+PLACES = {
+    part: (level, group)
+    for level, line in enumerate(LAYERS.splitlines())
+    for group in line.split()
+    for part in group.split("+")
+}
 
 
-@pytest.mark.parametrize(
-    ("folder", "above"), [("featcache", ("featcache.heads", "featcache.cli")), ("heads", ("featcache.cli",))]
-)
-def test_no_package_imports_one_above_it(folder, above):
-    for file in set((ROOT / folder).rglob("*.py")) - ENTRANCES:
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                assert not getattr(node, "level", 0), f"{file} has a relative import"
-                assert not any((prefix + alias.name).startswith(above) for alias in node.names), file
+def place_of(module):
+    parts = [part for part in PLACES if f"{module}.".startswith(f"{part}.")]
+    assert parts, f"featcache.{module} is in no layer"
+    return PLACES[max(parts, key=len)]
+
+
+def imports():
+    """Each module of ours with each name of ours that it imports, at its top or inside a function."""
+    for folder, prefix in PACKAGES.items():
+        for file in (ROOT / folder).rglob("*.py"):
+            module = prefix + ".".join(file.relative_to(ROOT / folder).with_suffix("").parts)
+            for node in ast.walk(ast.parse(file.read_bytes())) if module not in ENTRANCES else ():
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    assert not getattr(node, "level", 0), f"{file} has a relative import"
+                    home = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                    names = (home + alias.name for alias in node.names)
+                    yield from ((module, name.partition(".")[2]) for name in names if name.startswith("featcache"))
+
+
+def test_imports_only_go_down():
+    places = {pair: tuple(map(place_of, pair)) for pair in imports()}
+    assert len(places) > 500
+    assert [pair for pair, (user, used) in places.items() if user != used and user[0] <= used[0]] == []

@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 
 from featcache.errors import FeatcacheError
+from featcache.publishing import output
 from featcache.store.cache import Cache
 from featcache.store.index import strings_of
-from featcache.store.sealed import published
 from featcache.tables import write_table
 
 _VALUES_A_STEP = 1 << 24
@@ -25,19 +25,15 @@ def export(cache: Cache, out: str | Path) -> None:
         return
     if out.resolve().is_relative_to(cache.path.resolve()):
         raise FeatcacheError(f"{out} is inside the cache; export to another folder.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with published(out) as stream, h5py.File(stream, "w") as file:
-            file.attrs["task"] = cache.task
-            table, backbones, texts = (file.create_group(name, track_order=True) for name in _GROUPS)
-            for column in cache.table:
-                _strings(table, str(column), cache.table[column].tolist())
-            for name in cache.backbones:
-                _backbone(cache, name, backbones.create_group(_link(name)))
-            for name in cache.text_encoders:
-                _text_encoder(cache, name, texts.create_group(_link(name)))
-    except OSError as error:
-        raise FeatcacheError(f"{out} cannot be written ({error.strerror}); make room, or give another file.") from None
+    with output(out) as stream, h5py.File(stream, "w") as file:
+        file.attrs["task"] = cache.task
+        table, backbones, texts = (file.create_group(name, track_order=True) for name in _GROUPS)
+        for column in cache.table:
+            _strings(table, str(column), cache.table[column].tolist())
+        for name in cache.backbones:
+            _backbone(cache, name, backbones.create_group(_link(name)))
+        for name in cache.text_encoders:
+            _text_encoder(cache, name, texts.create_group(_link(name)))
 
 
 def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from featcache.errors import FeatcacheError
 from featcache.store.sealed import Damaged, Sealed, refuse_link, seal, unsealed
 from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
+from featcache.tables.names import count_names
 from featcache.tables.table import Task
 
 FORMAT = 1
@@ -123,10 +124,8 @@ def strings_of(table: pd.DataFrame, task: Task) -> dict[Kind, list[str]]:
     if task == "pairs":
         return {"texts": texts}
 
-    def names(column: str) -> list[str]:
-        return sorted({name for cell in table[column].unique().tolist() for name in cell.split("|")} - {""})
-
-    return {"words": names("words"), "classes": names("label"), "texts": [text for text in texts if text]}
+    words, classes = (count_names(table[column]).index.tolist() for column in ("words", "label"))
+    return {"words": words, "classes": classes, "texts": [text for text in texts if text]}
 
 
 def read_index(cache: Path) -> Index | None:

@@ -1,4 +1,4 @@
-"""HDF5 files that carry their own checksum, and that appear whole or not at all.
+"""HDF5 files that carry their own checksum.
 
 A sealed file is ordinary HDF5: a flat set of contiguous datasets, one of which, `meta`, holds JSON. Its user block,
 which HDF5 ignores, starts with the XXH3-128 of everything after the block. The checksum is tested before the HDF5
@@ -10,10 +10,8 @@ import io
 import json
 import math
 import mmap
-import os
-import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -25,7 +23,6 @@ import xxhash
 from featcache.errors import FeatcacheError
 
 USER_BLOCK = 512
-TEMPORARY = ".featcache-tmp"
 _DTYPES = {"|u1", "<i8", "<f2", "<f4", "|S32"}
 
 
@@ -98,25 +95,6 @@ def unsealed(path: Path, *, mapped: bool) -> Iterator[Sealed]:
         raise FeatcacheError(f"{path} cannot be read ({error.strerror}); check its permissions and its disk.") from None
     except (ValueError, KeyError, TypeError, IndexError, OverflowError):
         raise Damaged(path, "does not have the layout of a cache file") from None
-
-
-@contextmanager
-def published(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the name `path` only once it is complete and on the disk."""
-    temporary = path.with_name(uuid.uuid4().hex + TEMPORARY)
-    try:
-        with temporary.open("x+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename must be durable before anything that it supersedes is deleted
-        folder = os.open(path.parent, os.O_RDONLY)
-        with suppress(OSError):  # some network file systems have no such call
-            os.fsync(folder)
-        os.close(folder)
 
 
 def refuse_link(path: Path) -> None:

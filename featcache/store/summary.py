@@ -11,8 +11,8 @@ from featcache.store.index import FORMAT, INDEX, SHARDS, EncoderRecord, Kind, is
 from featcache.store.reclaiming import shard_bytes
 from featcache.store.sealed import Damaged
 from featcache.store.shards import Shard
-
-SPLITS = ("train", "val", "test")
+from featcache.tables.names import count_names
+from featcache.tables.table import SPLITS
 
 
 def overview(cache: Cache) -> dict[str, Any]:
@@ -80,7 +80,6 @@ def summary(cache: Cache) -> dict[str, Any]:
 
 def _class_counts(table: pd.DataFrame) -> pd.DataFrame:
     """Rows of each class in each split, the largest training class first."""
-    cells = table.groupby(["label", "split"]).size().reset_index(name="rows")
-    cells = cells.assign(name=[label.split("|") for label in cells["label"].tolist()]).explode("name")
-    counts = cells[cells["name"] != ""].pivot_table("rows", "name", "split", aggfunc="sum", fill_value=0)
-    return counts.reindex(columns=list(SPLITS), fill_value=0).sort_values("train", ascending=False, kind="stable")
+    counts = pd.DataFrame({split: count_names(table["label"][table["split"] == split]) for split in SPLITS})
+    counts = counts.fillna(0).astype(int).sort_index().rename_axis("name")
+    return counts.sort_values("train", ascending=False, kind="stable")

@@ -19,9 +19,10 @@ from filelock import FileLock, Timeout
 
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
+from featcache.publishing import TEMPORARY, published
 from featcache.store.index import FORMAT, INDEX, LOCKS, MARKER, SHARDS, Index, check_format, is_cache, read_index
 from featcache.store.merging import merge
-from featcache.store.sealed import TEMPORARY, Damaged, published, refuse_link
+from featcache.store.sealed import Damaged, refuse_link
 from featcache.store.shards import SHARD_BYTES, SHARD_NAME, Shard, Shelf, Strings, narrowed, offsets_of
 
 PUBLISH_SECONDS = 2.0

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -64,6 +64,25 @@ class Names:
         offsets = np.concatenate([[0], np.bincount(self.rows, minlength=len(index)).cumsum()])
         lists = pa.LargeListArray.from_arrays(offsets, pa.array(self.names, pa.large_string()).take(self.codes))
         return pc.binary_join(lists, pa.scalar("|", pa.large_string())).to_pandas().set_axis(index)
+
+
+def count_names(cells: pd.Series) -> pd.Series:
+    """How many cells hold each name, in alphabetical order."""
+    names = Names.split(cells)
+    return (
+        pd.Series(np.bincount(names.codes, minlength=len(names.names)), names.names)
+        .drop("", errors="ignore")
+        .sort_index()
+    )
+
+
+def multi_hot(cells: pd.Series, columns: Sequence[str]) -> np.ndarray:
+    """[cells, columns] booleans. Other names are ignored."""
+    names = Names.split(cells)
+    column = pd.Index(list(columns), dtype=object).get_indexer(pd.Index(names.names, dtype=object))[names.codes]
+    matrix = np.zeros((len(cells), len(columns)), bool)
+    matrix[names.rows[column >= 0], column[column >= 0]] = True
+    return matrix
 
 
 def tidy(name: str) -> str:

@@ -14,12 +14,12 @@ import pandas as pd
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.tables.names import Names
-from featcache.tables.table import Table
+from featcache.tables.table import SPLITS, Table
 
 SHARE = 0.15
 """Of each class, for each part that is held out."""
 
-_PARTS = pd.Index(["train", "val", "test"])
+_PARTS = pd.Index(SPLITS)
 _OPEN, _TRAIN, _VAL, _TEST = -1, 0, 1, 2
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 Task = Literal["single", "multi", "pairs"]
 COLUMNS = ("image", "label", "words", "text", "split")
+SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,15 +1,15 @@
 """Writing tables and MUSTI submissions. A file appears whole or not at all."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pandas as pd
 
 from featcache.errors import FeatcacheError
+from featcache.publishing import output
 from featcache.tables.files import read_text
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
@@ -21,14 +21,16 @@ _EXCEL_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     """Write `frame` in the format that the suffix names. CSV and TSV hold values verbatim, xlsx as text cells."""
     # With "\r\n" as the line end, a cell that holds either character is quoted.
-    writers: dict[str, Callable[[Path], object]] = {
+    writers: dict[str, Callable[[IO[bytes]], object]] = {
         ".csv": lambda file: frame.to_csv(file, index=False, lineterminator="\r\n"),
         ".tsv": lambda file: frame.to_csv(file, index=False, lineterminator="\r\n", sep="\t"),
         ".jsonl": lambda file: frame.to_json(file, orient="records", lines=True, force_ascii=False),
         ".parquet": lambda file: frame.to_parquet(file, index=False),
         ".xlsx": lambda file: _write_workbook(frame, file),
     }
-    _publish(Path(path), writers[table_suffix(Path(path))])
+    write = writers[table_suffix(Path(path))]
+    with output(Path(path)) as file:
+        write(file)
 
 
 def table_suffix(path: Path) -> str:
@@ -44,23 +46,11 @@ def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:
     for pair, prediction in zip(document["pairs"], predictions, strict=True):
         pair["subtask1_label"] = str(prediction)
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
-    _publish(Path(path), lambda file: file.write_text(text, encoding="utf-8"))
+    with output(Path(path)) as file:
+        file.write(text.encode())
 
 
-def _publish(path: Path, write: Callable[[Path], object]) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            write(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FeatcacheError(f"Cannot write {path} ({error.strerror or error}); choose another place.") from error
-
-
-def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
+def _write_workbook(frame: pd.DataFrame, file: IO[bytes]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
@@ -83,4 +73,4 @@ def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
 
     for row in rows:
         sheet.append([cell(value) for value in row])
-    book.save(path)
+    book.save(file)

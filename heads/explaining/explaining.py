@@ -59,9 +59,9 @@ def explain(
     for file in files:  # a wrong name should not wait for the backbones
         _picture(file, LONGEST_SIDE)
 
-    backbones, texts = model.load_backbones(), texts * len(files) if len(texts) == 1 else texts
-    rows = model.new_inputs(_pairs(files, texts), progress).batches(1) if pairs else None
-    speller = model.load_token_encoder() if isinstance(model.head, IGFE) and model.head.instruct else None
+    backbones, texts = model.encoders.load_backbones(), texts * len(files) if len(texts) == 1 else texts
+    rows = model.encoders.new_inputs(_pairs(files, texts), progress).batches(1) if pairs else None
+    speller = model.encoders.load_token_encoder() if isinstance(model.head, IGFE) and model.head.instruct else None
     found = []
     with progress.bar("Explaining", len(files)) as advance, torch.enable_grad():
         for place, file in enumerate(files):

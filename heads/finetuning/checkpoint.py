@@ -12,7 +12,7 @@ from torch import Tensor
 
 from featcache.heads.runs.record import Point
 from featcache.progress import Progress
-from featcache.store.sealed import published
+from featcache.publishing import published
 
 _CURVE = "curve.json"
 

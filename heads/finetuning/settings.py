@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import Config, Fraction, TrainingConfig
+from featcache.heads.config import Config, Fraction, TrainingConfig, validated
 from featcache.heads.head import Head
-from featcache.heads.sweep.plan import validated
 from featcache.tables import Task
 
 HeadConfig = TypeVar("HeadConfig", bound=TrainingConfig)

@@ -58,7 +58,7 @@ def chosen_variant(
     """The head as it trains on the cache. Of `settings` it takes those that are not fine-tuning's."""
     own = {key: value for key, value in settings.items() if key not in TuningConfig.model_fields}
     if start is not None:
-        start.refuse_other_task(study.cache)
+        start.encoders.refuse_other_task(study.cache)
         head = head if start.variant.own_head else start.variant.head
         backbones, own = backbones or start.variant.backbones, start.variant.config | own
     elif head is None:

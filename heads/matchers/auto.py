@@ -17,7 +17,7 @@ from torch import Tensor
 
 from featcache.heads.matchers.baselines import Matcher, leanings
 from featcache.heads.matchers.pairs import Pairs, banks, crowding
-from featcache.heads.matchers.regression import Shelf, dots, logistic, ridge, two_way_ridge
+from featcache.heads.matchers.regression import Shelf, logistic, pair_dots, ridge, two_way_ridge
 
 BRIDGE_PENALTY, TWO_WAY_PENALTY, LANGUAGE_PENALTY = 0.3, 1.0, 1.0
 FEWEST_TEXTS = 10
@@ -68,7 +68,7 @@ def _likeness(shelf: Shelf, pairs: Pairs, texts: Tensor, pictures: Tensor, reada
         if pairs.labels is not None:
             part["texts"], part["pictures"] = banks(left[known], right)
         columns += [
-            dots(left, pairs.text, right, pairs.picture),
+            pair_dots(left, pairs.text, right, pairs.picture),
             crowding(left, part["pictures"])[pairs.text],
             crowding(right, part["texts"])[pairs.picture],
         ]

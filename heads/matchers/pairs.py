@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.heads.data import Batch, Data, Problem
-from featcache.heads.matchers.regression import ROWS_AT_ONCE, dots
+from featcache.heads.matchers.regression import ROWS_AT_ONCE, pair_dots
 
 BANK = 1024
 """The most training pictures, and the most training texts, that a new one is compared with."""
@@ -65,11 +65,11 @@ class Pairs:
 
     def cosine(self, tower: str) -> Tensor:
         """[rows] the picture's cosine to its text's mean window."""
-        return dots(self.texts[tower], self.text, self.pictures[tower], self.picture)
+        return pair_dots(self.texts[tower], self.text, self.pictures[tower], self.picture)
 
     def best_cosine(self, tower: str) -> Tensor:
         """[rows] the picture's cosine to the window of its text that is most like it."""
-        cosines = dots(self.windows[tower], self.text, self.pictures[tower], self.picture)
+        cosines = pair_dots(self.windows[tower], self.text, self.pictures[tower], self.picture)
         return cosines.masked_fill(~self.windows[tower].any(2)[self.text], -1).amax(1)
 
 

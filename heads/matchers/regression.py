@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-NEWTON_STEPS = 12
+from featcache.heads.logistic import fit_logistic
+
 ROWS_AT_ONCE = 4096
 
 
@@ -45,11 +46,7 @@ def logistic_weights(evidence: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     spread = (values - mean).square().mean(0).sqrt().clamp(min=1e-4)
     design = F.pad((values - mean) / spread, (0, 1), value=1.0)
     penalty = F.pad(torch.ones_like(mean), (0, 1), value=1e-6)
-    weights = torch.zeros_like(penalty)
-    for _ in range(NEWTON_STEPS):
-        chance = (design @ weights).sigmoid()
-        curvature = (design.T * chance * (1 - chance)) @ design + penalty.diag()
-        weights -= torch.linalg.solve(curvature, design.T @ (chance - truth) + penalty * weights)
+    weights = torch.from_numpy(fit_logistic(design.numpy(), truth.numpy(), penalty.numpy()))
     slopes = weights[:-1] / spread
     return slopes.to(evidence), (weights[-1] - slopes @ mean).to(evidence)
 
@@ -84,7 +81,7 @@ def two_way_ridge(
     dividing by 1 - h and 1 - g, leaves out every row that shares a pair's text or its picture.
     """
     if labels is None:
-        return dots((texts - shelf["text"]) @ shelf["weights"], text, pictures - shelf["picture"], picture)
+        return pair_dots((texts - shelf["text"]) @ shelf["weights"], text, pictures - shelf["picture"], picture)
     shelf["text"], text_basis, u = _whitened(texts, penalty)
     shelf["picture"], picture_basis, v = _whitened(pictures, penalty)
     # A text or picture with many matches counts little more than one with a single match.
@@ -96,12 +93,12 @@ def two_way_ridge(
     shelf["weights"] = text_basis @ core @ picture_basis.T
     h, g = _leverage(u), _leverage(v)
     pair = (text * len(v) + picture).unique(return_inverse=True)[1]  # a table may repeat a pair
-    scores = dots(u @ core - h[:, None] * by_text, text, v, picture)
-    scores += g[picture] * (h[text] * sums(y, pair)[pair] - dots(u, text, by_picture, picture))
+    scores = pair_dots(u @ core - h[:, None] * by_text, text, v, picture)
+    scores += g[picture] * (h[text] * sums(y, pair)[pair] - pair_dots(u, text, by_picture, picture))
     return scores / (1 - h[text]) / (1 - g[picture])
 
 
-def dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
+def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     """[rows, ...] the dot products of `left[left_rows]` [rows, ..., width] and `right[right_rows]` [rows, width]."""
     parts = zip(left_rows.split(ROWS_AT_ONCE), right_rows.split(ROWS_AT_ONCE), strict=True)
     return torch.cat([torch.linalg.vecdot(left[a].movedim(0, -2), right[b]).movedim(-1, 0) for a, b in parts])

@@ -13,7 +13,7 @@ from featcache.heads.metrics import decide
 from featcache.heads.runs.record import Gain, Result
 from featcache.heads.runs.run import PREDICTIONS, Run, damaged
 from featcache.heads.runs.tables import on_validation
-from featcache.tables.names import Names
+from featcache.tables.names import multi_hot
 
 
 class Evidence:
@@ -35,11 +35,7 @@ class Evidence:
     @cached_property
     def truth(self) -> np.ndarray:
         """[rows, classes] booleans."""
-        names = Names.split(self.rows["label"])
-        columns = pd.Index(self.record.classes, dtype=object).get_indexer(pd.Index(names.names, dtype=object))
-        truth = np.zeros((len(self.rows), len(self.record.classes) + 1), bool)
-        truth[names.rows, columns[names.codes]] = True  # NO, which is no class, lands in the spare last column
-        return truth[:, :-1]
+        return multi_hot(self.rows["label"], self.record.classes)
 
     def ours(self, heads: Iterable[str]) -> list["Contender"]:
         return [c for c in self.ranked if c.result.head in heads and not c.result.own_head]

@@ -1,19 +1,18 @@
 """Filling templates, which escape all that they are given, and writing what a report consists of."""
 
 import base64
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from featcache.errors import FeatcacheError
 from featcache.heads.reports.answer import verdict
 from featcache.heads.reports.charts import Layout
-from featcache.store.sealed import published
+from featcache.publishing import output
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -31,19 +30,8 @@ def refuse_others_file(path: Path) -> None:
 
 
 def write_page(path: Path, page: str) -> None:
-    with writing(path) as file:
+    with output(path) as file:
         file.write(page.encode(errors="replace"))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears whole, and replaces a link of its name instead of writing through it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with published(path) as file:
-            yield file
-    except OSError as error:
-        raise FeatcacheError(f"Cannot write {path} ({error.strerror}); give --out another place.") from None
 
 
 def data_url(picture: "Image.Image") -> str:

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from featcache.heads.reports.charts import Chart, Figure
-from featcache.heads.reports.pages import writing
+from featcache.publishing import output
 
 PAGE_WIDTH = 1040
 STYLE: dict[Any, Any] = {
@@ -37,7 +37,7 @@ def drawing(width: float, height: float, paths: Iterable[Path]) -> Iterator[Canv
         canvas = Canvas((width, height), layout="constrained")
         yield canvas
         for path in paths:
-            with writing(path) as file:
+            with output(path) as file:
                 canvas.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata={"Creator": "featcache"})
             if path.suffix != ".svg" and any("Glyph" in str(warning.message) for warning in caught):
                 logging.getLogger("featcache").warning("matplotlib's font lacks letters of %s; SVG has all.", path)

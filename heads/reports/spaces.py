@@ -10,12 +10,12 @@ from sklearn.manifold import TSNE
 
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.inputs import multi_hot
 from featcache.heads.model import Model, load_model
 from featcache.heads.reports.charts import COLOURS, Chart, Figure, Series
 from featcache.heads.reports.evidence import Contender, Evidence
 from featcache.heads.reports.mistakes import confusions
 from featcache.store import Cache
+from featcache.tables.names import multi_hot
 
 MOST_ROWS = 75
 """Of each class, among the scored rows and among the others."""
@@ -70,7 +70,7 @@ def representations(model: Model, cache: Cache, frame: pd.DataFrame) -> dict[str
     head = model.head
     assert isinstance(head, CMLTNet)
     words = multi_hot(frame["words"], head.problem.vocabulary)
-    batch = head.standardise(next(model.inputs(cache, frame).batches(len(frame))))
+    batch = head.standardise(next(model.encoders.inputs(cache, frame).batches(len(frame))))
     vectors = {
         "Visual": batch.image,
         "Semantic": head.semantic(replace(batch, words=torch.from_numpy(words).to(batch.image))),

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
 
-from featcache.errors import FeatcacheError, unknown
+from featcache.errors import FeatcacheError
+from featcache.heads.config import validated
 from featcache.heads.metrics import Metric
 
 
@@ -51,19 +52,6 @@ def make_plan(file: Path | None, arguments: Mapping[str, Any]) -> Plan:
     if plan.bounds and plan.bounds[0] > plan.bounds[1]:
         raise FeatcacheError(f"The bounds {plan.bounds} are the wrong way round; give the lower one first.")
     return plan
-
-
-def validated(model: Any, values: Mapping[str, Any], noun: str) -> Any:
-    """`model` made from `values`, or one sentence on the first that is wrong."""
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
-        if problem["type"] == "extra_forbidden":
-            raise unknown(noun, key, model.model_fields) from None
-        cause = cause.replace("Input", "it")
-        raise FeatcacheError(f"The {noun} {key} cannot be {problem['input']!r}: {cause}.") from None
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -14,18 +14,18 @@ import safetensors.numpy
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.data import Rows
 from featcache.heads.digest import digest
+from featcache.heads.evaluating import score_rows, validate
 from featcache.heads.fitting import Fit
 from featcache.heads.head import Head
 from featcache.heads.metrics import labels_of
 from featcache.heads.runs import tables
 from featcache.heads.runs.record import FORMAT, Encoder, Record, Repeat, Result, Tuning
 from featcache.heads.runs.run import variant_folder
-from featcache.heads.runs.writing import write_results
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.scoring import Scorer, Scores, gain
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant
-from featcache.heads.training import score_rows, validate
+from featcache.heads.sweep.writing import write_results
 from featcache.heads.weights import save_head
 from featcache.store import EncoderRecord
 

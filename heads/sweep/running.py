@@ -12,19 +12,19 @@ from featcache.devices import choose_device, has_fast_bf16
 from featcache.encoders.names import learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.extraction.work import Share
+from featcache.heads.evaluating import Diverged
 from featcache.heads.fitting import Fit, fit_head
 from featcache.heads.head import ClosedFormHead
-from featcache.heads.metrics import METRICS
+from featcache.heads.metrics import metric_for
 from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run
-from featcache.heads.runs.writing import drafting
 from featcache.heads.stage_store import StageStore
 from featcache.heads.sweep.editing import edited_rows
 from featcache.heads.sweep.plan import Plan, make_plan
 from featcache.heads.sweep.recording import Recorder
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant, expand
-from featcache.heads.training import Diverged
+from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 
@@ -109,14 +109,8 @@ def open_study(
 ) -> Study:
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
     frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
-    if plan.metric is not None and plan.metric not in METRICS[task]:
-        raise FeatcacheError(
-            f"The metric {plan.metric} does not suit this task; choose from {', '.join(METRICS[task])}."
-        )
-    chosen, reason = choose_device(device)
-    study = Study(
-        cache, frame, task, plan.metric or METRICS[task][0], chosen, plan.folds, plan.hold_out, table is not None
-    )
+    metric, (chosen, reason) = metric_for(task, plan.metric), choose_device(device)
+    study = Study(cache, frame, task, metric, chosen, plan.folds, plan.hold_out, table is not None)
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
     if task != "single":

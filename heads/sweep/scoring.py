@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import unknown
-from featcache.heads.inputs import multi_hot
 from featcache.heads.metrics import METRICS, Outcome, Resampling, mean_over
 from featcache.heads.runs.record import Gain, Spread
 from featcache.heads.sweep.study import Study
+from featcache.tables.names import multi_hot
 
 MOST_GROUPS = 200
 

@@ -18,11 +18,12 @@ from featcache.heads.config import Config, TokensConfig, WordsConfig
 from featcache.heads.data import Data, Need, Problem, Rows, TextSpace
 from featcache.heads.digest import digest
 from featcache.heads.head import Head
-from featcache.heads.inputs import count_names, lacking, multi_hot, read_rows, read_views, with_vocabulary
+from featcache.heads.inputs import lacking, read_rows, read_views, with_vocabulary
 from featcache.heads.metrics import Metric
 from featcache.heads.pair_inputs import read_layers, text_inputs, towers
 from featcache.store import Cache
 from featcache.tables import Task, assign_folds
+from featcache.tables.names import count_names, multi_hot
 
 T = TypeVar("T")
 HELD_TEST_BYTES = 2**29

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.config import Config
+from featcache.heads.config import Config, validated
 from featcache.heads.head import Head
 from featcache.heads.registry import DEFAULT_HEADS, Entry, find_head
-from featcache.heads.sweep.plan import Plan, validated
+from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.presets import PRESETS, Row
 from featcache.progress import Progress
 from featcache.tables import Task

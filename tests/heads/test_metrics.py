@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from featcache.heads.metrics import Outcome, Resampling, choose_threshold
+from featcache.heads.metrics import Outcome, Resampling
+from featcache.heads.thresholds import choose_threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 

@@ -11,13 +11,14 @@ from featcache.heads.classifiers.cmltnet import CMLTNet
 from featcache.heads.classifiers.plain import Linear
 from featcache.heads.config import TrainingConfig
 from featcache.heads.data import TextSpace
+from featcache.heads.evaluating import score_rows, validate
 from featcache.heads.fitting import fit_head
 from featcache.heads.head import TrainedHead
 from featcache.heads.inputs import Shared
 from featcache.heads.registry import CLASSIFIERS
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.running import open_study
-from featcache.heads.training import StageTrainer, score_rows, validate
+from featcache.heads.training import StageTrainer
 from featcache.heads.weights import load_head, save_head
 from featcache.progress import Progress
 

@@ -70,7 +70,7 @@ def test_a_run_comes_with_a_page_that_needs_nothing_else_and_names_no_folder(run
 def test_that_page_loads_no_heavy_library(trained):
     code = f"""
 import sys, featcache
-from featcache.heads.runs.writing import Evidence, RunPage
+from featcache.heads.reports.run_page import Evidence, RunPage
 RunPage(Evidence(featcache.open_run({str(trained.path)!r}))).render()
 sys.exit(" ".join({{"matplotlib", "torch", "sklearn"}} & set(sys.modules)) or 0)"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=False).stderr == b""

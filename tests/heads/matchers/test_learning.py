@@ -8,11 +8,11 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score
 
+from featcache.heads.evaluating import score_rows
 from featcache.heads.fitting import fit_head
 from featcache.heads.matchers.regression import Shelf, logistic, ridge, two_way_ridge
-from featcache.heads.metrics import choose_threshold
 from featcache.heads.registry import MATCHERS
-from featcache.heads.training import score_rows
+from featcache.heads.thresholds import choose_threshold
 
 
 def precision(name, data, **settings):

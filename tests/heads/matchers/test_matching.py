@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import featcache
 from featcache.cli import app
-from featcache.cli.demo import _constructed_pairs, _unpacked
+from featcache.emoji import constructed_pairs, unpacked
 from featcache.errors import FeatcacheError
 from featcache.heads.inputs import read_rows
 from featcache.heads.registry import MATCHERS
@@ -158,7 +158,7 @@ def test_a_submission_is_the_musti_file_with_every_label_filled_in(run, extracte
 
 
 def test_the_demos_pairs_are_true_where_they_say_yes_and_stay_in_their_split(tmp_path):
-    pairs = pd.read_csv(_constructed_pairs(_unpacked(tmp_path)), keep_default_na=False)
+    pairs = pd.read_csv(constructed_pairs(unpacked(tmp_path)), keep_default_na=False)
     names = pd.read_csv(tmp_path / "names.csv", keep_default_na=False)
     known = pairs.merge(names, "left", ["image", "language", "text"], indicator=True)["_merge"] == "both"
     assert known.tolist() == (pairs["label"] == "YES").tolist()

@@ -1,0 +1,31 @@
+"""Arguments and options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from featcache.errors import FeatcacheError
+
+CachePath = Annotated[Path, Argument(metavar="CACHE", help="A cache's folder.")]
+Columns = Annotated[list[str] | None, Option(metavar="NAME=YOURS", help="Use your column, as in image=file.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+Device = Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]")]
+VariantOption = Annotated[
+    str | None, Option(metavar="NAME", help="[default: auto if the run has it, else the best on validation]")
+]
+OwnHead = Annotated[str | None, Option(metavar="FILE.py", help="The code of the variant's head, if it is your own.")]
+Root = Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")]
+EditedTable = Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")]
+
+
+def assignments(option: str, values: list[str] | None) -> dict[str, str]:
+    """The NAME=VALUE arguments of a repeated option."""
+    pairs: dict[str, str] = {}
+    for argument in values or ():
+        name, _, value = argument.partition("=")
+        if not name or not value or name in pairs:
+            raise FeatcacheError(f"Cannot use {option} {argument!r}; write NAME=VALUE, once for each name.")
+        pairs[name] = value
+    return pairs

@@ -1,0 +1,103 @@
+"""The command that predicts with a trained head."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from featcache.cli.options import (
+    Columns,
+    Device,
+    Json,
+    OwnHead,
+    Root,
+    RunPath,
+    VariantOption,
+    assignments,
+)
+from featcache.errors import FeatcacheError
+
+commands = typer.Typer()
+
+
+@commands.command()
+def predict(
+    run: RunPath,
+    data: Annotated[Path | None, Argument(help="New pictures: one file, a folder or a table.")] = None,
+    cache: Annotated[Path | None, Option(metavar="DIR", help="Predict for this cache's rows instead.")] = None,
+    split: Annotated[str | None, Option(metavar="train|val|test", help="Only the rows of this split.")] = None,
+    variant: VariantOption = None,
+    head: OwnHead = None,
+    scores: Annotated[bool, Option("--scores", help="Add each class's probability.")] = False,
+    root: Root = None,
+    column: Columns = None,
+    device: Device = "auto",
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help=".csv, .tsv, .xlsx, .jsonl or .parquet; .json for a MUSTI submission [default: standard output].",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Predict with a run's head, for new pictures or cached rows."""
+    from featcache.cli.output import RichProgress, print_json, print_table
+    from featcache.heads.runs import open_run
+    from featcache.tables import write_table
+
+    opened, progress, table = open_run(run), RichProgress(), None
+    if out is not None:
+        _check_output(out)
+    if out is not None and out.suffix.lower() == ".json":
+        if data is None or cache or split or scores or column:
+            raise FeatcacheError(
+                f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
+                "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
+            )
+        from featcache.heads.model import load_model
+
+        frame = load_model(opened, variant, head=head, device=device).submit(data, out, root=root, progress=progress)
+        return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
+    if data is not None:
+        if out is not None and out.exists() and data.exists() and out.samefile(data):
+            raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
+        table = opened.read_table(data, root, assignments("--column", column), progress)
+
+    from featcache.heads.model import load_model
+
+    model = load_model(opened, variant, head=head, device=device)
+    frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
+    if out is not None:
+        write_table(frame, out)
+        progress.note(f"Wrote {len(frame):,} predictions to {out}.")
+    elif as_json:
+        print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
+    elif sys.stdout.isatty():
+        print_table(list(frame.columns), frame.round(4).to_numpy().tolist(), left=range(len(frame.columns)))
+    else:
+        frame.to_csv(sys.stdout.buffer, index=False)
+
+
+def _check_output(out: Path) -> None:
+    """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
+    from featcache.tables import read_table
+    from featcache.tables.files import read_records
+    from featcache.tables.writing import table_suffix
+
+    is_submission = out.suffix.lower() == ".json"
+    if not is_submission:
+        table_suffix(out)
+    with suppress(FeatcacheError, OSError):
+        if not out.exists() or (out.is_file() and not out.stat().st_size):
+            return
+        if is_submission and read_records(out)[1]:
+            return
+        if not is_submission and out.is_file():
+            frame = read_table(out, task="multi").frame
+            if "prediction" in frame and (frame["label"] == "").all():  # someone may have labelled it since
+                return
+    raise FeatcacheError(f"{out} exists and is not an earlier output of predict; give --out another name.")

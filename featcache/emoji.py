@@ -1,0 +1,44 @@
+"""The emoji set that ships with featcache, as classes and as pairs."""
+
+import zipfile
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from featcache.errors import FeatcacheError
+from featcache.tables import write_table
+
+MISMATCHES = 3
+"""Constructed NO pairs for each YES."""
+
+
+def constructed_pairs(folder: Path) -> Path:
+    """Each emoji with its English name and one other, and each of those names with other emoji of the same split.
+
+    Every picture and every name is YES equally often, so neither side alone tells anything.
+    """
+    if (path := folder / "constructed-pairs.csv").exists():
+        return path
+    names = pd.read_csv(folder / "names.csv", dtype=str, keep_default_na=False).drop(columns="words")
+    others = np.array(sorted(set(names["language"]) - {"en"}))
+    second = others[pd.factorize(names["image"])[0] % len(others)]
+    chosen = names[(names["language"] == "en") | (names["language"] == second)]
+    parts = [chosen.assign(label="YES")]
+    for _, group in chosen.sample(frac=1, random_state=0).groupby(["split", "language"]):
+        shifted = (np.roll(group["image"].to_numpy(), shift + 1) for shift in range(MISMATCHES))
+        parts += [group.assign(image=images, label="NO") for images in shifted]
+    pairs = pd.concat(parts).drop_duplicates(["image", "text", "language"]).sort_index(kind="stable")
+    write_table(pairs[["image", "text", "label", "language", "split"]], path)
+    return path
+
+
+def unpacked(folder: Path) -> Path:
+    """Files that are already there stay as they are: the user may have edited the table."""
+    try:
+        with files("featcache").joinpath("emoji.zip").open("rb") as file, zipfile.ZipFile(file) as archive:
+            archive.extractall(folder, [name for name in archive.namelist() if not (folder / name).exists()])
+    except OSError as error:
+        raise FeatcacheError(f"Cannot write to {folder} ({error.strerror}); choose another --folder.") from None
+    return folder

@@ -1,0 +1,41 @@
+"""A head's logits on some rows, and how good they are on validation."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featcache.heads.data import Problem, Rows
+from featcache.heads.head import Head
+from featcache.heads.metrics import Outcome
+from featcache.heads.thresholds import choose_threshold
+
+SCORING_ROWS = 512
+
+
+class Diverged(Exception):
+    """The loss or the scores stopped being finite."""
+
+
+@torch.no_grad()
+def score_rows(head: Head, rows: Rows) -> np.ndarray:
+    """[rows, classes] logits. The head is given no labels and no words."""
+    head.eval()
+    return finite(head.scores(batch) for batch in rows.blind().batches(SCORING_ROWS))
+
+
+def validate(problem: Problem, rows: Rows, logits: np.ndarray) -> tuple[float, float]:
+    """The problem's metric on labelled rows, and the threshold chosen on them."""
+    assert rows.labels is not None
+    truth = rows.labels.cpu().numpy()
+    threshold = choose_threshold(problem.task, problem.metric, truth, logits)
+    score = Outcome.of(problem.task, truth, logits - threshold).score(problem.task, problem.metric)[0]
+    return float(np.nan_to_num(score)), threshold
+
+
+def finite(parts: Iterable[Tensor]) -> np.ndarray:
+    logits = torch.cat(list(parts)).float().cpu().numpy()
+    if not np.isfinite(logits).all():
+        raise Diverged("its scores are not finite")
+    return logits

@@ -1,0 +1,64 @@
+"""A user's own head, from a Python file."""
+
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.digest import digest
+from featcache.heads.head import Head
+
+
+def head_in_file(name: str) -> tuple[str, type[Head], str, str]:
+    """For `FILE.py` or `FILE.py:CLASS`: the name, the class, a digest of all the user's code, and one of this file."""
+    file, _, wanted = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+    path = Path(file)
+    if not path.is_file():
+        raise FeatcacheError(f"There is no file {file or name} to take a head from; check the path.")
+    code = path.read_bytes()  # run what is hashed: an import could pick up stale bytecode
+    module = ModuleType(f"featcache_head_{digest(code)}")
+    module.__dict__["__file__"] = str(path.absolute())
+    sys.modules[module.__name__] = module
+    with _importing_from(path.absolute().parent):
+        exec(compile(code, str(path), "exec"), module.__dict__)
+    heads = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Head) and value.__module__ == module.__name__
+    }
+    if wanted and wanted not in heads:
+        raise unknown(f"head in {path} called", wanted, heads)
+    if not wanted and len(heads) != 1:
+        raise FeatcacheError(f"{path} defines {len(heads)} heads; define one, or name it as {path}:CLASS.")
+    wanted = wanted or next(iter(heads))
+    files = {*_uninstalled_modules().values(), *path.absolute().parent.glob("*.py")}  # a method may import one later
+    source = digest(code, [other.read_bytes() for other in sorted(files) if other.is_file()])
+    return wanted, heads[wanted], source, digest(code.splitlines())
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Let a head import the modules beside it, as they are now: a notebook may hold them from before an edit."""
+    packages = {name.split(".")[0] for name in _uninstalled_modules()} - {"__main__"}
+    beside = {name for name in packages if (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py"))}
+    for name in [name for name in sys.modules if name.split(".")[0] in beside]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _uninstalled_modules() -> dict[str, Path]:
+    """The files of the loaded modules that belong neither to Python nor to an installed library."""
+    installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib", "scripts"))
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    return {
+        name: Path(file)
+        for name, file in files.items()
+        if name.split(".")[0] != "featcache" and isinstance(file, str) and not file.startswith(installed)
+    }

@@ -1,0 +1,19 @@
+"""Logistic regression on a few columns, by Newton's method."""
+
+import numpy as np
+
+STEPS = 12
+
+
+def chance(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2  # the sigmoid, in a form that cannot overflow
+
+
+def fit_logistic(design: np.ndarray, truth: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+    """Weights [columns] for `design` [rows, columns]. `penalty` [columns] is the precision of each one's prior."""
+    weights = np.zeros(design.shape[1])
+    for _ in range(STEPS):
+        chances = chance(design @ weights)
+        curvature = (design.T * chances * (1 - chances)) @ design + np.diag(penalty)
+        weights -= np.linalg.solve(curvature, design.T @ (chances - truth) + penalty * weights)
+    return weights

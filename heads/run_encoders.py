@@ -1,0 +1,157 @@
+"""The encoders that a stored head learned from: finding their features in a cache, or computing them again."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+
+from featcache.encoders import load_backbone, load_text_encoder
+from featcache.errors import FeatcacheError
+from featcache.heads.data import Problem, Rows
+from featcache.heads.encoding import extract_for, renamed, texts_read
+from featcache.heads.inputs import lacking, read_rows
+from featcache.heads.runs import Run
+from featcache.heads.runs.record import Encoder, Result, Tuning
+from featcache.heads.runs.run import damaged
+from featcache.progress import Progress
+from featcache.store import Cache
+from featcache.tables import Table
+
+if TYPE_CHECKING:
+    from featcache.encoders.encoder import Backbone, TextEncoder
+
+Loaded = TypeVar("Loaded", "Backbone", "TextEncoder")
+
+
+@dataclass(frozen=True)
+class RunEncoders:
+    """Those of one variant. Features from any other weights are refused."""
+
+    run: Run
+    variant: Result
+    problem: Problem
+    device: torch.device
+
+    def inputs(self, cache: Cache, frame: pd.DataFrame) -> Rows:
+        """What the head reads for the rows of `frame`, whose index holds their positions in the cache."""
+        cache = self.features_in(cache) or cache
+        self.refuse_other_features(cache)
+        return read_rows(cache, frame, self.problem.backbones, self.problem.sizes, self.device)
+
+    def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
+        """The same for the rows of a table whose pictures are all readable, encoded now."""
+        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
+            cache = self.extract(table, Path(folder), None, progress)
+            return self.inputs(cache, cache.table)
+
+    def load_backbones(self) -> "list[Backbone]":
+        """The picture encoders behind the head's image vectors, in the head's order."""
+        records = {encoder.name: encoder for encoder in self._records[0]}
+        return [_loaded(records[name], load_backbone) for name in self.problem.backbones]
+
+    def load_token_encoder(self) -> "TextEncoder":
+        """The text encoder whose token states the head reads."""
+        [name] = self.problem.encoders("tokens")
+        return _loaded(next(encoder for encoder in self._records[1] if encoder.name == name), load_text_encoder)
+
+    @property
+    def _tuning(self) -> Tuning:
+        return self.variant.tuning or Tuning({}, [], [])
+
+    @cached_property
+    def _records(self) -> tuple[list[Encoder], list[Encoder]]:
+        """The backbones and the text encoders whose features the head reads. Fine-tuned ones are in the run."""
+        problem, record, tuning = self.problem, self.run.record, self._tuning
+
+        def read(cached: list[Encoder], tuned: list[Encoder], names: Collection[str]) -> list[Encoder]:
+            held = {
+                encoder.name: replace(encoder, source=str(self.run.path / str(encoder.source))) for encoder in tuned
+            }
+            return [held.get(encoder.name, encoder) for encoder in cached if encoder.name in names]
+
+        return (
+            read(record.backbones, tuning.backbones, problem.backbones),
+            read(record.text_encoders, tuning.text_encoders, texts_read(problem)),
+        )
+
+    def features_in(self, cache: Cache) -> Cache | None:
+        """`cache` as the head reads it, or None if it lacks the features of the head's fine-tuned encoders."""
+        if self.variant.tuning is None:
+            return cache
+        found, manifest = [], cache.index.manifest
+        for encoders, records in zip(self._records, (manifest.backbones, manifest.text_encoders), strict=True):
+            known = {record.identity: record for record in records}
+            if any(encoder.identity not in known for encoder in encoders):
+                return None
+            found.append({encoder.name: known[encoder.identity] for encoder in encoders})
+        return renamed(cache, *found)
+
+    def extract(self, table: Table, folder: Path, split: str | None, progress: Progress) -> Cache:
+        (backbones, texts), problem = self._records, self.problem
+        if imported := [encoder.name for encoder in backbones if encoder.source is None]:
+            raise FeatcacheError(
+                f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
+                "import the new pictures' features under that name, and predict with --cache."
+            )
+        for encoder in (*self._tuning.backbones, *self._tuning.text_encoders):
+            if not (held := self.run.path / str(encoder.source)).is_dir():
+                raise damaged(held)
+        rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
+        if not len(rows):
+            raise FeatcacheError(f"The table has no {split} rows; drop --split.")
+        frame = table.frame.iloc[rows].reset_index(drop=True)
+        table = replace(table, frame=frame, files=[table.files[i] for i in rows])
+        sources = [{encoder.name: str(encoder.source) for encoder in kind} for kind in (backbones, texts)]
+        layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
+        return extract_for(problem, sources[0], sources[1], layer, table, folder, self.device, progress)
+
+    def refuse_other_task(self, cache: Cache) -> None:
+        if (cache.task == "pairs") != (self.problem.task == "pairs"):
+            raise FeatcacheError(f"One of this run and the cache {cache.path} is of pairs and the other is not.")
+
+    def refuse_other_features(self, cache: Cache) -> None:
+        self.refuse_other_task(cache)
+        problem, (backbones, texts) = self.problem, self._records
+        for encoders, names, find in (
+            (backbones, cache.backbones, cache.encoder),
+            (texts, cache.text_encoders, cache.text_encoder),
+        ):
+            for encoder in encoders:
+                if encoder.name not in names:
+                    raise FeatcacheError(
+                        f"The cache {cache.path} lacks {encoder.name!r}, which this head reads; extract with it."
+                    )
+                found = find(encoder.name)
+                if encoder.name in problem.encoders("tokens") and found.text_layer != encoder.text_layer:
+                    raise FeatcacheError(
+                        f"The cache {cache.path} has the states of {encoder.name!r} at another layer than this head "
+                        f"reads; extract with --text-layer {encoder.text_layer}."
+                    )
+                _refuse_other_weights(encoder, found.identity)
+        if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
+            raise FeatcacheError(f"This head needs {reason}.")
+
+
+def _loaded(encoder: Encoder, load: Callable[[str], Loaded]) -> Loaded:
+    if encoder.source is None:
+        raise FeatcacheError(
+            f"This head learned from the imported features {encoder.name!r}, so featcache has no model to look into; "
+            "train on a cache that `featcache extract` made."
+        )
+    loaded = load(encoder.source)
+    _refuse_other_weights(encoder, loaded.identity)
+    return loaded
+
+
+def _refuse_other_weights(encoder: Encoder, identity: str) -> None:
+    if identity != encoder.identity:
+        raise FeatcacheError(
+            f"{encoder.name!r} has other weights or settings than when this head was trained; "
+            "use the encoder as it was, or train the head again."
+        )
