@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub import constants  # not an attribute of the lazy package until something imports it
 
 from featcache.encoders.files import read_config
 from featcache.errors import FeatcacheError
@@ -31,7 +32,7 @@ def hub_folder(repo: str) -> Path:
     """A folder with the configs, tokenizer and weights of `repo`, and none of its code."""
     # Another program may have fetched only some files, and a missing pooling config would go unnoticed.
     # So a folder counts as complete once we have listed what belongs in it.
-    listing = Path(hub.constants.HF_ASSETS_CACHE, "featcache", repo.replace("/", "--") + ".json")
+    listing = Path(constants.HF_ASSETS_CACHE, "featcache", repo.replace("/", "--") + ".json")
     folder = _downloaded(repo)
     with suppress(ValueError):
         if folder and (wanted := read_config(listing)) and all((folder / name).is_file() for name in wanted):

@@ -1,6 +1,7 @@
 """Names, and everything that must be an error rather than a random or different model."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -160,3 +161,17 @@ def test_openais_clip_equals_open_clips_quickgelu_model(images):
     backbone = load_backbone("clip-b32")
     ours, _ = backbone.forward(backbone.module, backbone.preprocessing(images[0])[None], False)
     torch.testing.assert_close(ours, clip.eval().encode_image(transform(images[0])[None]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_hub_model_can_be_the_first_that_a_process_loads(tmp_path):
+    """In this process, other libraries have long since imported the parts of the Hub's client that it loads lazily."""
+    snapshot = tmp_path / "hub/models--org--model/snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    settings = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    code = "from featcache.encoders.hub import hub_folder; print(hub_folder('org/model').name)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True) == "0" * 40 + "\n"
+    )
