@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from featcache.devices import has_onednn
 from featcache.encoders import precision
 from featcache.encoders.encoder import Backbone, map_to_cells
-from featcache.encoders.fusion import fuse_for_cpu, simplify
+from featcache.encoders.fusion import fuse_for_cpu
 from featcache.encoders.preprocessing import sample_picture
 from featcache.encoders.recording import Program, record, replay
+from featcache.encoders.simplifying import simplify
 from featcache.encoders.workers import batched
 
 CPU = torch.device("cpu")

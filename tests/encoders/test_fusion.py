@@ -5,8 +5,9 @@ import timm
 import torch
 
 from featcache.devices import has_onednn
-from featcache.encoders.fusion import fuse_for_cpu, simplify
+from featcache.encoders.fusion import fuse_for_cpu
 from featcache.encoders.recording import record, replay
+from featcache.encoders.simplifying import simplify
 
 VIT = {"img_size": 64, "embed_dim": 24, "depth": 2}
 MODELS = {
