@@ -76,14 +76,22 @@ def test_users_text_stays_text_in_every_table(single):
     assert pd.read_csv(run.path / "per_class.csv")["class"][0] == "../=1+1"
 
 
-@pytest.mark.parametrize("kind", ["labels", "pairs"])
+EXAMPLES = Path(__file__).parent / "format-1"
+EXPECTED = {key: scores for file in EXAMPLES.glob("*.npz") for key, scores in np.load(file).items()}
+
+
+@pytest.mark.parametrize("kind", ["labels", "pairs", "tokens"])
 def test_runs_of_format_1_open_whole_and_predict_as_they_did(kind):
-    examples = Path(__file__).parent / "format-1"
-    run, cache = open_run(examples / kind), examples.parents[1] / "store" / "format-1" / kind
-    stored = pd.read_csv(examples / kind / "results.csv", index_col="variant")
+    run, cache = open_run(EXAMPLES / kind), EXAMPLES.parents[1] / "store" / "format-1" / kind
+    stored = pd.read_csv(EXAMPLES / kind / "results.csv", index_col="variant")
     pd.testing.assert_frame_equal(run.results[list(stored)], stored, check_index_type=False)
     assert len(run.predictions()) == run.record.rows[run.record.split]
-    with np.load(examples / "expected.npz") as expected:
-        for name in stored.index:
-            scores = load_model(run, name).predict(cache=cache, scores=True).filter(like="score:")
-            np.testing.assert_allclose(scores, expected[f"{kind}/{name}"], atol=2e-3, err_msg=name)
+    for name in stored.index:
+        scores = load_model(run, name).predict(cache=cache, scores=True).filter(like="score:")
+        np.testing.assert_allclose(scores, EXPECTED[f"{kind}/{name}"], atol=2e-3, err_msg=name)
+
+
+def test_a_fine_tuned_run_of_format_1_predicts_as_it_did_with_its_own_backbone():
+    model = load_model(EXAMPLES / "tuned", "cmltnet-tuned")
+    scores = model.predict(EXAMPLES / "picture.png", scores=True).filter(like="score:")
+    np.testing.assert_allclose(scores, EXPECTED["tuned/cmltnet-tuned"], atol=0.02)  # precision follows the machine
