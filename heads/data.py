@@ -1,6 +1,6 @@
 """The tensors that a head sees. Nothing here knows whether they came from a cache or a live backbone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Protocol, Self
@@ -138,8 +138,11 @@ class Rows:
     def device(self) -> torch.device:
         return self.pictures.device
 
-    def take(self, index: Tensor, *, augment: bool = False) -> Batch:
-        """The rows at `index`. With `augment`, each shows its picture or one of its views, at random."""
+    def take(self, index: Tensor, *, augment: bool = False, as_stored: Collection[str] = ()) -> Batch:
+        """The rows at `index`. With `augment`, each shows its picture or one of its views, at random.
+
+        The columns of `extra` that are named in `as_stored` are not widened to float32.
+        """
         image = self.image.index_select(0, index)
         if augment and self.views is not None:
             view = torch.randint(-1, self.views.shape[1], index.shape, device=self.device)
@@ -147,13 +150,13 @@ class Rows:
         answers = {"labels": self.labels, "words": self.words}
         known = {name: _floats(column[index]) for name, column in answers.items() if column is not None}
         extra = {name: column[index] for name, column in self.extra.items()}
-        extra = {name: value.float() if value.dtype == torch.half else value for name, value in extra.items()}
+        extra |= {name: v.float() for name, v in extra.items() if v.dtype == torch.half and name not in as_stored}
         return Batch(image.float(), extra=extra, **known)
 
-    def batches(self, size: int, *, augment: bool = False) -> Iterator[Batch]:
+    def batches(self, size: int, *, as_stored: Collection[str] = ()) -> Iterator[Batch]:
         size = min(size, TOKEN_ROWS) if "tokens" in self.extra else size
         for index in torch.arange(len(self), device=self.device).split(size):
-            yield self.take(index, augment=augment)
+            yield self.take(index, as_stored=as_stored)
 
     def blind(self) -> Self:
         """The same rows without their answers."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from featcache.heads.data import Problem, Rows
 from featcache.heads.head import Head
 from featcache.heads.metrics import Outcome
+from featcache.heads.products import QuickLayers
 from featcache.heads.thresholds import choose_threshold
 
 SCORING_ROWS = 512
@@ -22,7 +23,8 @@ class Diverged(Exception):
 def score_rows(head: Head, rows: Rows) -> np.ndarray:
     """[rows, classes] logits. The head is given no labels and no words."""
     head.eval()
-    return finite(head.scores(batch) for batch in rows.blind().batches(SCORING_ROWS))
+    with QuickLayers():
+        return finite(map(head.scores, rows.blind().batches(SCORING_ROWS, as_stored=head.as_stored)))
 
 
 def validate(problem: Problem, rows: Rows, logits: np.ndarray) -> tuple[float, float]:

@@ -47,9 +47,11 @@ def fit_head(
         head.fitted = {name: value.to(device) for name, value in finished.weights.items()}
     elif isinstance(head, TrainedHead):
         key = digest(key, seed, mixed_precision(head.config, device))
+        # A user's head may read a setting that ours would leave idle.
+        idle = config.idle(data.problem.task) if kind.__module__.startswith("featcache.") else {}
         for stage in head.stages():
             modules = nn.ModuleList(stage.modules)
-            settings = config.model_dump(mode="json", exclude=set(stage.ignores))
+            settings = config.model_dump(mode="json", exclude={*stage.ignores, *idle})
             key = digest(key, stage.name, settings, modules.state_dict())
             finished = store.get(key, partial(train_stage, head, stage, data, seed))
             modules.load_state_dict(finished.weights)

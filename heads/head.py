@@ -24,6 +24,8 @@ class Head(nn.Module):
     """What the head cannot do without."""
     uses: ClassVar[tuple[Need, ...]] = ()
     """What it takes if the cache has it."""
+    as_stored: ClassVar[tuple[str, ...]] = ()
+    """The keys of `Batch.extra` that it also takes as float16. Widening all tokens can cost more than a small head."""
     paper: ClassVar[Mapping[str, Any]] = {}
     """The settings of `--recipe paper`."""
 

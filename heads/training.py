@@ -126,7 +126,8 @@ class StageTrainer:
             yield loss.detach()
 
     def _fresh_batch(self, index: Tensor, epoch: int) -> Batch:
-        return self.augment(self.head.standardise(self.data.train.take(index, augment=self.config.views)))
+        batch = self.data.train.take(index, augment=self.config.views, as_stored=self.head.as_stored)
+        return self.augment(self.head.standardise(batch))
 
     @torch.no_grad()
     def _frozen_batches(self) -> Callable[[Tensor, int], Batch]:
@@ -163,7 +164,7 @@ class StageTrainer:
 
     def _validation_logits(self) -> Iterator[Tensor]:
         assert self.stage.logits is not None
-        batches = map(self.head.standardise, self.data.val.blind().batches(SCORING_ROWS))
+        batches = map(self.head.standardise, self.data.val.blind().batches(SCORING_ROWS, as_stored=self.head.as_stored))
         if self.stage.frozen is None:
             return map(self.stage.logits, batches)
         if not hasattr(self, "_frozen_val"):

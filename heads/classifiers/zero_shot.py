@@ -6,6 +6,7 @@ from torch import Tensor
 
 from featcache.heads.data import Batch, Data
 from featcache.heads.head import ClosedFormHead
+from featcache.heads.products import dots
 
 TEMPERATURE = 100.0
 """CLIP's factor from cosines to logits."""
@@ -22,5 +23,5 @@ class ZeroShot(ClosedFormHead):
 
     def forward(self, batch: Batch) -> Tensor:
         images = batch.image.split(list(self.problem.widths), 1)
-        cosines = [F.normalize(images[int(backbone)]) @ names.T for backbone, names in sorted(self.fitted.items())]
+        cosines = [dots(F.normalize(images[int(backbone)]), names) for backbone, names in sorted(self.fitted.items())]
         return TEMPERATURE * torch.stack(cosines).mean(0)

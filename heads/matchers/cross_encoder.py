@@ -10,19 +10,20 @@ from torch import Tensor, nn
 
 from featcache.heads.data import Batch, Problem
 from featcache.heads.head import TrainedHead
-from featcache.heads.matchers.transformer import EncoderConfig, Transformer, filled, mean_of
+from featcache.heads.matchers.transformer import EncoderConfig, TokenLinear, Transformer, filled, mean_of
 
 
 class CrossEncoder(TrainedHead):
     Config = EncoderConfig
     tasks = ("pairs",)
     needs = ("grid", "tokens")
+    as_stored = ("tokens",)
 
     def __init__(self, config: EncoderConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         [stored], channels, width = problem.encoders("tokens").values(), problem.sizes["grid"], config.width
         self.cell = nn.Sequential(nn.Linear(channels, width), nn.LayerNorm(width))
-        self.token = nn.Sequential(nn.Linear(stored, width), nn.LayerNorm(width))
+        self.token = nn.Sequential(TokenLinear(stored, width), nn.LayerNorm(width))
         self.place = nn.Linear(2, width)
         self.encode = Transformer.small(config)
         self.classify = self.classifier(width)
@@ -36,6 +37,6 @@ class CrossEncoder(TrainedHead):
         # Each row's sequence is its cells, then its tokens.
         lengths = count + batch.extra["spans"].sum(1)
         is_cell = filled(lengths).nonzero()[:, 1] < count
-        states = cells.new_empty(len(is_cell), cells.shape[2])
-        states[is_cell], states[~is_cell] = cells.flatten(0, 1), tokens.to(cells.dtype)
+        sources = torch.where(is_cell, is_cell.cumsum(0), len(cells) * count + (~is_cell).cumsum(0)) - 1
+        states = torch.cat([cells.flatten(0, 1), tokens.to(cells.dtype)]).index_select(0, sources)
         return self.classify(mean_of(self.encode(states, lengths), lengths))

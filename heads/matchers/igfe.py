@@ -18,7 +18,7 @@ from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.matchers.pairs import BANK, Pairs, banks, crowding
 from featcache.heads.matchers.regression import logistic_weights
-from featcache.heads.matchers.transformer import EncoderConfig, Transformer, mean_of
+from featcache.heads.matchers.transformer import EncoderConfig, TokenLinear, Transformer, mean_of
 
 COSINE_SCALE = 10.0
 """Cosines span too little to be logits, and short training would not grow the votes' weights enough."""
@@ -41,6 +41,7 @@ class IGFE(TrainedHead):
     tasks = ("pairs",)
     needs = ("tokens",)
     uses = ("tower",)
+    as_stored = ("tokens",)
     paper: ClassVar[Mapping[str, Any]] = {
         **{"loss": "focal", "gamma": 2.0, "alpha": 0.3, "aligned": False, "noise": 0.0, "dropout": 0.0},
         **{"optimizer": "adam", "batch_size": 20, "lr": 1e-3, "weight_decay": 0.0},
@@ -51,7 +52,7 @@ class IGFE(TrainedHead):
         [stored] = problem.encoders("tokens").values()
         bert, encoders = problem.text_layers, len(problem.backbones)
         width = stored if bert else config.width
-        self.narrow = nn.Identity() if bert else nn.Sequential(nn.Linear(stored, width), nn.LayerNorm(width))
+        self.narrow = nn.Identity() if bert else nn.Sequential(TokenLinear(stored, width), nn.LayerNorm(width))
         self.encode = Transformer(width, bert) if bert else Transformer.small(config)
         self.project = nn.ModuleList(nn.Linear(size, width) for size in problem.widths)
         self.instruct = Instructor(width, encoders) if config.instructor else None
@@ -81,7 +82,8 @@ class IGFE(TrainedHead):
 
     def token_states(self, batch: Batch, pictures: Tensor | None) -> Tensor:
         """[tokens, width]: the text as the encoder reads it under the pictures' guidance, or under none (3.1.3)."""
-        states, spans = self.narrow(batch.extra["tokens"]), batch.extra["spans"]
+        states, spans = batch.extra["tokens"], batch.extra["spans"]
+        states = states.float() if self.problem.text_layers else self.narrow(states)
         if self.instruct is not None and pictures is not None:
             states = add_and_normalise(states, self.instruct(states, pictures, spans.sum(1)))
         return self.encode(states, spans[spans > 0])
@@ -145,7 +147,7 @@ class Instructor(nn.Module):
 
     def __init__(self, width: int, encoders: int) -> None:
         super().__init__()
-        self.token, self.pictures = nn.Linear(width, width, bias=False), nn.Linear(encoders * width, width)
+        self.token, self.pictures = TokenLinear(width, width, bias=False), nn.Linear(encoders * width, width)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
@@ -159,6 +161,8 @@ def add_and_normalise(states: Tensor, instructor: Tensor) -> Tensor:
     BERT has normalised its states already, with a learned gain and shift that a second plain layer norm would undo.
     This way a zero instructor leaves them exactly as the next layer expects them.
     """
-    variance, mean = torch.var_mean(states.float(), 1, correction=0, keepdim=True)
-    summed = F.layer_norm(states.float() + instructor, states.shape[1:], eps=1e-12)
+    exact = states.float()
+    mean = exact.mean(1, keepdim=True)
+    variance = (exact - mean).square().mean(1, keepdim=True)  # several times as fast as `var_mean`
+    summed = F.layer_norm(exact + instructor, states.shape[1:], eps=1e-12)
     return torch.addcmul(mean, summed, (variance + 1e-12).sqrt()).to(states.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.matchers.regression import ROWS_AT_ONCE, pair_dots
+from featcache.heads.products import dots
 
 BANK = 1024
 """The most training pictures, and the most training texts, that a new one is compared with."""
@@ -78,7 +79,7 @@ def banks(texts: Tensor, pictures: Tensor) -> tuple[Tensor, Tensor]:
     texts, pictures = (
         side[torch.linspace(0, len(side) - 1, min(len(side), BANK)).long()] for side in (texts, pictures)
     )
-    spread = (texts @ pictures.T).std(correction=0).clamp(min=1e-3)
+    spread = dots(texts, pictures).std(correction=0).clamp(min=1e-3)
     return texts / spread, pictures / spread
 
 
@@ -87,8 +88,9 @@ def crowding(vectors: Tensor, bank: Tensor) -> Tensor:
 
     A vague caption is close to many pictures, and a typical picture to many captions, so their cosines mean less.
     """
-    bank = bank[bank.any(1)] if bank.any() else bank  # a lone text is all zeros once centred
-    return torch.cat([(part @ bank.T).logsumexp(1) for part in vectors.split(ROWS_AT_ONCE)])
+    used = torch.linalg.vector_norm(bank, dim=1) > 0
+    bias = (used | ~used.any()).float().log()  # a lone text is all zeros once centred
+    return torch.cat([dots(part, bank, bias).logsumexp(1) for part in vectors.split(ROWS_AT_ONCE)])
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.heads.logistic import fit_logistic
+from featcache.heads.products import dots
 
 ROWS_AT_ONCE = 4096
 
@@ -66,7 +67,7 @@ def ridge(shelf: Shelf, vectors: Tensor, targets: Tensor | None, penalty: float,
     shelf["mean"], basis, white = _whitened(vectors[rows], penalty)
     shelf["offset"] = targets[rows].mean(0)
     centred = targets[rows] - shelf["offset"]
-    shelf["weights"] = basis @ (white.T @ centred)
+    shelf["weights"] = basis @ dots(white.T, centred.T)
     predicted, leverage = (vectors - shelf["mean"]) @ shelf["weights"], _leverage(white)[:, None]
     predicted[rows] = (predicted[rows] - leverage * centred) / (1 - leverage)
     return predicted + shelf["offset"]
@@ -89,11 +90,11 @@ def two_way_ridge(
     yes = labels > 0
     by_text = sums(y[yes, None] * v[picture[yes]], text[yes], len(u))
     by_picture = sums(y[yes, None] * u[text[yes]], picture[yes], len(v))
-    core = u.T @ by_text
+    core = dots(u.T, by_text.T)
     shelf["weights"] = text_basis @ core @ picture_basis.T
     h, g = _leverage(u), _leverage(v)
     pair = (text * len(v) + picture).unique(return_inverse=True)[1]  # a table may repeat a pair
-    scores = pair_dots(u @ core - h[:, None] * by_text, text, v, picture)
+    scores = pair_dots(dots(u, core.T) - h[:, None] * by_text, text, v, picture)
     scores += g[picture] * (h[text] * sums(y, pair)[pair] - pair_dots(u, text, by_picture, picture))
     return scores / (1 - h[text]) / (1 - g[picture])
 
@@ -118,9 +119,9 @@ def _whitened(vectors: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
     mean = vectors.mean(0)
     centred, identity = vectors - mean, torch.eye(len(mean), device=mean.device)
     spread = centred.square().sum(1).mean().clamp(min=1e-8)
-    lower = torch.linalg.cholesky(centred.T @ centred + penalty * spread * identity)
+    lower = torch.linalg.cholesky(dots(centred.T, centred.T) + penalty * spread * identity)
     basis = torch.linalg.solve_triangular(lower, identity, upper=False).T
-    return mean, basis, centred @ basis
+    return mean, basis, dots(centred, basis.T)
 
 
 def _leverage(white: Tensor) -> Tensor:

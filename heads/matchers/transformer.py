@@ -3,6 +3,7 @@
 They are written out because training must not import transformers, and a config from a cache may be a stranger's.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Self
 
@@ -34,6 +35,15 @@ class EncoderConfig(TokensConfig):
     weight_decay: NonNegativeFloat = 0.05
 
 
+class TokenLinear(nn.Linear):
+    """A layer on [tokens, width] of any floating type."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        kind = states.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.weight.dtype
+        return super().forward(_rounded_up(states, dtype))[: len(states)]
+
+
 class Layer(nn.Module):
     def __init__(self, width: int, shape: TextLayers) -> None:
         super().__init__()
@@ -44,18 +54,18 @@ class Layer(nn.Module):
         self.attention_norm, self.output_norm = (nn.LayerNorm(width, shape.layer_norm_eps) for _ in range(2))
 
     def forward(self, states: Tensor, masks: list[Tensor], places: Tensor) -> Tensor:
-        """Only attention sees padding, laid out by `_blocks`."""
+        """Attention sees the states laid out by `_blocks`."""
         projected = self.attend(states)
-        if projected.is_cpu:  # where attention's gradient is several times slower in bfloat16
-            projected = projected.float()
         sizes, blocks = [mask.numel() for mask in masks], []
-        padded = projected.new_zeros(sum(sizes), projected.shape[1]).index_copy_(0, places, projected)
+        padded = projected.new_zeros(sum(sizes) + 1, projected.shape[1]).index_copy_(0, places, projected)[:-1]
+        if padded.is_cpu:  # where attention's gradient is several times slower in bfloat16
+            padded = padded.float()
         for block, mask in zip(padded.split(sizes), masks, strict=True):
             query, key, value = block.view(*mask.shape, 3, self.shape.num_attention_heads, -1).permute(2, 0, 3, 1, 4)
             with torch.autocast("cpu", enabled=False):
                 attended = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
             blocks.append(attended.transpose(1, 2).reshape(mask.numel(), -1))
-        attended = torch.cat(blocks).index_select(0, places)
+        attended = torch.cat([*blocks, blocks[0][:1]]).to(projected.dtype).index_select(0, places)
         states = self.attention_norm(states + self.mix(attended))
         hidden = F.gelu(self.expand(states), approximate="none" if self.shape.hidden_act == "gelu" else "tanh")
         return self.output_norm(states + self.contract(hidden))
@@ -73,10 +83,11 @@ class Transformer(nn.Module):
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         """[tokens, width] in and out: sequences end to end, with these `lengths`. None attends to another."""
-        masks, places = _blocks(lengths)
+        (masks, places), count, states = _blocks(lengths), len(states), _rounded_up(states, states.dtype)
+        places = F.pad(places, (0, len(states) - count), value=sum(mask.numel() for mask in masks))  # a spare place
         for layer in self.layers:
             states = layer(states, masks, places)
-        return states
+        return states[:count]
 
     def load_bert(self, weights: Mapping[str, Tensor]) -> None:
         """Take the weights of transformers' `BertEncoder`."""
@@ -91,6 +102,22 @@ class Transformer(nn.Module):
             )
         except (KeyError, RuntimeError):
             raise FeatcacheError("The text encoder's cached layers are not BERT's; extract again.") from None
+
+
+def _rounded_up(states: Tensor, dtype: torch.dtype) -> Tensor:
+    """`states` with up to an eighth more rows, of zeros, so that few row counts occur.
+
+    oneDNN compiles and keeps a kernel for each new shape, which takes longer than a small layer, and megabytes.
+    """
+    step = 1 << max(len(states).bit_length() - 4, 0)
+    longer = states.new_empty(math.ceil(len(states) / step) * step, states.shape[1], dtype=dtype)
+    if states.is_cpu and states.dtype == torch.half:  # twice as fast by way of float32, in parts that stay in the cache
+        for place, part in zip(longer[: len(states)].split(256), states.split(256), strict=True):
+            place.copy_(part.float())
+    else:
+        longer[: len(states)] = states
+    longer[len(states) :] = 0
+    return longer
 
 
 def _blocks(lengths: Tensor) -> tuple[list[Tensor], Tensor]:

@@ -64,7 +64,7 @@ class Contender:
             raise damaged(self.evidence.run.path / PREDICTIONS)
         return margins
 
-    @property
+    @cached_property
     def decisions(self) -> np.ndarray:
         return decide(self.evidence.record.task, self.margins)
 

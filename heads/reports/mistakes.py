@@ -23,35 +23,31 @@ def confusions(contender: Contender) -> pd.DataFrame:
 
     Classes are positions in the run's list.
     """
-    truth, decisions = contender.evidence.truth, contender.decisions
-    missed = pd.DataFrame(np.argwhere(truth & ~decisions), columns=["row", "true"])
-    added = pd.DataFrame(np.argwhere(decisions & ~truth), columns=["row", "given"])
-    counts = missed.merge(added, on="row").groupby(["true", "given"]).size()
+    given, missed = _wrong(contender)
+    both = missed["column"].rename("true").to_frame().join(given["column"].rename("given"), how="inner")
+    counts = both.groupby(["true", "given"]).size()
     return counts.sort_values(ascending=False, kind="stable").reset_index(name="rows")
 
 
 def worst(contender: Contender) -> dict[str, list[Mistake]]:
     """Galleries by title. A class that training lacked has no score, and is no mistake of the head's."""
-    evidence, margins, decisions = contender.evidence, contender.margins, contender.decisions
-    truth, record = evidence.truth, evidence.record
-    wrong = (truth != decisions) & np.isfinite(margins)
+    evidence, record, (given, missed) = contender.evidence, contender.evidence.record, _wrong(contender)
     if record.task == "single":
-        right = np.where(truth, margins, -np.inf).max(1, keepdims=True)
-        sureness = margins - np.where(np.isfinite(right), right, np.inf)
-        galleries = {"Surest of the wrong class": (wrong & decisions, sureness, "taken for {}", SHOWN)}
+        lead = given.assign(sureness=given["sureness"] - missed["sureness"])
+        galleries = {"Surest of the wrong class": (lead, "taken for {}", SHOWN)}
     else:
         pairs = record.task == "pairs"
         titles = ("NO taken for YES", "YES taken for NO") if pairs else ("Labels wrongly given", "Labels missed")
+        missed = missed.assign(sureness=-missed["sureness"])
         galleries = {
-            titles[0]: (wrong & decisions, margins, "taken for YES" if pairs else "given {}", SHOWN // 2),
-            titles[1]: (wrong & truth, -margins, "taken for NO" if pairs else "missed {}", SHOWN // 2),
+            titles[0]: (given, "taken for YES" if pairs else "given {}", SHOWN // 2),
+            titles[1]: (missed, "taken for NO" if pairs else "missed {}", SHOWN // 2),
         }
 
     found = {}
-    for title, (cells, sureness, error, count) in galleries.items():
-        sureness = np.where(cells, sureness, -np.inf)
-        rows = evidence.rows.assign(sureness=sureness.max(1), column=sureness.argmax(1))
-        rows = rows[np.isfinite(rows["sureness"])].sort_values("sureness", ascending=False, kind="stable")
+    for title, (wrong, error, count) in galleries.items():
+        wrong = wrong[np.isfinite(wrong["sureness"])].sort_values("sureness", ascending=False, kind="stable")
+        shown = evidence.rows.iloc[wrong.index].assign(column=wrong["column"].to_numpy())
         found[title] = [
             Mistake(
                 row["image"],
@@ -59,6 +55,14 @@ def worst(contender: Contender) -> dict[str, list[Mistake]]:
                 error.format(record.classes[row["column"]]),
                 row["text"] if record.task == "pairs" else "",
             )
-            for row in rows.drop_duplicates("image").head(count).to_dict("records")
+            for row in shown.drop_duplicates("image").head(count).to_dict("records")
         ]
     return {title: mistakes for title, mistakes in found.items() if mistakes}
+
+
+def _wrong(contender: Contender) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The classes wrongly given, and those missed, by row: each one's `column`, and its margin as `sureness`."""
+    truth = contender.evidence.truth
+    rows, columns = np.divmod(np.flatnonzero(truth != contender.decisions), truth.shape[1])
+    cells = pd.DataFrame({"column": columns, "sureness": contender.margins[rows, columns]}, rows)
+    return cells[~truth[rows, columns]], cells[truth[rows, columns]]

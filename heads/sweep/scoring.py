@@ -11,7 +11,7 @@ from featcache.errors import unknown
 from featcache.heads.metrics import METRICS, Outcome, Resampling, mean_over
 from featcache.heads.runs.record import Gain, Spread
 from featcache.heads.sweep.study import Study
-from featcache.tables.names import multi_hot
+from featcache.tables.names import count_names, multi_hot
 
 MOST_GROUPS = 200
 
@@ -33,7 +33,7 @@ class Scorer:
         self.frame = study.test if len(study.test) else study.validation
         self.truth = multi_hot(self.frame["label"], self.classes)
         self._val_truth = multi_hot(study.validation["label"], self.classes)
-        self.counts = multi_hot(study.training["label"], self.classes).sum(0)
+        self.counts = count_names(study.training["label"]).reindex(self.classes, fill_value=0).to_numpy()
         self.bounds = low, high = bounds or _thirds(self.counts)
         self.groups = np.where(self.counts > high, "head", np.where(self.counts < low, "tail", "medium"))
 
@@ -52,6 +52,8 @@ class Scorer:
 
     def widen(self, margins: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         """Margins for every scored class, from those for `classes`: one that training lacked is never predicted."""
+        if list(classes) == self.classes:
+            return margins
         wide = np.full((len(margins), len(self.classes)), -np.inf, np.float32)
         wide[:, pd.Index(self.classes).get_indexer(pd.Index(classes))] = margins
         return wide

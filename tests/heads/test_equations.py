@@ -1,5 +1,7 @@
 """CMLTNet and its baselines against their papers' equations, worked in numpy from the heads' weights alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -132,3 +134,15 @@ def test_atnet(task, example):
     probability = (lambda z: softmax(z, 1)) if task == "single" else expit
     merged = (probability(by_image) + probability(by_words)) / 2
     assert probability(w.head(w.batch).detach().numpy()) == pytest.approx(merged, abs=1e-5)
+
+
+def test_word_dropout_hides_its_share_in_every_row_and_of_every_word(task, example):
+    problem, batch = example(task)
+    head = CMLTNet(CMLTNet.Config(width=8, word_dropout=0.25), problem)
+    head.encode_words = torch.nn.Identity()
+    torch.manual_seed(0)
+    kept = head.semantic(replace(batch, words=torch.ones(900, 1000)))
+    assert kept.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert all((kept.mean(axis) - 1).abs().max() < 0.1 for axis in (0, 1))
+    assert len(kept.unique(dim=0)) == 900
+    assert head.eval().semantic(batch).equal(batch.words)

@@ -88,6 +88,11 @@ def test_no_setting_is_ignored_by_a_stage_that_depends_on_it(stages, make_cache)
         assert scores(runs[0], cache).equals(scores(runs[1], cache)), key
 
 
+def test_variants_that_differ_in_an_idle_setting_train_once(single, trained):
+    run = train_heads(single, "linear", settings={"loss": ["ce", "focal"], "gamma": [1, 2], "epochs": 1}, seeds=1)
+    assert (len(names(run)), len(trained)) == (4, 3)
+
+
 def test_edited_labels_and_damaged_stages_are_trained_again(single, trained):
     first = quick(single, "mlp")
     stage = next(path for path in (single.path / "stages").iterdir() if not path.suffix)

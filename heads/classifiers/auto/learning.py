@@ -9,9 +9,10 @@ from torch import Tensor
 
 from featcache.heads.classifiers.auto.examples import Examples
 from featcache.heads.classifiers.auto.members import LeftOut, members, name_cosines, name_shares
-from featcache.heads.classifiers.auto.ridge import Ridge, dots
+from featcache.heads.classifiers.auto.ridge import Ridge
 from featcache.heads.classifiers.auto.space import embed, embed_directions, fit_space
 from featcache.heads.classifiers.auto.targets import Descriptions, directions
+from featcache.heads.products import dots
 
 EXACT_UP_TO = 2000
 """Examples beyond the features' width. About there, the exact factorisation becomes the dearer one."""

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.heads.classifiers.auto.ridge import design, dots
+from featcache.heads.classifiers.auto.ridge import design
 from featcache.heads.classifiers.auto.space import embed
 from featcache.heads.classifiers.zero_shot import TEMPERATURE
+from featcache.heads.products import dots
 
 State = Mapping[str, Tensor]
 

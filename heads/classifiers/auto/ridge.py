@@ -11,20 +11,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.devices import has_onednn
+from featcache.heads.products import dots
 
 FLOOR = 2e-3
 """Eigenvalues of a kernel matrix below this are float32's rounding."""
-
-
-def dots(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T, about twice as fast on AMD processors. oneDNN's operator has no gradient."""
-    if has_onednn(left.device) and not left.requires_grad and min(*left.shape, len(right)) >= 64:
-        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
-    return F.linear(left, right)
 
 
 def design(points: Tensor, landmarks: Tensor) -> Tensor:
