@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import h5py
 import numpy as np
+import pandas as pd
 
 from featcache.errors import FeatcacheError
 from featcache.publishing import output
@@ -29,7 +30,7 @@ def export(cache: Cache, out: str | Path) -> None:
         file.attrs["task"] = cache.task
         table, backbones, texts = (file.create_group(name, track_order=True) for name in _GROUPS)
         for column in cache.table:
-            _strings(table, str(column), cache.table[column].tolist())
+            _strings(table, str(column), cache.table[column])
         for name in cache.backbones:
             _backbone(cache, name, backbones.create_group(_link(name)))
         for name in cache.text_encoders:
@@ -62,7 +63,7 @@ def _text_encoder(cache: Cache, name: str, group: h5py.Group) -> None:
         if not found.any():
             continue
         part, strings = group.create_group(kind), [strings[position] for position in np.flatnonzero(found)]
-        _strings(part, "strings", strings)
+        _strings(part, "strings", pd.Series(strings, dtype=str))
         part["vectors"] = vectors[found]
         if cache.text_encoder(name).text_layer is not None:
             _token_states(cache, name, strings, part)
@@ -80,8 +81,8 @@ def _token_states(cache: Cache, name: str, texts: list[str], group: h5py.Group) 
     group["token_offsets"] = offsets
 
 
-def _strings(group: h5py.Group, name: str, strings: list[str]) -> None:
-    values = np.array([string.replace("\0", "\ufffd") for string in strings], object)  # HDF5 ends a string at NUL
+def _strings(group: h5py.Group, name: str, strings: pd.Series) -> None:
+    values = strings.str.replace("\0", "\ufffd").to_numpy(object)  # HDF5 ends a string at NUL
     group.create_dataset(_link(name), data=values, dtype=h5py.string_dtype())
 
 

@@ -27,7 +27,9 @@ from featcache.store.sealed import Damaged, Extent, seal, unsealed
 SHARD_NAME = re.compile(r"([a-z]+-[0-9a-f]{16})\.([0-9a-f]{32})\.h5")
 SHARD_BYTES = 32 << 20
 EXACT = "fp32"
-_GATHER_VALUES = 1 << 18  # a step of reading that stays in the processor's cache
+STEP_VALUES = 1 << 16  # a step of reading that stays in the processor's cache
+with np.errstate(invalid="ignore"):
+    _FLOAT16S = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 Strings: TypeAlias = Sequence[str] | pd.Series | np.ndarray | pa.Array
 
@@ -52,6 +54,14 @@ def among(strings: Strings, others: Strings) -> np.ndarray:
 
 def offsets_of(sizes: npt.ArrayLike) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    """`values` as float32. For float16, looking them up is twice as fast as numpy's own cast."""
+    if values.dtype == np.float16:
+        return _FLOAT16S.take(values.view(np.uint16), mode="wrap")
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32, copy=False)
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:
@@ -143,9 +153,10 @@ class Shelf:
             shard, targets = self.shards[number], wanted[number]
             values, items = shard.values(), positions[targets] - self.starts[number]
             if len(result) == len(positions):  # plain vectors, of which there may be millions
-                step = max(1, _GATHER_VALUES // max(1, self.width))
+                step = max(1, STEP_VALUES // max(1, self.width))
                 for at in range(0, len(items), step):
-                    result[targets[at : at + step]] = values[shard.offsets[items[at : at + step]]]
+                    part = values[shard.offsets[items[at : at + step]]]
+                    result[targets[at : at + step]] = part if part.dtype == dtype else widened(part)
             else:
                 for target, item in zip(targets, items, strict=True):
                     begin, end = shard.offsets[item : item + 2]

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from featcache.store import merging
-from featcache.store.shards import Shard, Shelf, narrowed, offsets_of, text_keys
+from featcache.store.shards import Shard, Shelf, narrowed, offsets_of, text_keys, widened
 
 SHELF = "tokens-0123456789abcdef"
 
@@ -25,6 +25,12 @@ def read(shelf, names):
 )
 def test_float16_only_where_values_fit(values, dtype):
     assert narrowed(np.array(values, np.float32)).dtype == dtype
+
+
+def test_every_float16_widens_to_the_bits_that_numpy_gives():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].reshape(-1, 64)[:, ::2]
+    assert widened(halves).tobytes() == halves.astype(np.float32).tobytes()
 
 
 def test_items_of_any_length_are_joined_by_key(tmp_path):
