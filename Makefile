@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types
+.PHONY: demo test bench lint types
 
 demo: .venv/installed
 	$(BIN)/featcache demo
 
 test: .venv/installed
 	$(BIN)/python -m pytest
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/everything.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

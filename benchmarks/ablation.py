@@ -15,34 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-from processes import python
+from processes import call, python
 
 LABELS, WORDS, WORDS_PER_ROW, LATENT = 81, 1000, 7, 300
-
-
-def generate(folder, rows, width):
-    random, total = np.random.default_rng(0), rows + rows // 10 + 2 * rows // 3
-    prior = 0.4 * np.arange(1, LABELS + 1) ** -0.9
-    centres = random.standard_normal((LABELS, width), np.float32) * np.float32(2.5 / width**0.5)
-    topics = random.integers(WORDS, size=(LABELS, 20))
-    with (folder / "table.csv").open("w") as table, (folder / "x.npy").open("wb") as array:
-        table.write("image,label,words,split\n")
-        np.lib.format.write_array_header_1_0(array, {"descr": "<f2", "fortran_order": False, "shape": (total, width)})
-        for start in range(0, total, 4096):
-            count = min(4096, total - start)
-            labels = random.random((count, LABELS)) < prior
-            main = random.choice(LABELS, count, p=prior / prior.sum())
-            labels[np.arange(count), main] = True
-            (labels.astype(np.float32) @ centres + random.standard_normal((count, width), np.float32)).astype(
-                "f2"
-            ).tofile(array)
-            words = topics[main[:, None], random.integers(20, size=(count, WORDS_PER_ROW))]
-            words[:, -2:] = random.integers(WORDS, size=(count, 2))
-            for row, (flags, bag) in enumerate(zip(labels, words.tolist(), strict=True), start):
-                split = "train" if row < rows else "val" if row < rows + rows // 10 else "test"
-                label = "|".join(f"c{c}" for c in flags.nonzero()[0].tolist())
-                table.write(f"{row}.jpg,{label},{'|'.join(f'w{w}' for w in bag)},{split}\n")
 
 
 def plain_seconds(rows, width, steps=100):
@@ -117,8 +92,7 @@ def train(folder, title, *options, cold=True):
 
 def main(folder, options):
     if not (folder / "cache").exists():
-        folder.mkdir(exist_ok=True)
-        generate(folder, options.rows, options.width)
+        call(f"inputs.arrays({str(folder)!r}, {options.rows}, {options.width})", ["inputs"])
         features = f"x={folder / 'x.npy'}"
         python("-m", "featcache", "import", folder / "table.csv", "--features", features, "--cache", folder / "cache")
         (folder / "x.npy").unlink()

@@ -10,58 +10,24 @@ does not change the time.
 
 import argparse
 import os
+import tempfile
 import time
+from pathlib import Path
 
-import numpy as np
+import inputs
 import timm
 import torch
 import transformers
 
+from featcache import train_heads
 from featcache.devices import choose_device, has_fast_bf16
-from featcache.heads.data import Data, Problem, Rows
-from featcache.heads.fitting import fit_head
-from featcache.heads.pair_inputs import Packed, Padded
-from featcache.heads.registry import MATCHERS
 
-PAIRS, VALIDATION, PICTURES, TOKENS = 2400, 240, 600, 130
-TEXT_ENCODERS = {"clip-b32": (512, 77), "mbert": (768, 512), "minilm-multilingual": (384, 128)}  # width, window
+PAIRS, PICTURES, TOKENS = 2400, 600, 130
 
 
-def generated(backbones, encoders, tokens, device):
-    """Training data as a study reads it from a cache. `backbones` gives each one's width."""
-    random = np.random.default_rng(0)
-
-    def normal(*shape):
-        return random.standard_normal(shape, np.float32)
-
-    def rows(count):
-        lengths = random.gamma(4, TOKENS / 4, count).clip(8, 512).astype(int)
-        index, pictures, extra = torch.arange(count, device=device), torch.arange(count) % PICTURES, {}
-        for name in encoders:
-            width, window = TEXT_ENCODERS[name]
-            offsets = np.r_[0, np.cumsum(-(-lengths // window))]
-            extra[f"text:{name}"] = Padded.of(normal(offsets[-1], width), offsets, index)
-        if tokens:
-            extra["tokens"] = Packed.of(normal(lengths.sum(), 768).astype("f2"), np.r_[0, lengths.cumsum()], index)
-            extra["spans"] = Padded.of(lengths, np.arange(count + 1), index)
-        image = torch.from_numpy(normal(PICTURES, sum(backbones.values()))).half()[pictures]
-        labels = torch.from_numpy(random.random((count, 1)) < 0.25)
-        return Rows(image.to(device), pictures.to(device), labels.to(device), extra=extra, texts=index)
-
-    train = rows(PAIRS)
-    sizes = {f"text:{name}": TEXT_ENCODERS[name][0] for name in encoders} | ({"tokens:mbert": 768} if tokens else {})
-    shape = {
-        "backbones": tuple(backbones),
-        "widths": tuple(backbones.values()),
-        "sizes": sizes,
-        "towers": ("clip-b32",),
-    }
-    problem = Problem("pairs", "macro-f1", ("YES",), (int(train.labels.sum()),), PAIRS, **shape)
-    return Data(problem, train, rows(VALIDATION), english=train.texts % 4 == 0)
-
-
-def fit_seconds(name, data, **settings):
-    return fit_head(MATCHERS[name], MATCHERS[name].Config(**settings), data, seed=0).seconds
+def fit_seconds(folder, head, device, **settings):
+    run = train_heads(folder / "cache", head, settings=settings, seeds=1, device=str(device), out=folder / head)
+    return run.variant().kept.seconds
 
 
 def live_epochs(pairs, device):
@@ -95,10 +61,11 @@ def main():
     device = choose_device(options.device)[0]
     print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else device}, {os.cpu_count()} cores")
 
-    backbones = {"clip-b32": 512, "vit-b16": 768, "resnet34": 512}
-    auto = fit_seconds("auto", generated(backbones, TEXT_ENCODERS, False, device))
-    print(f"auto, whole fit, three backbones and three text encoders {auto:8.1f} s")
-    cached = fit_seconds("igfe", generated(backbones, ["clip-b32"], True, device), epochs=2) / 2
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        inputs.pair_cache(folder / "cache", PAIRS, PICTURES, PAIRS, TOKENS, backbones=(512, 768, 512))
+        auto, cached = fit_seconds(folder, "auto", device), fit_seconds(folder, "igfe", device, epochs=2) / 2
+    print(f"auto, whole fit, three backbones and two text encoders   {auto:8.1f} s")
     print(f"igfe on cached tensors, an epoch with its validation     {cached:8.1f} s")
     for name, seconds in zip(("frozen", "training"), live_epochs(options.live_pairs, device), strict=True):
         print(f"{f'live encoders, {name}, an epoch':56} {seconds:8.1f} s {seconds / cached:6.0f} times as long")
