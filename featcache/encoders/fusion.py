@@ -46,7 +46,9 @@ def _fuse_linear(node: fx.Node, layer: dict[str, Any]) -> None:
 
 def _fuse_convolution(node: fx.Node, layer: dict[str, Any]) -> None:
     onednn = torch.ops.mkldnn
-    if isinstance(layer["padding"], str) or len(node.meta["shape"]) != 4:
+    if layer["padding"] == "valid":
+        layer = layer | {"padding": 0}
+    if layer["padding"] == "same" or len(node.meta["shape"]) != 4:
         return
     pairs = [
         [layer[key]] * 2 if isinstance(layer[key], int) else layer[key] for key in ("padding", "stride", "dilation")

@@ -1,7 +1,7 @@
 """Record the torch calls that a model makes on one batch, so that they can be rewritten and replayed.
 
 Pictures always come in batches of one shape, so one run shows all that a model will ever do. Unlike
-`torch.compile` or `torch.export` this takes no longer than the run itself, and unlike `torch.fx`'s tracer it
+`torch.compile` or `torch.export` this takes less time than the run itself, and unlike `torch.fx`'s tracer it
 follows any Python. Whatever does not depend on the input (weights, resized position embeddings) becomes a constant.
 """
 
@@ -11,8 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from featcache.encoders.attention import spelled_out
 
 Program = Callable[[Tensor], Sequence[Tensor]]
 
@@ -82,8 +85,15 @@ class _Recorder(TorchFunctionMode):
         if not traced:
             return func(*args, **kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else traced[0]
+        if func is functional.multi_head_attention_forward and first.is_cpu:
+            with self:  # so that its parts are recorded
+                if attended := spelled_out(*args, **kwargs):
+                    return attended
         version = first._version
-        result = func(*args, **kwargs)
+        if func is functional.linear and first.is_cpu and len(args) > 1 and args[1].ndim == 2:
+            result = first.new_zeros(*first.shape[:-1], len(args[1]))  # only shapes matter, and this is most of a ViT
+        else:
+            result = func(*args, **kwargs)
         written = first._version != version
         if func.__name__ in READS_VALUES or (written and (result is not first or first not in self.nodes)):
             raise NotImplementedError(f"{func.__name__} cannot be replayed")

@@ -66,3 +66,19 @@ def writes_into_a_constant(x):
 def test_what_a_replay_would_get_wrong_is_not_recorded(program):
     with pytest.raises(NotImplementedError):
         record(program, torch.zeros(3))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_multihead_attention_is_opened_up_unless_it_is_unusual(masked):
+    torch.manual_seed(0)
+    attention = torch.nn.MultiheadAttention(12, 3, batch_first=True).eval().requires_grad_(False)
+    attention.in_proj_bias.normal_()
+    attention.out_proj.bias.normal_()
+    probes, mask = torch.randn(2, 4, 12), torch.randn(4, 5) if masked else None
+
+    def pool(tokens):
+        return [attention(probes, tokens, tokens.tanh(), attn_mask=mask)[0]]
+
+    graph, tokens = record(pool, torch.zeros(2, 5, 12)), torch.randn(2, 5, 12)
+    assert ("multi_head_attention_forward" in calls(graph)) == masked
+    torch.testing.assert_close(replay(graph)(tokens)[0], pool(tokens)[0])
