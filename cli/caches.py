@@ -36,7 +36,11 @@ def extract(
         Option(metavar="NAME|none", help="A text encoder beside the backbone's own tower; may be repeated."),
     ] = None,
     precision: Annotated[
-        str, Option(metavar="auto|fp32", help="fp32 is exact, and redoes rows that are not.")
+        str,
+        Option(
+            metavar="auto|fp32|int8",
+            help="fp32 is exact, and redoes rows that are not; int8 is quicker for transformers on a CPU, and coarser.",
+        ),
     ] = "auto",
     device: Device = "auto",
     grid: Annotated[bool, Option("--grid", help="Also store each picture's spatial grid.")] = False,

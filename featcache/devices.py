@@ -6,6 +6,8 @@ import torch
 
 from featcache.errors import FeatcacheError
 
+CPU = torch.device("cpu")
+
 
 def choose_device(requested: str = "auto") -> tuple[torch.device, str]:
     """The device for `requested` ("auto", "cpu", "mps", "cuda" or "cuda:N"), and the reason for it."""

@@ -4,7 +4,7 @@ Importing this package costs no torch: names and file stamps are enough to see t
 `picture_engine` and `text_engine` turn bytes and strings into arrays, and know nothing of caches.
 """
 
-from featcache.encoders.files import Stamp, unchanged
+from featcache.encoders.files import unchanged
 from featcache.encoders.loading import load_backbone, load_text_encoder
 from featcache.encoders.names import DEFAULT_BACKBONE, SHORT_NAMES, Source, parse_name
 
@@ -12,7 +12,6 @@ __all__ = [
     "DEFAULT_BACKBONE",
     "SHORT_NAMES",
     "Source",
-    "Stamp",
     "load_backbone",
     "load_text_encoder",
     "parse_name",

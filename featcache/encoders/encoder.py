@@ -55,6 +55,7 @@ class Backbone(Encoder):
     forward: Callable[[Any, Tensor, bool], tuple[Tensor, Tensor | None]]
     preprocessing: Preprocessing
     has_tower: bool = False
+    int8: bool = False  # the engines quantise their copy; it is part of the identity
     resized: "Callable[[int], Backbone] | None" = None  # the same module on another side of input, if it takes any
 
 

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 def load_backbone(name: str) -> "Backbone":
     """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
-        from featcache.encoders import slices
+        from featcache.encoders import int8, slices
 
         backbone, folder = family.load_backbone(source), source.location
-        sliced = isinstance(folder, Path) and (folder / slices.FILE).is_file()
-        return slices.with_saved_slices(backbone, Path(folder)) if sliced else backbone
+        if isinstance(folder, Path) and (folder / slices.FILE).is_file():
+            backbone = slices.with_saved_slices(backbone, folder)
+        return int8.marked(backbone) if source.int8 else backbone
 
 
 def load_text_encoder(name: str) -> "TextEncoder":

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,7 @@ FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
 
 BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # where a run keeps those that it fine-tuned
 LEARNED = "training-pictures.keys"  # in a fine-tuned backbone's folder: the keys of those that it learned from
+INT8 = "int8:"  # before a backbone's source, so that whoever loads it again gets the same arithmetic
 DEFAULT_BACKBONE = "clip-b32"
 SHORT_NAMES = {
     "clip-b32": "open_clip:ViT-B-32/openai",
@@ -39,9 +40,23 @@ class Source:
     family: Family
     location: str | Path  # the family's own name for the model, or a local folder
 
+    @property
+    def int8(self) -> bool:
+        return self.source.startswith(INT8)
+
+    def with_int8(self, int8: bool) -> "Source":
+        return replace(self, source=INT8 * int8 + in_float(self.source))
+
+
+def in_float(source: str) -> str:
+    """The source of the weights alone."""
+    return source.removeprefix(INT8)
+
 
 def parse_name(name: str) -> Source:
     """Read a short name, `open_clip:ARCH/TAG`, `timm:NAME`, `hf:REPO`, or the path of a folder of weights."""
+    if name.startswith(INT8):
+        return parse_name(in_float(name)).with_int8(True)
     prefix, _, location = SHORT_NAMES.get(name, name).partition(":")
     for family in FAMILIES:
         if prefix == family and location:
@@ -74,7 +89,7 @@ def in_run(name: str, home: str) -> list[str]:
 
 def learned_pictures(source: str | None) -> set[str]:
     """The keys of the pictures on which the backbone in this folder was fine-tuned, if it was."""
-    if source is None or not os.path.isfile(listing := Path(source, LEARNED)):  # noqa: PTH113
+    if source is None or not os.path.isfile(listing := Path(in_float(source), LEARNED)):  # noqa: PTH113
         return set()
     return set(listing.read_text("ascii", "replace").split())
 

@@ -16,7 +16,6 @@ from PIL import Image
 
 from featcache.encoders.decoding import decode
 from featcache.encoders.encoder import Backbone
-from featcache.encoders.precision import LABELS, is_exact
 from featcache.encoders.runner import Runner
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
@@ -62,9 +61,7 @@ class Outputs:
         self._gridded: Runner | None = None
         self._make_gridded = partial(Runner, backbone, device, exact, grid=True)
         self.width: int = self._plain.expected[0].shape[1]
-        # "fp32" promises the upstream transform as well, which a drafted JPEG does not get.
-        self.precision = "fp32" if exact else LABELS[self._plain.dtype].replace("fp32", "fp32-fast")
-        self.reason = self._plain.reason
+        self.precision, self.reason = self._plain.precision, self._plain.reason
 
     @property
     def cells(self) -> int:
@@ -91,10 +88,11 @@ class PictureEngine:
         self,
         backbones: Sequence[Backbone],
         device: torch.device,
-        precision: str = "auto",
+        *,
+        exact: bool = False,
         progress: Progress = Progress(),
     ) -> None:
-        self._device, self._exact = device, is_exact(precision)
+        self._device, self._exact = device, exact
         self._preprocessing = {backbone.name: backbone.preprocessing for backbone in backbones}
         self.outputs = {backbone.name: Outputs(backbone, device, self._exact) for backbone in backbones}
         self._quick_decoders, self._decoding_is_quick = Semaphore(QUICK_DECODERS), False

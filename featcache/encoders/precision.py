@@ -11,18 +11,12 @@ import torch
 from torch import nn
 
 from featcache.devices import has_fast_bf16
-from featcache.errors import FeatcacheError, unknown
+from featcache.errors import FeatcacheError
 
 T = TypeVar("T")
 
 LABELS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 LEAST_COSINE = 0.997
-
-
-def is_exact(precision: str) -> bool:
-    if precision not in ("auto", "fp32"):
-        raise unknown("precision", precision, ("auto", "fp32"))
-    return precision == "fp32"
 
 
 def half_precision(device: torch.device) -> torch.dtype | None:
@@ -50,13 +44,17 @@ def first_faithful(
     for way in ways:
         try:
             built = way()
-            cosine = float(np.min([lowest_cosine(*pair) for pair in zip(run(built), expected, strict=True)]))
+            cosine = agreement(run(built), expected)
         except Exception as error:  # say, no kernel for this type; the plain model has worked, and will do
             logging.getLogger("featcache").debug("A faster way to run an encoder failed: %s", error)
             continue
         if cosine >= LEAST_COSINE:
             return built, cosine
     return None
+
+
+def agreement(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    return float(np.min([lowest_cosine(*pair) for pair in zip(outputs, expected, strict=True)]))
 
 
 def lowest_cosine(a: np.ndarray, b: np.ndarray) -> float:

@@ -11,10 +11,10 @@ from threading import Lock
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from featcache.devices import has_onednn
-from featcache.encoders import precision
+from featcache.devices import CPU, has_onednn
+from featcache.encoders import int8, precision
 from featcache.encoders.encoder import Backbone, map_to_cells
 from featcache.encoders.fusion import fuse_for_cpu
 from featcache.encoders.preprocessing import sample_picture
@@ -22,7 +22,6 @@ from featcache.encoders.recording import Program, record, replay
 from featcache.encoders.simplifying import simplify
 from featcache.encoders.workers import batched
 
-CPU = torch.device("cpu")
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
 
 
@@ -38,20 +37,17 @@ class Runner:
     """Gives vectors [n, width] and, with `grid`, grids [n, cells, channels]. Threads may share it."""
 
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
-        self.backbone, self.device, self.grid = backbone, device, grid
-        self.batch_size = _batch_size(backbone, device)
-        samples = self._batch([np.asarray(backbone.preprocessing.centre(sample_picture(seed))) for seed in range(2)])
-        self.dtype, self.program = torch.float32, self._upstream(device)
-        self.expected = self._run(self.program, samples[:2])
+        self.backbone, self.device, self.grid = backbone, CPU if backbone.int8 else device, grid
+        self.batch_size = _batch_size(backbone, self.device)
+        self._samples = self._batch([np.asarray(backbone.preprocessing.centre(sample_picture(i))) for i in range(2)])
+        self.program, self.precision, self.reason = self._upstream(self.device), "fp32", "as asked"
+        self.expected = self._run(self.program, self._samples[:2])
         if not all(np.isfinite(output).all() for output in self.expected):
             raise precision.not_finite(backbone.name)
-        self.reason = "as asked"
-        if not exact:
-            found = precision.first_faithful(
-                self._ways(), lambda way: [output[:2] for output in self._run(way[1], samples)], self.expected
-            )
-            (self.dtype, self.program), cosine = found or ((self.dtype, self.program), 1.0)
-            self.reason = precision.reason(device, self.dtype, cosine)
+        if backbone.int8:
+            self._use_int8()
+        elif not exact:
+            self._use_fastest()
 
     def __call__(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
         """`pictures` are uint8 [height, width, 3], of the input's size."""
@@ -112,6 +108,34 @@ class Runner:
 
         return program
 
+    def _try(self, program: Program) -> list[np.ndarray]:
+        return [output[:2] for output in self._run(program, self._samples)]
+
+    def _use_int8(self) -> None:
+        def quantise(graph: fx.Graph) -> None:
+            if int8.quantise(graph) < int8.LEAST_SHARE:
+                raise int8.unsuited(self.backbone, "most of its work is not in a transformer's linear layers")
+
+        try:
+            self.program = self._accelerated(torch.float32, rewrite=True, also=quantise)[1]
+            cosine = precision.agreement(self._try(self.program), self.expected)
+        except (KeyError, RuntimeError) as error:
+            raise int8.unsuited(self.backbone, "its calls cannot be recorded and rewritten") from error
+        if not cosine >= int8.LEAST_COSINE:
+            raise int8.unsuited(self.backbone, f"its features have a cosine of only {cosine:.3f} to fp32 on samples")
+        where = "on the CPU" if has_onednn(CPU) else "emulated on this CPU, so no faster than fp32"
+        self.precision, self.reason = (
+            "int8",
+            f"as chosen for this cache; {where}, cosine {cosine:.4f} to fp32 on samples",
+        )
+
+    def _use_fastest(self) -> None:
+        found = precision.first_faithful(self._ways(), lambda way: self._try(way[1]), self.expected)
+        (dtype, self.program), cosine = found or ((torch.float32, self.program), 1.0)
+        # "fp32" promises the upstream transform as well, which a drafted JPEG does not get.
+        self.precision = "fp32-fast" if dtype == torch.float32 else precision.LABELS[dtype]
+        self.reason = precision.reason(self.device, dtype, cosine)
+
     def _ways(self) -> Iterator[Callable[[], tuple[torch.dtype, Program]]]:
         """Fastest first."""
         if half := precision.half_precision(self.device):
@@ -119,7 +143,9 @@ class Runner:
             yield partial(self._accelerated, half, rewrite=False)
         yield partial(self._accelerated, torch.float32, rewrite=True)
 
-    def _accelerated(self, dtype: torch.dtype, rewrite: bool) -> tuple[torch.dtype, Program]:
+    def _accelerated(
+        self, dtype: torch.dtype, rewrite: bool, also: Callable[[fx.Graph], None] | None = None
+    ) -> tuple[torch.dtype, Program]:
         model: Program = partial(self._features, precision.converted(self.backbone.module, self.device, dtype))
         blank = self._batch([]).to(self.device)
 
@@ -129,6 +155,8 @@ class Runner:
         if rewrite:
             graph = record(model, prepare(blank))
             simplify(graph)
+            if also:
+                also(graph)
             if has_onednn(self.device):
                 fuse_for_cpu(graph)
             model = replay(graph)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from featcache.devices import has_onednn
-from featcache.encoders import precision as precisions
+from featcache.encoders import precision
 from featcache.encoders.encoder import TextEncoder
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
@@ -38,20 +38,20 @@ class TextBatch:
 
 class TextEngine:
     def __init__(
-        self, encoder: TextEncoder, device: torch.device, precision: str = "auto", progress: Progress = Progress()
+        self, encoder: TextEncoder, device: torch.device, *, exact: bool = False, progress: Progress = Progress()
     ) -> None:
-        self.encoder, self._device, self._exact = encoder, device, precisions.is_exact(precision)
-        self._module, dtype, cosine = precisions.converted(encoder.module, device, torch.float32), torch.float32, 1.0
-        if not self._exact and (half := precisions.half_precision(device)):
+        self.encoder, self._device, self._exact = encoder, device, exact
+        self._module, dtype, cosine = precision.converted(encoder.module, device, torch.float32), torch.float32, 1.0
+        if not self._exact and (half := precision.half_precision(device)):
             samples = [windows[0] for windows in encoder.windows.split(SAMPLES)]
-            if found := precisions.first_faithful(
-                [partial(precisions.converted, encoder.module, device, half)],
+            if found := precision.first_faithful(
+                [partial(precision.converted, encoder.module, device, half)],
                 lambda module: self._run(module, samples, None)[:1],
                 self._run(self._module, samples, None)[:1],
             ):
                 (self._module, cosine), dtype = found, half
-        reason = "as asked" if self._exact else precisions.reason(device, dtype, cosine)
-        self.precision = precisions.LABELS[dtype]
+        reason = "as asked" if self._exact else precision.reason(device, dtype, cosine)
+        self.precision = precision.LABELS[dtype]
         progress.note(f"Precision for {encoder.name} on text: {self.precision} ({reason}).")
 
     def encode(self, texts: Sequence[str], layer: int | None = None) -> Generator[TextBatch, None, None]:
@@ -105,7 +105,7 @@ class TextEngine:
                 if all(np.isfinite(array).all() for array in (pooled, *tokens)):
                     break
             else:
-                raise precisions.not_finite(self.encoder.name)
+                raise precision.not_finite(self.encoder.name)
             vectors.append(pooled)
             states += tokens
         joined = [np.concatenate(windows) for windows in batched(states, len(rows) // len(texts))]

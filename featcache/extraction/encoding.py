@@ -24,10 +24,8 @@ _BYTES_A_TOKEN = 3  # of UTF-8: a Chinese character, or a short piece of a word
 
 
 class Encoding:
-    def __init__(
-        self, roster: Roster, device: str, precision: str, seconds: dict[str, float], progress: Progress
-    ) -> None:
-        self._roster, self._precision, self._seconds, self._progress = roster, precision, seconds, progress
+    def __init__(self, roster: Roster, device: str, exact: bool, seconds: dict[str, float], progress: Progress) -> None:
+        self._roster, self._exact, self._seconds, self._progress = roster, exact, seconds, progress
         self._device, reason = choose_device(device)
         self._engines: dict[tuple[str, ...], PictureEngine] = {}
         progress.note(f"Computing on {self._device}: {reason}.")
@@ -90,7 +88,7 @@ class Encoding:
             weights = model.remaining_layers(record.text_layer)[1]
             writer.add(record.shelf("layers"), EXACT, text_keys(tensors), [weights[t].reshape(-1, 1) for t in tensors])
 
-        engine = TextEngine(model, device=self._device, precision=self._precision, progress=self._progress)
+        engine = TextEngine(model, self._device, exact=self._exact, progress=self._progress)
         short: dict[Kind, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
         texts = list(dict.fromkeys(lacking.get("texts", []) + lacking.get("tokens", [])))
         total = len(texts) + sum(len(lacking.get(kind, ())) for kind in short)
@@ -117,7 +115,5 @@ class Encoding:
         names = tuple(sorted({name for work in todo for name in work.lacking}))
         if names not in self._engines:
             backbones = [self._roster.backbone(name) for name in names]
-            self._engines[names] = PictureEngine(
-                backbones, device=self._device, precision=self._precision, progress=self._progress
-            )
+            self._engines[names] = PictureEngine(backbones, self._device, exact=self._exact, progress=self._progress)
         return self._engines[names]

@@ -15,23 +15,27 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Source, in_run, learned_pictures, parse_name
-from featcache.errors import FeatcacheError, unknown
-from featcache.extraction.roster import Request, Roster
-from featcache.extraction.rows import cache_folder, imported_keys, refuse_takeover, with_splits
+from featcache.errors import FeatcacheError
+from featcache.extraction.request import Request
+from featcache.extraction.roster import Roster
+from featcache.extraction.rows import (
+    cache_folder,
+    imported_keys,
+    overlap,
+    refuse_learned_pictures,
+    refuse_takeover,
+    with_splits,
+)
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
 from featcache.extraction.work import PictureWork, Share, picture_work, text_work
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 from featcache.store.index import IMPORTED, Index, Kind, Manifest, strings_of
-from featcache.store.shards import among
 from featcache.store.writer import Writer, earlier_index, writing
 from featcache.tables import Table, Task, read_table
 
 if TYPE_CHECKING:
     from featcache.extraction.encoding import Encoding
-
-PRECISIONS = ("auto", "fp32")
 
 
 def extract(
@@ -55,15 +59,10 @@ def extract(
 
     `backbones` defaults to those that the cache has, or to clip-b32; `text="none"` adds no text encoder. The cache
     keeps every encoder, grid and view that it had, and extends them to new rows, unless `replace` is given.
+    `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
     """
     start = time.perf_counter()
-    if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
-    if views < 0:
-        raise FeatcacheError(f"Cannot make {views} views; give --views 0 or more.")
-    no_text = text is not None and list(_listed(text)) in ([], ["none"])
-    texts = [] if no_text else _sources(text, TEXT_ENCODERS)
-    request = Request(_sources(backbones, BACKBONES), texts, grid, views, text_layer)
+    request = Request.parse(backbones, text, precision, grid, views, text_layer)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     table = (
@@ -72,7 +71,7 @@ def extract(
     if text_layer is not None and table.task != "pairs":
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
 
-    job = _Extraction(path, table, request, precision, device, replace, progress)
+    job = _Extraction(path, table, request, device, replace, progress)
     share = Share.from_environment()
     if share.ranks > 1:
         progress.note(f"This is rank {share.rank} of {share.ranks}; the counts and times below are its own.")
@@ -94,11 +93,11 @@ def extract(
 
 class _Extraction:
     def __init__(
-        self, path: Path, table: Table, request: Request, precision: str, device: str, replace: bool, progress: Progress
+        self, path: Path, table: Table, request: Request, device: str, replace: bool, progress: Progress
     ) -> None:
         self.seconds = {"reading": 0.0, "model": 0.0, "writing": 0.0}
         self._path, self._table, self._progress = path, table, progress
-        self._precision, self._device, self._replace = precision, device, replace
+        self._exact, self._device, self._replace = request.exact, device, replace
         self._roster = Roster(request, table, progress)
         self._strings = strings_of(table.frame, table.task)
         self._rows = pd.DataFrame()
@@ -115,7 +114,7 @@ class _Extraction:
         self._earlier = earlier = None if self._replace else earlier
         self._rows = rows = self._rows[["file", "picture", "stamp", "reason"]].copy()
         if earlier:
-            refuse_takeover(self._path, earlier, *self._overlap(earlier))
+            refuse_takeover(self._path, earlier, *overlap(rows, self._table.root, earlier))
             for name in (record.name for record in earlier.manifest.backbones if not record.source):
                 rows[IMPORTED + name] = imported_keys(self._path, earlier, name, self._table.frame["image"])
         self._roster.enrol(earlier.manifest if earlier else None)
@@ -151,21 +150,9 @@ class _Extraction:
         shards = self._earlier.manifest.shards if self._earlier else ()
         manifest = Manifest(table.task, str(table.root), table.bounds, backbones, texts, shards)
         index = Index(manifest, with_splits(table, self._rows, self._earlier, self._progress), self._rows)
-        self._refuse_learned_pictures(index)
+        refuse_learned_pictures(index)
         imported = {record.shelf("vectors") for record in backbones if not record.source}
         writer.commit(index, manifest.shelves() - imported)
-
-    def _refuse_learned_pictures(self, index: Index) -> None:
-        """A fine-tuned backbone knows its training pictures' labels, so they must not be scored as if they were new."""
-        keys, table = index.rows["picture"], index.table
-        for record in index.manifest.backbones:
-            if learned := learned_pictures(record.source):
-                learned -= set(keys[table["split"] == "train"])  # a run reports those apart, as seen
-                if len(leaked := table["image"][(table["label"] != "") & keys.isin(learned)]):
-                    raise FeatcacheError(
-                        f"{record.name} was fine-tuned on {len(leaked):,} of this table's val and test rows, such as "
-                        f"{leaked.iloc[0]}; extract into the cache that it was fine-tuned on, or give those splits."
-                    )
 
     def report(self, cache: Cache, total: float) -> None:
         self._roster.warn_of_changed_weights()
@@ -188,19 +175,10 @@ class _Extraction:
     def _encoding(self) -> "Encoding":
         from featcache.extraction.encoding import Encoding
 
-        return Encoding(self._roster, self._device, self._precision, self.seconds, self._progress)
-
-    def _overlap(self, earlier: Index) -> tuple[np.ndarray, np.ndarray]:
-        """Which new rows the cache has, and which of its rows are still there: by content, or else by place."""
-        new, old = self._rows, earlier.rows
-        known, before = among(new["picture"], old["picture"]), among(old["picture"], new["picture"])
-        imported = not any(record.source for record in earlier.manifest.backbones)
-        if imported or earlier.manifest.root == str(self._table.root):
-            known, before = known | among(new["file"], old["file"]), before | among(old["file"], new["file"])
-        return known, before
+        return Encoding(self._roster, self._device, self._exact, self.seconds, self._progress)
 
     def _work(self, writer: Writer, share: Share) -> tuple[list[PictureWork], dict[str, dict[Kind, list[str]]]]:
-        exact, backbones = self._precision == "fp32", self._roster.backbones.values()
+        exact, backbones = self._exact, self._roster.backbones.values()
         training = np.zeros(len(self._rows), bool)
         if any(record.views for record in backbones):
             training = (with_splits(self._table, self._rows, self._earlier, Progress())["split"] == "train").to_numpy()
@@ -230,20 +208,3 @@ class _Extraction:
         writer.publish()
         set_aside(rows, reasons)
         self._encoded["pictures"] += sum(len(work.files) for work in todo) - len(reasons)
-
-
-def _listed(names: str | Sequence[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str | Path) else names
-
-
-def _sources(names: str | Sequence[str] | None, home: str) -> list[Source] | None:
-    if names is None:
-        return None
-    sources: dict[str, Source] = {}
-    for name in (each for given in _listed(names) for each in in_run(str(given), home)):
-        if name == "none":
-            raise FeatcacheError("`none` stands alone, and only for --text; drop it, or the other names.")
-        source = parse_name(name)
-        if sources.setdefault(source.name, source) != source:
-            raise FeatcacheError(f"Two encoders would both be called {source.name!r}; rename one of their folders.")
-    return list(sources.values())

@@ -1,14 +1,16 @@
 """Which encoders a cache is to hold. A model is loaded only to learn its identity, or when it has work to do."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from featcache import encoders
 from featcache.encoders import Source
+from featcache.encoders.names import INT8, in_float
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
+from featcache.extraction.request import Request
 from featcache.progress import Progress
 from featcache.store import EncoderRecord
 from featcache.store.index import Manifest
@@ -19,17 +21,6 @@ if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, Encoder, TextEncoder
 
 
-@dataclass(frozen=True)
-class Request:
-    """What one `extract` asks for. None leaves the choice to the cache, or to the defaults."""
-
-    backbones: list[Source] | None
-    text: list[Source] | None
-    grid: bool
-    views: int
-    text_layer: int | None
-
-
 class Roster:
     """The records of a cache's encoders: those that it had, and those asked for."""
 
@@ -38,7 +29,7 @@ class Roster:
         self.text_encoders: dict[str, EncoderRecord] = {}
         self._request, self._table, self._progress = request, table, progress
         self._models: dict[tuple[str, bool], Any] = {}
-        self._named: set[str | None] = set()
+        self._named: set[str] = set()
 
     def enrol(self, earlier: Manifest | None) -> None:
         request = self._request
@@ -46,10 +37,15 @@ class Roster:
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
         extracted = [name for name, record in self.backbones.items() if record.source]
         backbones = request.backbones or ([] if extracted else [encoders.parse_name(encoders.DEFAULT_BACKBONE)])
+        if request.precision == "fp32":  # its rows are not exact, so it will be loaded and get its float identity
+            self.backbones |= {name: _in_float(self.backbones[name]) for name in extracted}
+        if request.precision == "int8" and not backbones:
+            for name in extracted:
+                self._require_int8(name)
         for source in backbones:
             if source.name in self.backbones and source.name not in extracted:
                 raise FeatcacheError(f"The cache has imported features named {source.name!r}; give another --cache.")
-            if self._is_new(self.backbones, source):
+            if self._is_new(self.backbones, self._at_precision(source)):
                 self.backbone(source.name)
         wants_text = request.text != [] and (self._table.frame[["label", "words", "text"]] != "").any(axis=None)
         for name in [source.name for source in backbones] or extracted:
@@ -102,14 +98,31 @@ class Roster:
         )
         return model
 
+    def _at_precision(self, source: Source) -> Source:
+        """A backbone that the cache holds in int8 stays so, until fp32 is asked for."""
+        asked, held = self._request.precision, self.backbones.get(source.name)
+        int8 = asked == "int8" or (asked == "auto" and source.int8)
+        if held and int8:
+            self._require_int8(source.name)
+        return source.with_int8(_is_int8(held) if held else int8)
+
+    def _require_int8(self, name: str) -> None:
+        if not _is_int8(self.backbones[name]):
+            raise FeatcacheError(
+                f"The cache holds {name} in floating point, which is never mixed with int8; "
+                "drop --precision int8, or give another --cache."
+            )
+
     def _load_tower(self, backbone: EncoderRecord) -> None:
         name = backbone.name
-        self.text_encoders[name] = EncoderRecord(name, backbone.source, "", 0, backbone.files, backbone.sighting)
+        self.text_encoders[name] = EncoderRecord(
+            name, _in_float(backbone).source, "", 0, backbone.files, backbone.sighting
+        )
         self.text_encoder(name)
 
     def _is_new(self, records: dict[str, EncoderRecord], source: Source) -> bool:
         """Enter an encoder that the user named, and say whether it must be loaded to be identified."""
-        self._named.add(source.source)
+        self._named.add(in_float(source.source))
         record = records.get(source.name, EncoderRecord(source.name, None, ""))
         records[source.name] = replace(record, source=source.source)
         return not is_here(records[source.name])
@@ -117,9 +130,7 @@ class Roster:
     def _load(self, record: EncoderRecord, *, text: bool) -> Any:
         assert record.source
         if (record.source, text) not in self._models:
-            # A cache from someone else must not make us download or open whatever it names.
-            ours = record.source in self._named or record.source in encoders.SHORT_NAMES
-            if not ours and not is_here(record):
+            if in_float(record.source) not in self._named and not may_load(record):
                 option = "--text" if text and record.name not in self.backbones else "--backbone"
                 raise FeatcacheError(
                     f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
@@ -128,7 +139,8 @@ class Roster:
             load = encoders.load_text_encoder if text else encoders.load_backbone
             self._models[record.source, text] = model = load(record.source)
             if record.identity not in ("", model.identity):
-                self._progress.note(f"The weights or the preprocessing of {record.name} changed: computing it anew.")
+                what = "precision" if is_here(record) and self._request.exact else "weights or the preprocessing"
+                self._progress.note(f"The {what} of {record.name} changed: computing it anew.")
         return self._models[record.source, text]
 
     def _default_text(self) -> list[Source]:
@@ -169,6 +181,19 @@ def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
     return replace(record, identity=model.identity, files=model.files, sighting=_sighting(record.source, model.files))
 
 
+def _is_int8(record: EncoderRecord) -> bool:
+    return (record.source or "").startswith(INT8)
+
+
+def _in_float(record: EncoderRecord) -> EncoderRecord:
+    return replace(record, source=record.source and in_float(record.source))
+
+
+def may_load(record: EncoderRecord) -> bool:
+    """Without the user naming it: a cache from someone else must not make us download or open whatever it names."""
+    return _in_float(record).source in encoders.SHORT_NAMES or is_here(record)
+
+
 def is_here(record: EncoderRecord) -> bool:
     """Whether this machine has loaded this source from these files, and they have not changed since."""
     return encoders.unchanged(record.files) and record.sighting == _sighting(record.source, record.files)
@@ -177,4 +202,4 @@ def is_here(record: EncoderRecord) -> bool:
 def _sighting(source: str | None, files: Iterable[tuple[str, int, int]]) -> str:
     """Inodes and change times cannot be set or guessed, as sizes and modification times can."""
     marks = [(status.st_ino, status.st_ctime_ns) for status in (Path(path).stat() for path, _, _ in files)]
-    return key_of(repr((source, marks)).encode())
+    return key_of(repr((source and in_float(source), marks)).encode())

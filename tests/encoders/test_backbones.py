@@ -76,7 +76,7 @@ def engine(backbone, device):
 
 
 def test_fp32_equals_the_upstream_model_and_transform(backbone, upstream, device, pictures, collect):
-    engine, name = PictureEngine([backbone], device, "fp32"), backbone.name
+    engine, name = PictureEngine([backbone], device, exact=True), backbone.name
     np.testing.assert_allclose(collect(engine, pictures, name), upstream[0], atol=2e-5, rtol=1e-4)
     grids = collect(engine, pictures, name, "grids", {name: Want(grid=True)})
     np.testing.assert_allclose(grids, upstream[1], atol=2e-5, rtol=1e-4)

@@ -52,12 +52,12 @@ def encoder(request):
 
 @pytest.fixture(scope="module")
 def exact(encoder, device):
-    return TextEngine(encoder, device, "fp32")
+    return TextEngine(encoder, device, exact=True)
 
 
 @pytest.fixture(scope="module")
 def bert(tiny_bert, device):
-    return TextEngine(load_text_encoder(tiny_bert), device, "fp32")
+    return TextEngine(load_text_encoder(tiny_bert), device, exact=True)
 
 
 def test_vectors_equal_the_upstream_models(encoder, exact, device):
@@ -136,7 +136,7 @@ def test_a_sentence_models_own_pooling_and_length_are_honoured(bert, tiny_bert, 
     save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
     encoder, text = load_text_encoder(str(folder)), "a b " * 17  # 36 tokens, padded to 40
     expected = np.tanh(weight.numpy() @ pool(next(bert.encode([text], 2)).states[0]))
-    vectors = TextEngine(encoder, device, "fp32").vectors([text])
+    vectors = TextEngine(encoder, device, exact=True).vectors([text])
     np.testing.assert_allclose(vectors[0], expected / np.linalg.norm(expected), atol=1e-5)
     assert encoder.windows.length == 40
     assert encoder.identity != bert.encoder.identity

@@ -75,7 +75,7 @@ def direct():
 
     @functools.cache
     def engine(backbone):
-        return PictureEngine([encoders.load_backbone(backbone)], torch.device("cpu"), "fp32")
+        return PictureEngine([encoders.load_backbone(backbone)], torch.device("cpu"), exact=True)
 
     @functools.cache
     def vector(backbone, content):

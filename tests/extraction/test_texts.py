@@ -39,7 +39,7 @@ def test_a_tower_encodes_words_class_names_and_texts(album, tiny_hf_clip):
     cache = album.extract(tiny_hf_clip, precision="fp32")
     assert cache.text_encoders == ["tiny_hf_clip"]
     assert album.said("1 texts are longer")
-    engine = TextEngine(encoders.load_text_encoder(tiny_hf_clip), torch.device("cpu"), "fp32")
+    engine = TextEngine(encoders.load_text_encoder(tiny_hf_clip), torch.device("cpu"), exact=True)
     for read, encode, strings in [
         (cache.word_vectors, engine.vectors, ["tail", "fur"]),
         (cache.class_vectors, engine.class_vectors, ["dog", "cat"]),
