@@ -7,6 +7,7 @@ and its factorisations as long as they took. Nothing else counts: no elementwise
 import math
 import time
 from collections import Counter
+from itertools import cycle, takewhile
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -44,7 +45,8 @@ def best_rate(device, dtype):
     square, ways = torch.randn(side, side, device=device).to(dtype), [torch.nn.functional.linear]
     if has_onednn(device) and dtype == torch.float32:
         ways.append(lambda left, right: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
-    for multiply in ways * 4:
+    until = time.perf_counter() + 1  # threads can take half a second to spread over the cores
+    for multiply in takewhile(lambda _: time.perf_counter() < until, cycle(ways)):
         started = time.perf_counter()
         multiply(square, square)[0, 0].item()
         seconds = min(seconds, time.perf_counter() - started)

@@ -110,7 +110,8 @@ class Flags:
         self._bits = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1).float().to(self.device)
 
     def __getitem__(self, index: Tensor) -> Tensor:
-        return torch.embedding(self._bits, self.packed[index].int()).flatten(1)[:, : self.shape[1]].contiguous()
+        packed = self.packed.index_select(0, index)
+        return torch.embedding(self._bits, packed.int()).flatten(1)[:, : self.shape[1]].contiguous()
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ class Rows:
             view = torch.randint(-1, self.views.shape[1], index.shape, device=self.device)
             image = torch.where(view[:, None] < 0, image, self.views[index, view])
         answers = {"labels": self.labels, "words": self.words}
-        known = {name: _floats(column[index]) for name, column in answers.items() if column is not None}
+        known = {name: _floats(column, index) for name, column in answers.items() if column is not None}
         extra = {name: column[index] for name, column in self.extra.items()}
         extra |= {name: v.float() for name, v in extra.items() if v.dtype == torch.half and name not in as_stored}
         return Batch(image.float(), extra=extra, **known)
@@ -163,8 +164,10 @@ class Rows:
         return replace(self, labels=None, words=None)
 
 
-def _floats(flags: Tensor) -> Tensor:
-    return flags.view(torch.uint8).float() if flags.dtype == torch.bool else flags  # faster than from bool itself
+def _floats(flags: Tensor | Flags, index: Tensor) -> Tensor:
+    if isinstance(flags, Flags):
+        return flags[index]
+    return flags.view(torch.uint8).index_select(0, index).float()  # faster than from bool itself
 
 
 @dataclass(frozen=True)
