@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from featcache.devices import has_onednn
+from featcache.heads import cores
 
 PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "_linear_pointwise": 0}
 """Each with the position of its left factor."""
@@ -54,6 +55,7 @@ def best_rate(device, dtype):
 
 
 def seconds(work):
+    cores.FORKS = False  # what other processes compute would not be counted
     with Tally() as tally:
         work()
     return tally.factorising + sum(count / best_rate(*kind) for kind, count in tally.operations.items())

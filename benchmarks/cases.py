@@ -93,15 +93,17 @@ def extraction(size: str) -> Iterator[Case]:
 
 
 def training(size: str) -> Iterator[Case]:
-    def case(name, cache, option, value, yardstick="arithmetic", baseline=None):
+    def case(name, cache, option, value, yardstick="arithmetic", baseline=None, seeds=1):
         keyword = "heads" if option == "head" else option
-        call = f"featcache.train_heads({cache!r}, {keyword}={value!r}, seeds=1, out='out')"
-        command = f"train-heads {cache} --{option} {value} --seeds 1 --out out"
+        call = f"featcache.train_heads({cache!r}, {keyword}={value!r}, seeds={seeds}, out='out')"
+        command = f"train-heads {cache} --{option} {value} --seeds {seeds} --out out"
         baseline = baseline or f"arithmetic.seconds(lambda: {call})"
         return Case(f"train-heads {name}", command, call, yardstick, baseline, "heads.sweep", "torch")
 
     for head in CLASSIFIERS:
         yield case(head, "grids" if head == "cmrr" else "classes", "head", head)
+    if size == "small":  # where seeds train side by side
+        yield case("cmltnet, three seeds", "classes", "head", "cmltnet", seeds=3)
     for head in MATCHERS:
         yield case(f"{head}, pairs", "pairs", "head", head)
     plain = f"ablation.plain_seconds(*{sized(size, (2000, 512), (121_962, 2048))})"

@@ -39,10 +39,8 @@ class Augmenter:
 def _mixed(batch: Batch, shares: Tensor) -> Batch:
     """Each row takes its share of the row before it."""
 
-    own = 1 - shares
-
     def mix(values: Tensor) -> Tensor:
-        return values.roll(1, 0).lerp_(values, own.view(-1, *[1] * (values.dim() - 1))) if len(values) else values
+        return values.lerp(values.roll(1, 0), shares.view(-1, *[1] * (values.dim() - 1))) if len(values) else values
 
     extra = {name: mix(values) for name, values in batch.extra.items()}
     return Batch(mix(batch.image), mix(batch.labels), mix(batch.words), extra)

@@ -7,7 +7,7 @@ from the seed and its name alone, so they depend on no neighbour in a sweep, and
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -15,13 +15,17 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from featcache.heads import cores
 from featcache.heads.config import Config
 from featcache.heads.data import Data, Rows
 from featcache.heads.digest import digest
 from featcache.heads.head import ClosedFormHead, Head, Stage, TrainedHead
 from featcache.heads.runs.record import Point
 from featcache.heads.stage_store import Finished, StageStore
-from featcache.heads.training import StageTrainer, mixed_precision
+from featcache.heads.training import StageTrainer, batch_size, mixed_precision
+
+SMALL_ROWS, SMALL_STEP = 10_000, 2e8
+"""The most training rows, and rows of a batch times weights of a stage, at which more threads gain little."""
 
 
 @dataclass(frozen=True)
@@ -36,27 +40,48 @@ def fit_head(
     kind: type[Head], config: Config, data: Data, seed: int, store: StageStore | None = None, key: str = ""
 ) -> Fit:
     """Fit a head on `data`. With a `store`, `key` must cover the data, and the source of a head that is not ours."""
-    started, device = time.perf_counter(), data.train.device
-    store = store or StageStore(None)
-    head = unfitted(kind, config, data, seed)
-    key = digest(key, kind.__qualname__, our_source(), _arithmetic(device))
-    curve: list[Point] = []
-    if isinstance(head, ClosedFormHead):
-        with seeded(device, 0, "fit"), torch.no_grad():
-            finished = store.get(digest(key, config.model_dump(mode="json")), lambda: Finished(head.fit(data), []))
-        head.fitted = {name: value.to(device) for name, value in finished.weights.items()}
-    elif isinstance(head, TrainedHead):
-        key = digest(key, seed, mixed_precision(head.config, device))
-        # A user's head may read a setting that ours would leave idle.
-        idle = config.idle(data.problem.task) if kind.__module__.startswith("featcache.") else {}
-        for stage in head.stages():
-            modules = nn.ModuleList(stage.modules)
-            settings = config.model_dump(mode="json", exclude={*stage.ignores, *idle})
-            key = digest(key, stage.name, settings, modules.state_dict())
-            finished = store.get(key, partial(train_stage, head, stage, data, seed))
-            modules.load_state_dict(finished.weights)
-            curve += finished.curve
+    started, store = time.perf_counter(), store or StageStore(None)
+    head, curve = unfitted(kind, config, data, seed), []
+    with cores.one_thread() if is_small(head, data) else nullcontext():
+        key = digest(key, kind.__qualname__, our_source(), _arithmetic(data.train.device))
+        if isinstance(head, ClosedFormHead):
+            _solve(head, data, store, key)
+        elif isinstance(head, TrainedHead):
+            curve = _train(head, data, seed, store, key)
     return Fit(head.eval(), data.val, curve, time.perf_counter() - started)
+
+
+def is_small(head: Head, data: Data) -> bool:
+    """Whether it trains on one thread. That follows from the head and the data, so it is the same in any sweep."""
+    if not (cores.FORKS and data.train.image.is_cpu and isinstance(head, TrainedHead) and _is_ours(head)):
+        return False
+    weights = max(sum(p.numel() for p in nn.ModuleList(stage.modules).parameters()) for stage in head.stages())
+    rows = len(data.train)
+    return not data.train.extra and rows <= SMALL_ROWS and weights * batch_size(head.config, rows) <= SMALL_STEP
+
+
+def _is_ours(head: Head) -> bool:
+    return type(head).__module__.startswith("featcache.")
+
+
+@torch.no_grad()
+def _solve(head: ClosedFormHead, data: Data, store: StageStore, key: str) -> None:
+    with seeded(data.train.device, 0, "fit"):
+        finished = store.get(digest(key, head.config.model_dump(mode="json")), lambda: Finished(head.fit(data), []))
+    head.fitted = {name: value.to(data.train.device) for name, value in finished.weights.items()}
+
+
+def _train(head: TrainedHead, data: Data, seed: int, store: StageStore, key: str) -> list[Point]:
+    key, curve = digest(key, seed, mixed_precision(head.config, data.train.device)), []
+    idle = head.config.idle(data.problem.task) if _is_ours(head) else {}  # a user's head may read any setting
+    for stage in head.stages():
+        modules = nn.ModuleList(stage.modules)
+        settings = head.config.model_dump(mode="json", exclude={*stage.ignores, *idle})
+        key = digest(key, stage.name, settings, modules.state_dict())
+        finished = store.get(key, partial(train_stage, head, stage, data, seed))
+        modules.load_state_dict(finished.weights)
+        curve += finished.curve
+    return curve
 
 
 def unfitted(kind: type[Head], config: Config, data: Data, seed: int) -> Head:

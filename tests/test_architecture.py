@@ -14,7 +14,7 @@ LAYERS = """
     tables encoders
     store emoji
     extraction
-    heads.digest heads.layers heads.logistic heads.products heads.metrics heads.config
+    heads.cores heads.digest heads.layers heads.logistic heads.products heads.metrics heads.config
     heads.data heads.thresholds heads.optimizer heads.runs+heads.reports
     heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store
     heads.head heads.inputs

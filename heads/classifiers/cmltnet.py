@@ -151,9 +151,7 @@ class CMLTNet(TrainedHead):
         """Fs"""
         words, dropped = batch.words, self.config.word_dropout
         if dropped and self.encode_words.training:
-            # A draw for each cell costs more than the layer, so each row reads one draw from its own offset.
-            kept = torch.rand(sum(words.shape) - 1, device=words.device).ge_(dropped) / (1 - dropped)
-            words = words * kept.unfold(0, words.shape[1], 1)
+            words = torch.rand_like(words).ge_(dropped).mul_(words).div_(1 - dropped)
         return self.encode_words(self.pool(words))
 
     def top_words(self, batch: Batch) -> dict[str, Tensor]:

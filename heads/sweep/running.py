@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,15 @@ from featcache.encoders.names import learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.extraction.work import Share
 from featcache.heads.evaluating import Diverged
-from featcache.heads.fitting import Fit, fit_head
-from featcache.heads.head import ClosedFormHead
 from featcache.heads.metrics import metric_for
 from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run
-from featcache.heads.stage_store import StageStore
 from featcache.heads.sweep.editing import edited_rows
+from featcache.heads.sweep.fitter import Fitter
 from featcache.heads.sweep.plan import Plan, make_plan
 from featcache.heads.sweep.recording import Recorder
 from featcache.heads.sweep.study import Study
-from featcache.heads.sweep.variants import Variant, expand
+from featcache.heads.sweep.variants import expand
 from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
@@ -63,44 +60,26 @@ def train_heads(
     study = open_study(cache, table, plan, device, progress)
     variants = expand(plan, study.task, study.cache.backbones, study.lacks, progress)
     refuse_learned_pictures(study, {name for variant in variants for name in variant.backbones})
-    recorder = Recorder(study, plan, variants)
-    store = StageStore.beside(study.cache.path, progress)
-
-    def fit(variant: Variant, seed: int, fold: int) -> Fit:
-        data, key = study.data(variant.head.kind, variant.config, variant.backbones, fold, seed)
-        reusable = variant.head.source is not None
-        return fit_head(
-            variant.head.kind, variant.config, data, seed, store if reusable else None, key + str(variant.head.source)
-        )
-
-    def repeats(variant: Variant) -> list[tuple[int, int]]:
-        seeds = 1 if issubclass(variant.head.kind, ClosedFormHead) else plan.seeds
-        return [(seed, fold) for fold in range(study.folds) for seed in range(seeds)]
-
-    fits, share = [(variant, *repeat) for variant in variants for repeat in repeats(variant)], Share.from_environment()
-
-    def fit_share() -> None:
-        """Ranks meet only in the store. The first then finds the stages there, and trains any that a dead one left."""
-        for variant, seed, fold in fits[share.rank :: share.ranks] if share.ranks > 1 else ():
-            if variant.head.source is not None:
-                with suppress(Diverged):
-                    fit(variant, seed, fold)
-
+    recorder, fitter = Recorder(study, plan, variants), Fitter(study, variants, plan.seeds, progress)
+    share = Share.from_environment()
     if share.rank:
-        fit_share()
+        fitter.fit_share(share)
         return None
-    with drafting(out, study.cache.path.name) as draft, progress.bar("Training heads", len(fits)) as advance:
-        fit_share()
+    with drafting(out, study.cache.path.name) as draft, progress.bar("Training heads", len(fitter.jobs)) as advance:
+        if share.ranks > 1:
+            fitter.fit_share(share)
+        else:
+            fitter.fit_small(advance)
         for variant in variants:
             try:
-                for seed, fold in repeats(variant):
-                    recorder.add(fit(variant, seed, fold), seed, fold)
-                    advance(1)
+                for job in fitter.jobs_of(variant):
+                    recorder.add(fitter.fit(job, advance), job.seed, job.fold)
                 recorder.finish(variant, draft.folder)
             except Diverged as cause:
                 recorder.fail(variant, str(cause))
         record = recorder.write(draft.folder)
-    progress.note(f"Trained {store.trained} stages and reused {store.reused} in {time.perf_counter() - started:.1f} s.")
+    seconds, store = time.perf_counter() - started, fitter.store
+    progress.note(f"Trained {store.trained} stages and reused {store.reused} in {seconds:.1f} s.")
     return Run(draft.path, record)
 
 

@@ -10,6 +10,7 @@ from sklearn.metrics import balanced_accuracy_score
 import featcache
 from featcache import FeatcacheError, load_model, train_heads
 from featcache.heads import fitting
+from featcache.heads.sweep.fitter import Fitter
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.running import open_study
 from featcache.heads.sweep.scoring import Scorer, gain
@@ -35,6 +36,7 @@ def scores(run, cache, variant=None, **options):
 @pytest.fixture
 def trained(monkeypatch):
     """The names of the stages that are trained, rather than reused."""
+    monkeypatch.setattr(Fitter, "fit_small", lambda *_: None)  # a forked process could not add to this list
     stages, train = [], fitting.train_stage
 
     def watched(head, stage, *arguments):

@@ -1,0 +1,79 @@
+"""A sweep's fits, and who does them.
+
+Other processes, whether forked or ranks of `torchrun`, only leave stages in the store. The one that writes the run then
+goes through every fit, finds those stages, and trains any that are lacking.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from featcache.extraction.work import Share
+from featcache.heads.cores import in_processes
+from featcache.heads.data import Data
+from featcache.heads.evaluating import Diverged
+from featcache.heads.fitting import SMALL_ROWS, Fit, fit_head, is_small, unfitted
+from featcache.heads.head import ClosedFormHead, TrainedHead
+from featcache.heads.stage_store import StageStore
+from featcache.heads.sweep.study import Study
+from featcache.heads.sweep.variants import Variant
+from featcache.progress import Progress
+
+
+class Job(NamedTuple):
+    variant: str
+    seed: int
+    fold: int
+
+
+class Fitter:
+    def __init__(self, study: Study, variants: Sequence[Variant], seeds: int, progress: Progress) -> None:
+        self._study, self._seeds, self._variants = study, seeds, {variant.name: variant for variant in variants}
+        self._seconds_ahead: dict[Job, float] = {}
+        self.store = StageStore.beside(study.cache.path, progress)
+        self.jobs = [job for variant in variants for job in self.jobs_of(variant)]
+
+    def jobs_of(self, variant: Variant) -> list[Job]:
+        seeds = 1 if issubclass(variant.head.kind, ClosedFormHead) else self._seeds
+        return [Job(variant.name, seed, fold) for fold in range(self._study.folds) for seed in range(seeds)]
+
+    def fit(self, job: Job, advance: Callable[[int], None] = lambda count: None) -> Fit:
+        variant, (data, key) = self._variants[job.variant], self._data(job)
+        store = None if variant.head.source is None else self.store
+        fit = fit_head(variant.head.kind, variant.config, data, job.seed, store, key + str(variant.head.source))
+        advance(job not in self._seconds_ahead)
+        return replace(fit, seconds=self._seconds_ahead.get(job, fit.seconds))
+
+    def fit_share(self, share: Share) -> None:
+        for job in self.jobs[share.rank :: share.ranks]:
+            if self._variants[job.variant].head.source is not None:
+                with suppress(Diverged):
+                    self.fit(job)
+
+    def fit_small(self, advance: Callable[[int], None]) -> None:
+        """Train the heads that use one thread, side by side."""
+        if len(self._study.training) > SMALL_ROWS or self._study.task == "pairs" or self._study.device.type != "cpu":
+            return
+        small = {name for name, variant in self._variants.items() if self._is_small(variant)}
+
+        def work(job: Job) -> tuple[float, int]:
+            before = self.store.trained
+            return self.fit(job).seconds, self.store.trained - before
+
+        with closing(in_processes(work, [job for job in self.jobs if job.variant in small])) as done:
+            for job, (seconds, trained) in done:
+                self._seconds_ahead[job] = seconds
+                self.store.trained += trained
+                self.store.reused -= trained  # reading them back will count as reuse
+                advance(1)
+
+    def _is_small(self, variant: Variant) -> bool:
+        if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead):
+            return False
+        data = self._data(Job(variant.name, 0, 0))[0]
+        return is_small(unfitted(variant.head.kind, variant.config, data, 0), data)
+
+    def _data(self, job: Job) -> tuple[Data, str]:
+        variant = self._variants[job.variant]
+        return self._study.data(variant.head.kind, variant.config, variant.backbones, job.fold, job.seed)
