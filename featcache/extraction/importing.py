@@ -13,7 +13,7 @@ from featcache.extraction.rows import by_image, cache_folder, imported_keys, ref
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
 from featcache.store.index import IMPORTED, Index, Manifest
-from featcache.store.shards import SHARD_BYTES, among, key_of, text_keys
+from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
 from featcache.tables import Table, Task, read_table
 
@@ -78,33 +78,36 @@ class _Array:
         return EncoderRecord(self.name, None, key_of(f"{IMPORTED}{self.name}/{self.width}".encode()), self.width)
 
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """float32 blocks. A file is mapped anew for each, so that its pages do not pile up in this process."""
+        """In the array's own type. A file is mapped anew for each, so that its pages do not pile up in this process."""
         step = max(1, SHARD_BYTES // stored_bytes(1, self.width))
         for start in range(0, self.length, step):
-            with np.errstate(over="ignore"):
-                block = np.ascontiguousarray(_opened(self.source)[start : start + step], "<f4")
-            yield slice(start, start + step), block
+            yield slice(start, start + step), np.asarray(_opened(self.source)[start : start + step])
 
     def keys(self, progress: Progress) -> pd.Series:
         """A row is known by its own values, since rows with one `image` may differ, as augmentations do."""
-        parts = []
+        parts, step = [], max(1, STEP_VALUES // self.width)
         with progress.bar(f"Checking {self.name}", self.length) as advance:
             for rows, block in self.blocks():
-                if not np.isfinite(block).all():
-                    row = rows.start + np.isfinite(block).all(1).argmin()
-                    raise FeatcacheError(
-                        f"The features {self.name!r} have a NaN or an infinite value in row {row:,} (counting from 0); "
-                        "compute it again, or drop that row from the array and the table."
-                    )
-                parts.append(pd.Series([key_of(row) for row in block], dtype=str))
+                keys: list[str] = []
+                for at in range(0, len(block), step):
+                    values = np.ascontiguousarray(widened(block[at : at + step]), "<f4")
+                    if not np.isfinite(values).all():
+                        row = rows.start + at + np.isfinite(values).all(1).argmin()
+                        raise FeatcacheError(
+                            f"The features {self.name!r} have a NaN or an infinite value in row {row:,} "
+                            "(counting from 0); compute it again, or drop that row from the array and the table."
+                        )
+                    keys += map(key_of, values)
+                parts.append(pd.Series(keys, dtype=str))
                 advance(len(block))
         return pd.concat(parts, ignore_index=True)
 
     def store(self, writer: Writer, keys: pd.Series, wanted: np.ndarray, progress: Progress) -> None:
         if not wanted.any():
             return
-        narrow = self._fits_float16()
-        if not narrow:
+        halves = _opened(self.source).dtype == np.float16
+        narrow = not halves and self._fits_float16()
+        if not narrow and not halves:
             progress.note(f"Storing {self.name} as float32, as float16 would lose some of its columns.")
         with progress.bar(f"Storing {self.name}", self.length) as advance:
             for rows, block in self.blocks():
@@ -112,13 +115,14 @@ class _Array:
                 if new.any():
                     values = block if new.all() else block[new]
                     shelf, offsets = self.record.shelf("vectors"), np.arange(len(values) + 1)
+                    values = values if halves else widened(values)
                     writer.write(shelf, "imported", keys.iloc[rows][new].tolist(), offsets, values, narrow=narrow)
                 advance(len(block))
 
     def _fits_float16(self) -> bool:
         """Whether rounding is small beside every column's spread. Hand-made features come in any scale and offset."""
         step = max(1, self.length // 500)
-        sample = np.concatenate([block[::step].astype(np.float64) for _, block in self.blocks()])
+        sample = np.concatenate([widened(block[::step]).astype(np.float64) for _, block in self.blocks()])
         with np.errstate(over="ignore"):
             error = np.sqrt(np.square(sample.astype(np.float16) - sample).mean(0))
         return bool(((error <= 0.01 * sample.std(0)) | (np.ptp(sample, axis=0) == 0)).all())

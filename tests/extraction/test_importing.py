@@ -71,3 +71,14 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     np.save(tmp_path / "home/x.npy", VECTORS)
     assert import_features(TABLE, {"x": "~/x.npy"}, "~/birds").path == tmp_path / "home/birds"
     assert open_cache("~/birds").backbones == ["x"]
+
+
+@pytest.mark.parametrize("form", ["<f2", ">f2", ">f4", "<f8", "fortran", "strided"])
+def test_the_same_values_in_any_type_or_layout_are_the_same_rows(form, tmp_path):
+    values = np.random.default_rng(0).normal(size=(300, 700)).astype("f2").astype("f4")
+    table = pd.DataFrame({"image": [f"{row}.jpg" for row in range(300)]})
+    forms = {"fortran": np.asfortranarray(values.astype("f2")), "strided": values.astype("f2").repeat(2, 1)[:, ::2]}
+    given = forms[form] if form in forms else values.astype(form)
+    plain, other = (import_features(table, {"x": x}, tmp_path / name) for name, x in (("a", values), ("b", given)))
+    assert other.fingerprint() == plain.fingerprint()
+    assert (other.features() == values).all()
