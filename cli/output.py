@@ -1,7 +1,6 @@
 """Rich output: results on standard output, progress and notes on standard error. Users' text is never markup."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -73,7 +72,9 @@ class RichProgress(Progress):
 
 def is_first_rank() -> bool:
     """Under `torchrun`, only the first rank prints."""
-    return os.environ.get("RANK", "0") == "0"
+    from featcache.ranks import Share
+
+    return Share.from_environment().rank == 0
 
 
 def first_rank_progress() -> Progress:

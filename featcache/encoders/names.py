@@ -12,7 +12,7 @@ Family = Literal["open_clip", "timm", "hf"]
 FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
 
 BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # where a run keeps those that it fine-tuned
-LEARNED = "training-pictures.keys"  # in a fine-tuned backbone's folder: the keys of those that it learned from
+LEARNED = "training-pictures.keys"  # in a fine-tuned encoder's folder: the keys of those that it learned from
 INT8 = "int8:"  # before a backbone's source, so that whoever loads it again gets the same arithmetic
 DEFAULT_BACKBONE = "clip-b32"
 SHORT_NAMES = {
@@ -88,7 +88,7 @@ def in_run(name: str, home: str) -> list[str]:
 
 
 def learned_pictures(source: str | None) -> set[str]:
-    """The keys of the pictures on which the backbone in this folder was fine-tuned, if it was."""
+    """The keys of the pictures on which the encoder in this folder was fine-tuned, if it was."""
     if source is None or not os.path.isfile(listing := Path(in_float(source), LEARNED)):  # noqa: PTH113
         return set()
     return set(listing.read_text("ascii", "replace").split())

@@ -16,19 +16,14 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
+from featcache.extraction.leaks import refuse_learned_pictures
 from featcache.extraction.request import Request
 from featcache.extraction.roster import Roster
-from featcache.extraction.rows import (
-    cache_folder,
-    imported_keys,
-    overlap,
-    refuse_learned_pictures,
-    refuse_takeover,
-    with_splits,
-)
+from featcache.extraction.rows import cache_folder, imported_keys, overlap, refuse_takeover, with_splits
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
-from featcache.extraction.work import PictureWork, Share, picture_work, text_work
+from featcache.extraction.work import PictureWork, picture_work, text_work
 from featcache.progress import Progress
+from featcache.ranks import Share
 from featcache.store import Cache, open_cache
 from featcache.store.index import IMPORTED, Index, Kind, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing

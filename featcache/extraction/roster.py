@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from featcache import encoders
 from featcache.encoders import Source
-from featcache.encoders.names import INT8, in_float
+from featcache.encoders.names import INT8, in_float, learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
@@ -74,6 +74,7 @@ class Roster:
         model = self._load(record, text=False)
         self.backbones[name] = replace(
             _identified(record, model),
+            learned=tuple(sorted(learned_pictures(record.source))),
             has_tower=model.has_tower,
             preprocessing=asdict(model.preprocessing),
         )
@@ -91,6 +92,7 @@ class Roster:
         model = self._load(record, text=True)
         self.text_encoders[name] = replace(
             _identified(record, model),
+            learned=() if model.is_tower else tuple(sorted(learned_pictures(record.source))),  # towers never train
             width=model.width,
             is_tower=model.is_tower,
             multilingual=model.multilingual,

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from featcache.encoders.names import learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.store.index import HOME, IMPORTED, Index
@@ -47,19 +46,6 @@ def refuse_takeover(cache: Path, earlier: Index, known: np.ndarray, known_before
             f"The cache {cache} holds another table (only {known.sum():,} of these {len(known):,} rows are among its "
             f"{len(earlier.table):,}); give another --cache, or --replace to take this one over."
         )
-
-
-def refuse_learned_pictures(index: Index) -> None:
-    """A fine-tuned backbone knows its training pictures' labels, so they must not be scored as if they were new."""
-    keys, table = index.rows["picture"], index.table
-    for record in index.manifest.backbones:
-        if learned := learned_pictures(record.source):
-            learned -= set(keys[table["split"] == "train"])  # a run reports those apart, as seen
-            if len(leaked := table["image"][(table["label"] != "") & keys.isin(learned)]):
-                raise FeatcacheError(
-                    f"{record.name} was fine-tuned on {len(leaked):,} of this table's val and test rows, such as "
-                    f"{leaked.iloc[0]}; extract into the cache that it was fine-tuned on, or give those splits."
-                )
 
 
 def by_image(earlier: Index, column: str, images: pd.Series) -> pd.Series:

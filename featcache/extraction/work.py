@@ -1,34 +1,17 @@
 """What a cache lacks: the difference between what its table and encoders call for and what is on its shelves."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from featcache.ranks import Share
 from featcache.store import EncoderRecord
 from featcache.store.index import Kind
 from featcache.store.shards import among, text_keys
 from featcache.store.writer import Writer
-
-
-@dataclass(frozen=True)
-class Share:
-    """The keys that one rank answers for. It goes by the key alone, so ranks agree whatever each finds already done."""
-
-    rank: int = 0
-    ranks: int = 1
-
-    @classmethod
-    def from_environment(cls) -> "Share":
-        """This process's share under `torchrun`; outside it, everything."""
-        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
-
-    def of(self, keys: Iterable[str]) -> np.ndarray | bool:
-        return self.ranks == 1 or np.array([int(key[:8], 16) % self.ranks == self.rank for key in keys], bool)
 
 
 class PictureWork(NamedTuple):

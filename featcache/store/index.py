@@ -41,6 +41,8 @@ class EncoderRecord:
     """Path, size and time of the weight files when `identity` was worked out."""
     sighting: str = ""
     """Ties `source` to those files as the machine that loaded them saw them; it matches on no other."""
+    learned: tuple[str, ...] = ()
+    """The keys of the pictures on which it was fine-tuned."""
 
     # Backbones
     preprocessing: dict[str, Any] = field(default_factory=dict)

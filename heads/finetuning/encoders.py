@@ -7,20 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from featcache.encoders import SHORT_NAMES, load_backbone, load_text_encoder, parse_name
+from featcache.encoders import load_backbone, load_text_encoder, parse_name
 from featcache.encoders.encoder import Backbone, TextEncoder
-from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, in_run, learned_pictures
+from featcache.encoders.names import BACKBONES, INT8, LEARNED, TEXT_ENCODERS, in_float, in_run, learned_pictures
 from featcache.encoders.saving import save_backbone, save_text_encoder
 from featcache.encoders.slices import with_slices
 from featcache.errors import FeatcacheError, unknown
-from featcache.extraction.roster import is_here
-from featcache.extraction.work import Share
+from featcache.extraction.roster import may_load
 from featcache.heads.finetuning.live import LiveEncoders
 from featcache.heads.finetuning.pictures import Pictures
 from featcache.heads.finetuning.settings import TuningConfig
 from featcache.heads.fitting import seeded
 from featcache.heads.head import TrainedHead
 from featcache.progress import Progress
+from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord
 
 Loaded = TypeVar("Loaded", Backbone, TextEncoder)
@@ -46,7 +46,7 @@ class Sources:
     def _enter(self, given: str, home: str) -> list[str]:
         cached = self.cache.backbones if home == BACKBONES else self.cache.text_encoders
         if given in cached or not Path(given).expanduser().is_dir():
-            if given in cached and self.cache.encoder(given).source == given:
+            if given in cached and in_float(self.cache.encoder(given).source or "") == given:
                 self._named[given] = given
             return [given]
         sources = {source.name: source.source for source in map(parse_name, in_run(given, home))}
@@ -55,14 +55,13 @@ class Sources:
 
     def of(self, record: EncoderRecord) -> str:
         if record.name in self._named:
-            return self._named[record.name]
+            return parse_name(self._named[record.name]).with_int8((record.source or "").startswith(INT8)).source
         if record.source is None:
             raise FeatcacheError(
                 f"The features {record.name!r} were imported, so there is no model to fine-tune; "
                 "choose a --backbone that `featcache extract` ran."
             )
-        # A cache from someone else must not make us download or open whatever it names.
-        if record.source not in SHORT_NAMES and not is_here(record):
+        if not may_load(record):
             option = "--backbone" if record.name in self.cache.backbones else "--text"
             raise FeatcacheError(
                 f"The weights of {record.name!r} are not where they were at extraction; "
@@ -133,10 +132,12 @@ def save_tuned(encoders: LiveEncoders, run: Path, learned: Collection[str]) -> t
     folders = dict(_folders(backbones, BACKBONES)), dict(_folders(texts, TEXT_ENCODERS))
     for name, backbone in backbones.items():
         save_backbone(backbone, run / folders[0][name])
-        keys = sorted({*learned, *learned_pictures(backbone.source)})
-        (run / folders[0][name] / LEARNED).write_text("\n".join(keys), encoding="utf-8")
     for name, text in texts.items():
         save_text_encoder(text, run / folders[1][name])
+    for tuned, saved in zip((backbones, texts), folders, strict=True):
+        for name, folder in saved.items():
+            keys = sorted({*learned, *learned_pictures(tuned[name].source)})
+            (run / folder / LEARNED).write_text("\n".join(keys), encoding="utf-8")
     return folders
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from featcache.extraction.work import Share
+from featcache.ranks import Share
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 
 from featcache.errors import FeatcacheError
-from featcache.extraction.work import Share
 from featcache.heads.evaluating import Diverged
 from featcache.heads.finetuning.encoders import Sources
 from featcache.heads.finetuning.job import Job
@@ -23,6 +22,7 @@ from featcache.heads.sweep.recording import Recorder
 from featcache.heads.sweep.running import open_study, refuse_learned_pictures
 from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
+from featcache.ranks import Share
 from featcache.store import Cache
 
 WISER = "wrn50", {"slices": 320}
@@ -70,7 +70,7 @@ def finetune(
     study = open_study(cache, table, plan, device, progress)
     sources = Sources(study.cache, names, text)
     frozen = chosen_variant(study, model, head, sources.backbones, settings, plan)
-    refuse_learned_pictures(study, frozen.backbones)
+    refuse_learned_pictures(study, [frozen])
     tuning = tuning_config(settings, frozen.head.kind, plan.recipe == "paper", study.task, len(study.training))
     job = Job(study, frozen, tuning, sources, study.cache.root if root is None else Path(root).absolute(), progress)
     tuned = replace(frozen, name=f"{frozen.head.name}-tuned")

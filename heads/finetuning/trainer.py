@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from featcache.errors import FeatcacheError
-from featcache.extraction.work import Share
 from featcache.heads.data import Data
 from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.live import LiveEncoders, Raw
@@ -24,6 +23,7 @@ from featcache.heads.head import TrainedHead
 from featcache.heads.runs.record import Point
 from featcache.heads.training import StageTrainer
 from featcache.progress import Progress
+from featcache.ranks import Share
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from featcache.extraction.work import Share
 from featcache.heads.cores import in_processes
 from featcache.heads.data import Data
 from featcache.heads.evaluating import Diverged
@@ -19,6 +18,7 @@ from featcache.heads.stage_store import StageStore
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant
 from featcache.progress import Progress
+from featcache.ranks import Share
 
 
 class Job(NamedTuple):

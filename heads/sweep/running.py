@@ -8,9 +8,8 @@ from typing import Any
 import pandas as pd
 
 from featcache.devices import choose_device, has_fast_bf16
-from featcache.encoders.names import learned_pictures
 from featcache.errors import FeatcacheError
-from featcache.extraction.work import Share
+from featcache.extraction.leaks import learned_by
 from featcache.heads.evaluating import Diverged
 from featcache.heads.metrics import metric_for
 from featcache.heads.registry import HeadName
@@ -20,9 +19,10 @@ from featcache.heads.sweep.fitter import Fitter
 from featcache.heads.sweep.plan import Plan, make_plan
 from featcache.heads.sweep.recording import Recorder
 from featcache.heads.sweep.study import Study
-from featcache.heads.sweep.variants import expand
+from featcache.heads.sweep.variants import Variant, expand
 from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
+from featcache.ranks import Share
 from featcache.store import Cache, open_cache
 
 
@@ -59,7 +59,7 @@ def train_heads(
     plan = make_plan(Path(config) if config else None, options | {"settings": settings, "hold_out": hold_out})
     study = open_study(cache, table, plan, device, progress)
     variants = expand(plan, study.task, study.cache.backbones, study.lacks, progress)
-    refuse_learned_pictures(study, {name for variant in variants for name in variant.backbones})
+    refuse_learned_pictures(study, variants)
     recorder, fitter = Recorder(study, plan, variants), Fitter(study, variants, plan.seeds, progress)
     share = Share.from_environment()
     if share.rank:
@@ -98,14 +98,15 @@ def open_study(
     return study
 
 
-def refuse_learned_pictures(study: Study, backbones: Iterable[str]) -> None:
-    """Folds or an edited table can put a fine-tuned backbone's training pictures among the scored rows."""
+def refuse_learned_pictures(study: Study, variants: Iterable[Variant]) -> None:
+    """Folds or an edited table can put a fine-tuned encoder's training pictures among the scored rows."""
+    read = (study.encoders(variant.head.kind, variant.config, variant.backbones) for variant in variants)
     pictures = study.cache.pictures
-    for name in backbones:
-        if learned := learned_pictures(study.cache.encoder(name).source):
+    for record in {record.identity: record for records in read for record in records}.values():
+        if learned := learned_by(record):
             learned -= set(pictures[study.development.index[study.fold_of < 0]])  # reported apart, as seen
             if not learned.isdisjoint(pictures[study.validation.index.append(study.test.index)]):
                 raise FeatcacheError(
-                    f"{name} was fine-tuned on rows that would be scored here; "
+                    f"{record.name} was fine-tuned on rows that would be scored here; "
                     "keep the splits that it was fine-tuned with, and drop --folds."
                 )

@@ -21,7 +21,7 @@ from featcache.heads.head import Head
 from featcache.heads.inputs import lacking, read_rows, read_views, with_vocabulary
 from featcache.heads.metrics import Metric
 from featcache.heads.pair_inputs import read_layers, text_inputs, towers
-from featcache.store import Cache
+from featcache.store import Cache, EncoderRecord
 from featcache.tables import Task, assign_folds
 from featcache.tables.names import count_names, multi_hot
 
@@ -77,14 +77,18 @@ class Study:
         self, kind: type[Head], config: Config, backbones: tuple[str, ...], fold: int, seed: int
     ) -> tuple[Data, str]:
         """What the head may learn from, and a key that changes whenever that does."""
-        wanted = tuple(need for need in (*kind.needs, *kind.uses) if not self._lacking(need, backbones))
+        wanted = self._wanted(kind, backbones)
         if self.task == "pairs":
-            encoder = config.text if isinstance(config, TokensConfig) else None
-            extra = ["grid"] * ("grid" in wanted) + text_inputs(self.cache, backbones, wanted, encoder)
+            extra = ["grid"] * ("grid" in wanted) + self._text_inputs(kind, config, backbones)
             return self._remember("data", (backbones, fold, tuple(extra)), self._pairs)
         words = config if isinstance(config, WordsConfig) else WordsConfig()
         setting = (words.words, words.vocabulary, seed if words.words == "shuffled" else 0)
         return self._remember("data", (backbones, fold, wanted, setting), self._data)
+
+    def encoders(self, kind: type[Head], config: Config, backbones: tuple[str, ...]) -> list[EncoderRecord]:
+        """Those whose features of the scored rows the head reads."""
+        texts = self._text_inputs(kind, config, backbones) if self.task == "pairs" else []
+        return [*map(self.cache.encoder, backbones), *(self.cache.text_encoder(key.partition(":")[2]) for key in texts)]
 
     def test_rows(self, problem: Problem) -> Rows:
         rows = self._remember("test", (problem.backbones, tuple(problem.sizes)), self._test_rows)
@@ -102,6 +106,13 @@ class Study:
             self._latest[slot] = arguments, make(*arguments)
             pa.default_memory_pool().release_unused()  # or Arrow keeps the room that strings passed through
         return self._latest[slot][1]
+
+    def _wanted(self, kind: type[Head], backbones: Sequence[str]) -> tuple[Need, ...]:
+        return tuple(need for need in (*kind.needs, *kind.uses) if not self._lacking(need, backbones))
+
+    def _text_inputs(self, kind: type[Head], config: Config, backbones: Sequence[str]) -> list[str]:
+        encoder = config.text if isinstance(config, TokensConfig) else None
+        return text_inputs(self.cache, backbones, self._wanted(kind, backbones), encoder)
 
     def _lacking(self, need: Need, backbones: Sequence[str]) -> str | None:
         if need == "words":

@@ -8,7 +8,7 @@ import pytest
 
 from featcache import extract, open_cache
 from featcache.extraction import extracting
-from featcache.extraction.work import Share
+from featcache.ranks import Share
 from featcache.store import writer
 
 

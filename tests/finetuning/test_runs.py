@@ -62,11 +62,34 @@ def test_from_a_run_and_back_to_the_fast_loop(cache, album, tiny_timm, tmp_path)
     assert_predicts_as_recorded(run, cache=cache, root=tmp_path / "nowhere")  # it needs no pictures now
     assert featcache.train_heads(cache, "auto", backbones="tuned", out=tmp_path / "again").results["all"].item() > 60
 
-    with pytest.raises(FeatcacheError, match="fine-tuned on rows that would be scored"):
-        featcache.train_heads(cache, "auto", backbones="tuned", folds=2, out=tmp_path / "folds")
     swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "test", "test": "train"}})
     with pytest.raises(FeatcacheError, match="fine-tuned on 24 of this table's val and test rows"):
         featcache.extract(swapped, tmp_path / "leaky", root=album, backbones=run, text="none")
+    shutil.rmtree(run)  # as on another machine
+    with pytest.raises(FeatcacheError, match="fine-tuned on rows that would be scored"):
+        featcache.train_heads(cache, "auto", backbones="tuned", folds=2, out=tmp_path / "folds")
+
+
+def test_a_tuned_text_encoder_is_not_scored_on_the_pairs_that_it_learned(paired, album, tmp_path):
+    cache, settings = shutil.copytree(paired[2], tmp_path / "cache"), QUICK | {"epochs": 1}
+    run = featcache.finetune(cache, backbones="tiny_timm", settings=settings, out=tmp_path / "tuned").path
+    featcache.extract(album / "pairs.csv", cache, text=run)
+    shutil.rmtree(run)
+    with pytest.raises(FeatcacheError, match="tuned-tiny_bert was fine-tuned on rows that would be scored"):
+        featcache.train_heads(cache, "auto", folds=2, out=tmp_path / "folds")
+    options = {"settings": {"text": "tiny_bert", "epochs": 1}, "seeds": 1, "folds": 2}
+    assert len(featcache.train_heads(cache, "igfe", out=tmp_path / "other", **options).variant().repeats) == 2
+
+
+def test_a_backbone_cached_in_int8_is_tuned_in_float_from_wherever_its_weights_are(album, tiny_hf_vit, tmp_path):
+    weights = shutil.copytree(tiny_hf_vit, tmp_path / "here" / "vit")
+    cache = featcache.extract(
+        album / "labels.csv", tmp_path / "cache", backbones=weights, text="none", precision="int8"
+    )
+    moved = (tmp_path / "here").rename(tmp_path / "there") / "vit"
+    run = featcache.finetune(cache, "linear", backbones=moved, settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
+    assert run.variant("linear-tuned").tuning.backbones[0].source == "backbones/vit"
+    assert_predicts_as_recorded(run.path, cache=cache.path)
 
 
 def test_a_killed_run_resumes_to_the_same_result(cache, tmp_path, monkeypatch, tuned_weights):
