@@ -166,9 +166,18 @@ def results(size: str) -> Iterator[Case]:
         "report class-run --out out.html",
         "featcache.report('class-run', out='out.html')",
         "scikit-learn, matplotlib",
-        f"plain.figures(*{sized(size, (150, 40), (200, 300))})",
+        f"plain.figures({sized(size, 40, 300)}, rows=210)",
         "heads.reports.reporting, featcache.heads.reports.spaces",
         "sklearn.manifold, matplotlib.figure",
+    )
+    yield Case(
+        "report, no t-SNE",
+        "report linear-run --out out.html",
+        "featcache.report('linear-run', out='out.html')",
+        "matplotlib",
+        "plain.figures(81)",
+        "heads.reports.reporting",
+        "matplotlib.figure",
     )
     yield Case(
         "report, two runs",

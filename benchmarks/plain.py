@@ -50,19 +50,21 @@ def predict(folder):
     table[["image"]].assign(prediction=["|".join(names[row]) for row in chosen]).to_csv("out.csv", index=False)
 
 
-def figures(rows, classes):
-    """What a report draws: five t-SNEs of `rows`, two bar charts of `classes` and two of curves, as SVG and PDF."""
+def figures(classes, rows=0):
+    """What a report draws, as SVG and PDF: two bar charts of `classes`, two of curves, and five t-SNEs of `rows`."""
     import numpy as np
     from matplotlib.figure import Figure
-    from sklearn.manifold import TSNE
 
-    random, drawn = np.random.default_rng(0), [Figure(layout="constrained") for _ in range(3)]
-    for axes in drawn[0].subplots(1, 5):
-        axes.scatter(*TSNE(random_state=0).fit_transform(random.normal(size=(rows, 300))).T)
-    for axes in drawn[1].subplots(2):
+    random, drawn = np.random.default_rng(0), [Figure(layout="constrained") for _ in range(3 if rows else 2)]
+    for axes in drawn[0].subplots(2):
         axes.bar(range(classes), random.random(classes))
-    for axes in drawn[2].subplots(1, 2):
+    for axes in drawn[1].subplots(1, 2):
         axes.plot(random.random((30, 3)))
+    if rows:
+        from sklearn.manifold import TSNE
+
+        for axes in drawn[2].subplots(1, 5):
+            axes.scatter(*TSNE(max_iter=500, random_state=0).fit_transform(random.normal(size=(rows, 300))).T)
     for figure in drawn:
         figure.savefig("out.svg")
         figure.savefig("out.pdf")

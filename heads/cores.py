@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from threading import Thread
 from typing import Any, TypeVar
 
 import torch
@@ -39,13 +40,13 @@ def in_processes(work: Callable[[Job], Result], jobs: Sequence[Job]) -> Generato
     threads = torch.get_num_threads()
     if not FORKS or min(threads, len(jobs)) < 2 or multiprocessing.current_process().daemon:
         return
-    context, parent = multiprocessing.get_context("fork"), os.getpid()
-    processes, readers = [], list[Any]()
+    context, processes, readers = multiprocessing.get_context("fork"), [], list[Any]()
 
     def serve(taken: Any, writer: Connection) -> None:
         torch.set_num_threads(1)  # also because OpenMP's threads do not survive a fork
+        Thread(target=_end_with_parent, daemon=True).start()
         with suppress(KeyboardInterrupt):
-            while os.getppid() == parent:
+            while True:
                 with taken.get_lock():
                     number, taken.value = taken.value, taken.value + 1
                 if number >= len(jobs):
@@ -74,3 +75,10 @@ def in_processes(work: Callable[[Job], Result], jobs: Sequence[Job]) -> Generato
         for process in processes:
             process.kill()
             process.join()
+
+
+def _end_with_parent() -> None:
+    """An orphan would go on holding its stage's lock."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -9,8 +9,8 @@ from torch import Tensor
 from featcache.heads.data import Problem, Rows
 from featcache.heads.head import Head
 from featcache.heads.metrics import Outcome
-from featcache.heads.products import QuickLayers
 from featcache.heads.thresholds import choose_threshold
+from featcache.products import QuickLayers
 
 SCORING_ROWS = 512
 

@@ -88,7 +88,8 @@ def unfitted(kind: type[Head], config: Config, data: Data, seed: int) -> Head:
     with seeded(data.train.device, seed, "start"):
         head = kind(config, data.problem).to(data.train.device)
     if isinstance(head, TrainedHead):
-        head.mean, head.scale = (values.clone() for values in data.spread)
+        with cores.one_thread() if len(data.train) <= SMALL_ROWS else nullcontext():  # as a forked process would sum
+            head.mean, head.scale = (values.clone() for values in data.spread)
     return head
 
 

@@ -37,8 +37,8 @@ def serialised(weights: Mapping[str, Tensor]) -> bytes:
 class StageStore:
     """A file is a hash of its key and content, then safetensors. One that fails the hash is trained again."""
 
-    def __init__(self, folder: Path | None, progress: Progress = Progress()) -> None:
-        """With no `folder`, nothing is kept."""
+    def __init__(self, folder: Path | None, progress: Progress | None = Progress()) -> None:
+        """With no `folder`, nothing is kept. It becomes None once a stage cannot be written."""
         self.folder, self._progress = folder, progress
         self.reused = self.trained = 0
 
@@ -57,6 +57,7 @@ class StageStore:
     def get(self, key: str, train: Callable[[], Finished]) -> Finished:
         """The stage with this key, trained now unless it is stored or another process is training it."""
         if self.folder is None:
+            self.trained += 1
             return train()
         path, lock = self.folder / key, self.folder / f"{key}.lock"
         with ExitStack() as held:
@@ -88,7 +89,7 @@ class StageStore:
             with published(path) as file:
                 file.write(digest(path.name, content).encode() + content)
         except OSError as error:
-            self._progress.warn(
-                f"Finished stages are not being kept: cannot write to {self.folder} ({error.strerror})."
-            )
+            if self._progress:
+                cause = f"cannot write to {self.folder} ({error.strerror})"
+                self._progress.warn(f"Finished stages are not being kept: {cause}.")
             self.folder = None

@@ -11,10 +11,11 @@ ENTRANCES = {"__init__", "__main__", "heads.__init__"}
 LAYERS = """
     errors progress
     publishing pictures devices ranks
+    products
     tables encoders
     store emoji
     extraction
-    heads.cores heads.digest heads.layers heads.logistic heads.products heads.metrics heads.config
+    heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config
     heads.data heads.thresholds heads.optimizer heads.runs+heads.reports
     heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store
     heads.head heads.inputs

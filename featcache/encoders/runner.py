@@ -26,11 +26,12 @@ GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for 
 
 
 def _batch_size(backbone: Backbone, device: torch.device) -> int:
-    """On a CPU, few pictures keep the maps in the cache; but a ViT with few patches needs more to fill its products."""
+    """On a CPU, few pictures keep the maps in the cache; but small inputs or few patches need more to fill a layer."""
     if device.type != "cpu":
         return 32
     stride = next((layer.stride[0] for layer in backbone.module.modules() if isinstance(layer, nn.Conv2d)), 1)
-    return 16 if max(backbone.preprocessing.size) <= 8 * stride else 4
+    side = max(backbone.preprocessing.size)
+    return 64 if side <= 56 else 16 if side <= max(112, 8 * stride) else 4
 
 
 class Runner:

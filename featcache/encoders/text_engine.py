@@ -1,24 +1,22 @@
 """Texts in, vectors and token states out. Texts of one length run together, so little padding is computed."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from threading import Event
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from featcache.devices import has_onednn
 from featcache.encoders import precision
 from featcache.encoders.encoder import TextEncoder
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
+from featcache.products import QuickLayers
 from featcache.progress import Progress
 
 PROMPTS = ("a photo of a {}.", "a picture of the {}.", "an image of {}.", "{}")
@@ -116,18 +114,9 @@ class TextEngine:
         length, device = self._length(rows), next(module.parameters()).device
         ids = torch.tensor([row + [self.encoder.windows.pad] * (length - len(row)) for row in rows])
         mask = (torch.arange(length) < torch.tensor([len(row) for row in rows])[:, None]).long()
-        with _OneDnnLinear() if has_onednn(device) and not self._exact else nullcontext():
+        with QuickLayers() if device.type == "cpu" and not self._exact else nullcontext():
             vectors, states = self.encoder.forward(module, ids.to(device), mask.to(device), layer)
         if states is None:
             return vectors.float().cpu().numpy(), []
         padded = states.float().cpu().numpy()
         return vectors.float().cpu().numpy(), [row[: len(real)] for row, real in zip(padded, rows, strict=True)]
-
-
-class _OneDnnLinear(TorchFunctionMode):
-    """Sends float32 linear layers to oneDNN, where torch would take MKL."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear and len(args) == 3 and args[0].dtype == torch.float32:
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
-        return func(*args, **kwargs or {})

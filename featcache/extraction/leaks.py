@@ -7,6 +7,8 @@ from featcache.store.index import EncoderRecord, Index
 
 def learned_by(record: EncoderRecord) -> set[str]:
     """The pictures' keys. A cache from 0.1 lacks them, and then only the encoder's folder can tell."""
+    if record.is_tower:  # it shares a tuned backbone's folder, but never trains
+        return set()
     return set(record.learned) or learned_pictures(record.source)
 
 

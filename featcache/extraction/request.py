@@ -34,6 +34,8 @@ class Request:
             raise FeatcacheError(f"Cannot make {views} views; give --views 0 or more.")
         no_text = text is not None and _listed(text) in ([], ["none"])
         texts = [] if no_text else _sources(text, TEXT_ENCODERS)
+        if any(source.int8 for source in texts or ()):
+            raise FeatcacheError("Only backbones run in int8; drop `int8:` from --text.")
         return cls(_sources(backbones, BACKBONES), texts, precision, grid, views, text_layer)
 
     @property

@@ -92,7 +92,7 @@ class Roster:
         model = self._load(record, text=True)
         self.text_encoders[name] = replace(
             _identified(record, model),
-            learned=() if model.is_tower else tuple(sorted(learned_pictures(record.source))),  # towers never train
+            learned=tuple(sorted(learned_pictures(record.source))),
             width=model.width,
             is_tower=model.is_tower,
             multilingual=model.multilingual,

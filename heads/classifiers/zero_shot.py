@@ -6,7 +6,7 @@ from torch import Tensor
 
 from featcache.heads.data import Batch, Data
 from featcache.heads.head import ClosedFormHead
-from featcache.heads.products import dots
+from featcache.products import dots
 
 TEMPERATURE = 100.0
 """CLIP's factor from cosines to logits."""

@@ -60,7 +60,8 @@ def explain(
         _picture(file, LONGEST_SIDE)
 
     backbones, texts = model.encoders.load_backbones(), texts * len(files) if len(texts) == 1 else texts
-    rows = model.encoders.new_inputs(_pairs(files, texts), progress).batches(1) if pairs else None
+    encoded = pairs or any(backbone.int8 for backbone in backbones)
+    rows = model.encoders.new_inputs(_table(files, texts), progress).batches(1) if encoded else None
     speller = model.encoders.load_token_encoder() if isinstance(model.head, IGFE) and model.head.instruct else None
     found = []
     with progress.bar("Explaining", len(files)) as advance, torch.enable_grad():
@@ -78,9 +79,14 @@ def explain(
 def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch, label: str | None) -> Explanation:
     head, problem, picture = model.head, model.head.problem, _picture(file)
     looks = [Look(backbone, picture) for backbone in backbones]
-    batch = replace(batch, image=torch.cat([look.vector for look in looks], 1))
+
+    def traced(live: Tensor, encoded: Tensor | None) -> Tensor:
+        """Integers have no gradient, so their values go with that of the float32 backbone."""
+        return live - live.detach() + encoded if any(b.int8 for b in backbones) and encoded is not None else live
+
+    batch = replace(batch, image=traced(torch.cat([look.vector for look in looks], 1), batch.image))
     if "grid" in problem.sizes:
-        batch = replace(batch, extra={**batch.extra, "grid": looks[0].grid})
+        batch = replace(batch, extra={**batch.extra, "grid": traced(looks[0].grid, batch.extra.get("grid"))})
     logits = head.scores(batch)[0]
     branches, words = _branches(head, batch) if isinstance(head, CMLTNet) else ({"prediction": logits}, {})
 
@@ -140,9 +146,11 @@ def _moved_tokens(head: Head, raw: Batch, encoder: TextEncoder, text: str) -> li
     return list(zip(tokens, ((guided - usual).norm(dim=1) / usual.norm(dim=1)).tolist(), strict=True))
 
 
-def _pairs(files: list[str], texts: list[str]) -> Table:
-    frame = pd.DataFrame({"image": files, "label": "", "words": "", "text": texts, "split": "test"})
-    return Table(frame, "pairs", Path.cwd(), [Path(file).absolute().as_posix() for file in files])
+def _table(files: list[str], texts: list[str]) -> Table:
+    frame = pd.DataFrame({"image": files, "label": "", "words": "", "text": texts or "", "split": "test"})
+    return Table(
+        frame, "pairs" if texts else "single", Path.cwd(), [Path(file).absolute().as_posix() for file in files]
+    )
 
 
 def _picture(file: str, at_least: int | None = None) -> Image.Image:

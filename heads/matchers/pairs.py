@@ -11,7 +11,7 @@ from torch import Tensor
 
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.matchers.regression import ROWS_AT_ONCE, pair_dots
-from featcache.heads.products import dots
+from featcache.products import dots
 
 BANK = 1024
 """The most training pictures, and the most training texts, that a new one is compared with."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.heads.logistic import fit_logistic
-from featcache.heads.products import dots
+from featcache.products import dots
 
 ROWS_AT_ONCE = 4096
 

@@ -39,6 +39,7 @@ def drawing(width: float, height: float, paths: Iterable[Path]) -> Iterator[Canv
         for path in paths:
             with output(path) as file:
                 canvas.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata={"Creator": "featcache"})
+            canvas.set_layout_engine(None)  # laying out takes as long as drawing, and serves every format
             if path.suffix != ".svg" and any("Glyph" in str(warning.message) for warning in caught):
                 logging.getLogger("featcache").warning("matplotlib's font lacks letters of %s; SVG has all.", path)
 

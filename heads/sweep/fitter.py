@@ -53,13 +53,19 @@ class Fitter:
 
     def fit_small(self, advance: Callable[[int], None]) -> None:
         """Train the heads that use one thread, side by side."""
-        if len(self._study.training) > SMALL_ROWS or self._study.task == "pairs" or self._study.device.type != "cpu":
+        study = self._study
+        if (study.fold_of != 0).sum() > SMALL_ROWS or study.task == "pairs" or study.device.type != "cpu":
             return
         small = {name for name, variant in self._variants.items() if self._is_small(variant)}
 
+        quiet = StageStore(self.store.folder, None)  # a forked process must not touch the terminal's locks
+
         def work(job: Job) -> tuple[float, int]:
-            before = self.store.trained
-            return self.fit(job).seconds, self.store.trained - before
+            self.store, before = quiet, quiet.trained  # in the forked process alone
+            seconds = self.fit(job).seconds if quiet.folder else 0
+            if quiet.folder is None:
+                raise OSError("Stages cannot be kept, so training them here is of no use.")
+            return seconds, quiet.trained - before
 
         with closing(in_processes(work, [job for job in self.jobs if job.variant in small])) as done:
             for job, (seconds, trained) in done:

@@ -1,13 +1,16 @@
 """Small heads train side by side, and give what they give one by one."""
 
+import errno
 import multiprocessing
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from featcache import FeatcacheError, train_heads
-from featcache.heads import cores, fitting
+from featcache.heads import cores, fitting, stage_store
 from featcache.heads.sweep.fitter import Fitter
 from featcache.progress import Progress
 
@@ -25,6 +28,10 @@ def two_threads():
 
 
 class Notes(Progress):
+    def __init__(self):
+        self.warnings = []
+        self.warn = self.warnings.append
+
     def note(self, message):
         self.last = message
 
@@ -63,3 +70,24 @@ def test_an_interruption_leaves_no_process():
     assert next(results) == (0, False)
     with pytest.raises(KeyboardInterrupt):
         results.throw(KeyboardInterrupt)
+
+
+def test_a_full_disk_is_told_once_and_the_stages_are_counted_once(make_cache, monkeypatch, capfd):
+    def full(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(stage_store, "published", full)
+    train_heads(make_cache(), "mlp", progress=(notes := Notes()), **QUICK)
+    assert notes.last.startswith("Trained 4 stages and reused 0")
+    assert (len(notes.warnings), capfd.readouterr().err) == (1, "")
+
+
+def test_processes_end_with_their_parent():
+    code = """
+import os, time, torch
+from featcache.heads.cores import in_processes
+torch.set_num_threads(2)
+for _ in in_processes(time.sleep, [0, 600, 600]):
+    os.kill(os.getpid(), 9)"""
+    # The pipe closes only when every process that inherited it has ended.
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120).returncode == -9

@@ -1,12 +1,13 @@
 """Maps against Grad-CAM's formula and against finite differences; predictions against `predict`."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from featcache import FeatcacheError, explain, finetune, load_model, report
+from featcache import FeatcacheError, explain, extract, finetune, load_model, report, train_heads
 from featcache.cli import app
 from featcache.encoders import load_backbone
 from featcache.heads.data import Batch
@@ -122,3 +123,16 @@ def test_what_cannot_be_explained_is_named(picture_run, pair_run, trained, pictu
     ):
         with pytest.raises(FeatcacheError, match=message):
             explain(run, pictures / image, **options)
+
+
+def test_a_head_on_int8_features_is_explained_with_the_answer_that_it_gives(pictures, tiny_hf_vit, tmp_path):
+    files = sorted(pictures.glob("*.png"))
+    table = pd.DataFrame({"image": map(str, files), "label": [f"c{row % 2}" for row in range(len(files))]})
+    options = {"backbones": tiny_hf_vit, "text": "none"}
+    coarse, plain = (extract(table, tmp_path / kind, precision=kind, **options) for kind in ("int8", "fp32"))
+    run = train_heads(coarse, "linear", seeds=1, out=tmp_path / "run")
+    [one], scores = explain(run, files[0]), load_model(run).predict(files[0], scores=True)
+    assert one.probability == pytest.approx(scores[f"score:{one.label}"].item(), abs=1e-5)
+    assert np.nanmax(one.maps["prediction"]) == 1
+    with pytest.raises(FeatcacheError, match="in int8 and the other does not"):
+        load_model(run).predict(cache=plain)

@@ -12,7 +12,7 @@ from featcache.heads.classifiers.auto.members import LeftOut, members, name_cosi
 from featcache.heads.classifiers.auto.ridge import Ridge
 from featcache.heads.classifiers.auto.space import embed, embed_directions, fit_space
 from featcache.heads.classifiers.auto.targets import Descriptions, directions
-from featcache.heads.products import dots
+from featcache.products import dots
 
 EXACT_UP_TO = 2000
 """Examples beyond the features' width. About there, the exact factorisation becomes the dearer one."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from featcache.heads.classifiers.auto.ridge import design
 from featcache.heads.classifiers.auto.space import embed
 from featcache.heads.classifiers.zero_shot import TEMPERATURE
-from featcache.heads.products import dots
+from featcache.products import dots
 
 State = Mapping[str, Tensor]
 

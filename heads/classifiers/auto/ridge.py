@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from featcache.heads.products import dots
+from featcache.products import dots
 
 FLOOR = 2e-3
 """Eigenvalues of a kernel matrix below this are float32's rounding."""

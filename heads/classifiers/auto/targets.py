@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.heads.classifiers.auto.examples import Examples
-from featcache.heads.products import dots
+from featcache.products import dots
 
 
 def directions(vectors: Tensor) -> Tensor:

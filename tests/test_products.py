@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from featcache.heads.matchers.transformer import TokenLinear
-from featcache.heads.products import QuickLayers, dots
+from featcache.products import QuickLayers, dots
 
 
 @pytest.mark.parametrize("shape", [(3, 70), (100, 70), (9, 11, 70), (0, 70), (70,)])
@@ -15,6 +15,17 @@ def test_quick_layers_change_no_result(shape, bias):
     with torch.no_grad(), QuickLayers():
         quick = layer(inputs)
     torch.testing.assert_close(quick, layer(inputs))
+
+
+@pytest.mark.parametrize("bias", ["column", "scalar", "expanded", "row", "matrix", "sparse weight"])
+def test_whatever_a_users_head_gives_a_linear_layer_has_its_usual_meaning(bias):
+    inputs, joined = torch.randn(80, 70), torch.randn(65, 71)
+    forms = {"column": joined[:, -1], "scalar": joined[0, 0], "expanded": joined[0, :1].expand(65)}
+    forms |= {"row": torch.randn(1, 65), "matrix": torch.randn(80, 65)}
+    weight = joined[:, :-1] if bias in forms else joined[:, :-1].to_sparse()
+    with QuickLayers():
+        quick = nn.functional.linear(inputs, weight, forms.get(bias))
+    torch.testing.assert_close(quick, inputs @ joined[:, :-1].T + forms.get(bias, 0), atol=1e-4, rtol=1e-4)
 
 
 def test_gradients_pass_through_dots():

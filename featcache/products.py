@@ -16,17 +16,26 @@ LEAST_SIDE = 64
 
 def dots(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right.T + bias, as `F.linear` gives it."""
-    # oneDNN's operator has no gradient, and autocast does not know it.
-    plain = not torch.is_autocast_enabled("cpu") and left.dtype == right.dtype == torch.float32
-    learning = torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (left, right, bias))
-    large = right.dim() == 2 and min(*right.shape, left.shape[:-1].numel()) >= LEAST_SIDE
-    if plain and large and not learning and has_onednn(left.device):
+    if _suits_onednn(left, right, bias):
         return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), bias, "none", [], "")
     return F.linear(left, right, bias)
 
 
+def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+    """Its operator has no gradient, is unknown to autocast, and reads a bias as one dense row whatever its strides."""
+    if not has_onednn(left.device) or torch.is_autocast_enabled("cpu") or right.dim() != 2:
+        return False
+    parts = (left, right) if bias is None else (left, right, bias)
+    return (
+        min(*right.shape, left.shape[:-1].numel()) >= LEAST_SIDE
+        and all(part.dtype == torch.float32 and part.layout == torch.strided for part in parts)
+        and not (torch.is_grad_enabled() and any(part.requires_grad for part in parts))
+        and (bias is None or (bias.shape == right.shape[:1] and bias.is_contiguous()))
+    )
+
+
 class QuickLayers(TorchFunctionMode):
-    """Within this context, every linear layer of any head multiplies by `dots`."""
+    """Within this context, every linear layer multiplies by `dots`."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dots(*args) if function is F.linear and not kwargs else function(*args, **kwargs or {})
