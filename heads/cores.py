@@ -1,7 +1,7 @@
 """Using every core on small heads.
 
-A small head's step is too short to share between threads, so it trains on one, and several train side by side in forked
-processes. Only Linux forks safely; elsewhere, and for larger heads, all threads work on one fit at a time.
+A small head's step is too short to share well between threads, so its repeats train side by side in forked processes,
+on one thread each. Only Linux forks safely; elsewhere, and for larger heads, all threads work on one fit at a time.
 """
 
 import multiprocessing
@@ -20,6 +20,8 @@ Result = TypeVar("Result")
 
 FORKS = sys.platform == "linux"
 MOST_PROCESSES = 16
+SMALL_ROWS, SMALL_STEP = 10_000, 2e8
+"""The most training rows, and rows of a batch times weights of a stage, at which more threads gain little."""
 
 
 @contextmanager

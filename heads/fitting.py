@@ -15,17 +15,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from featcache.heads import cores
 from featcache.heads.config import Config
+from featcache.heads.cores import SMALL_ROWS, one_thread
 from featcache.heads.data import Data, Rows
 from featcache.heads.digest import digest
 from featcache.heads.head import ClosedFormHead, Head, Stage, TrainedHead
 from featcache.heads.runs.record import Point
 from featcache.heads.stage_store import Finished, StageStore
-from featcache.heads.training import StageTrainer, batch_size, mixed_precision
-
-SMALL_ROWS, SMALL_STEP = 10_000, 2e8
-"""The most training rows, and rows of a batch times weights of a stage, at which more threads gain little."""
+from featcache.heads.training import StageTrainer, mixed_precision
 
 
 @dataclass(frozen=True)
@@ -42,26 +39,12 @@ def fit_head(
     """Fit a head on `data`. With a `store`, `key` must cover the data, and the source of a head that is not ours."""
     started, store = time.perf_counter(), store or StageStore(None)
     head, curve = unfitted(kind, config, data, seed), []
-    with cores.one_thread() if is_small(head, data) else nullcontext():
-        key = digest(key, kind.__qualname__, our_source(), _arithmetic(data.train.device))
-        if isinstance(head, ClosedFormHead):
-            _solve(head, data, store, key)
-        elif isinstance(head, TrainedHead):
-            curve = _train(head, data, seed, store, key)
+    key = digest(key, kind.__qualname__, our_source(), _arithmetic(data.train.device))
+    if isinstance(head, ClosedFormHead):
+        _solve(head, data, store, key)
+    elif isinstance(head, TrainedHead):
+        curve = _train(head, data, seed, store, key)
     return Fit(head.eval(), data.val, curve, time.perf_counter() - started)
-
-
-def is_small(head: Head, data: Data) -> bool:
-    """Whether it trains on one thread. That follows from the head and the data, so it is the same in any sweep."""
-    if not (cores.FORKS and data.train.image.is_cpu and isinstance(head, TrainedHead) and _is_ours(head)):
-        return False
-    weights = max(sum(p.numel() for p in nn.ModuleList(stage.modules).parameters()) for stage in head.stages())
-    rows = len(data.train)
-    return not data.train.extra and rows <= SMALL_ROWS and weights * batch_size(head.config, rows) <= SMALL_STEP
-
-
-def _is_ours(head: Head) -> bool:
-    return type(head).__module__.startswith("featcache.")
 
 
 @torch.no_grad()
@@ -73,7 +56,8 @@ def _solve(head: ClosedFormHead, data: Data, store: StageStore, key: str) -> Non
 
 def _train(head: TrainedHead, data: Data, seed: int, store: StageStore, key: str) -> list[Point]:
     key, curve = digest(key, seed, mixed_precision(head.config, data.train.device)), []
-    idle = head.config.idle(data.problem.task) if _is_ours(head) else {}  # a user's head may read any setting
+    ours = type(head).__module__.startswith("featcache.")
+    idle = head.config.idle(data.problem.task) if ours else {}  # a user's head may read any setting
     for stage in head.stages():
         modules = nn.ModuleList(stage.modules)
         settings = head.config.model_dump(mode="json", exclude={*stage.ignores, *idle})
@@ -88,7 +72,7 @@ def unfitted(kind: type[Head], config: Config, data: Data, seed: int) -> Head:
     with seeded(data.train.device, seed, "start"):
         head = kind(config, data.problem).to(data.train.device)
     if isinstance(head, TrainedHead):
-        with cores.one_thread() if len(data.train) <= SMALL_ROWS else nullcontext():  # as a forked process would sum
+        with one_thread() if len(data.train) <= SMALL_ROWS else nullcontext():  # as a forked process would sum
             head.mean, head.scale = (values.clone() for values in data.spread)
     return head
 

@@ -5,18 +5,21 @@ goes through every fit, finds those stages, and trains any that are lacking.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from featcache.heads.cores import in_processes
+from torch import nn
+
+from featcache.heads import cores
 from featcache.heads.data import Data
 from featcache.heads.evaluating import Diverged
-from featcache.heads.fitting import SMALL_ROWS, Fit, fit_head, is_small, unfitted
+from featcache.heads.fitting import Fit, fit_head, unfitted
 from featcache.heads.head import ClosedFormHead, TrainedHead
 from featcache.heads.stage_store import StageStore
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant
+from featcache.heads.training import batch_size
 from featcache.progress import Progress
 from featcache.ranks import Share
 
@@ -31,6 +34,7 @@ class Fitter:
     def __init__(self, study: Study, variants: Sequence[Variant], seeds: int, progress: Progress) -> None:
         self._study, self._seeds, self._variants = study, seeds, {variant.name: variant for variant in variants}
         self._seconds_ahead: dict[Job, float] = {}
+        self._small = {variant.name for variant in variants if self._is_small(variant)}
         self.store = StageStore.beside(study.cache.path, progress)
         self.jobs = [job for variant in variants for job in self.jobs_of(variant)]
 
@@ -41,7 +45,8 @@ class Fitter:
     def fit(self, job: Job, advance: Callable[[int], None] = lambda count: None) -> Fit:
         variant, (data, key) = self._variants[job.variant], self._data(job)
         store = None if variant.head.source is None else self.store
-        fit = fit_head(variant.head.kind, variant.config, data, job.seed, store, key + str(variant.head.source))
+        with cores.one_thread() if job.variant in self._small else nullcontext():
+            fit = fit_head(variant.head.kind, variant.config, data, job.seed, store, key + str(variant.head.source))
         advance(job not in self._seconds_ahead)
         return replace(fit, seconds=self._seconds_ahead.get(job, fit.seconds))
 
@@ -53,11 +58,6 @@ class Fitter:
 
     def fit_small(self, advance: Callable[[int], None]) -> None:
         """Train the heads that use one thread, side by side."""
-        study = self._study
-        if (study.fold_of != 0).sum() > SMALL_ROWS or study.task == "pairs" or study.device.type != "cpu":
-            return
-        small = {name for name, variant in self._variants.items() if self._is_small(variant)}
-
         quiet = StageStore(self.store.folder, None)  # a forked process must not touch the terminal's locks
 
         def work(job: Job) -> tuple[float, int]:
@@ -67,7 +67,7 @@ class Fitter:
                 raise OSError("Stages cannot be kept, so training them here is of no use.")
             return seconds, quiet.trained - before
 
-        with closing(in_processes(work, [job for job in self.jobs if job.variant in small])) as done:
+        with closing(cores.in_processes(work, [job for job in self.jobs if job.variant in self._small])) as done:
             for job, (seconds, trained) in done:
                 self._seconds_ahead[job] = seconds
                 self.store.trained += trained
@@ -75,10 +75,17 @@ class Fitter:
                 advance(1)
 
     def _is_small(self, variant: Variant) -> bool:
-        if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead):
+        """Whether it trains on one thread. No other variant plays a part, so its numbers do not depend on them."""
+        study, rows = self._study, int((self._study.fold_of != 0).sum())
+        if not cores.FORKS or study.device.type != "cpu" or study.task == "pairs" or rows > cores.SMALL_ROWS:
+            return False
+        if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead) or len(self.jobs_of(variant)) < 2:
             return False
         data = self._data(Job(variant.name, 0, 0))[0]
-        return is_small(unfitted(variant.head.kind, variant.config, data, 0), data)
+        head = unfitted(variant.head.kind, variant.config, data, 0)
+        assert isinstance(head, TrainedHead)
+        weights = max(sum(p.numel() for p in nn.ModuleList(stage.modules).parameters()) for stage in head.stages())
+        return not data.train.extra and weights * batch_size(head.config, rows) <= cores.SMALL_STEP
 
     def _data(self, job: Job) -> tuple[Data, str]:
         variant = self._variants[job.variant]
