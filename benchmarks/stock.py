@@ -59,7 +59,7 @@ def open_clip_model(location):
 
 def backbone(name):
     """The model and its transform."""
-    source = parse_name(name)
+    source = parse_name(name)  # `int8:` before it changes nothing here
     if source.family == "open_clip":
         model, transform, _ = open_clip_model(source.location)
         return model.visual, transform
