@@ -52,7 +52,7 @@ class Case:
     name: str
     command: str | None
     """The arguments of `featcache`."""
-    call: str | None
+    call: str
     """The same in Python."""
     yardstick: str
     baseline: str

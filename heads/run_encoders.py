@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from featcache.encoders import load_backbone, load_text_encoder
-from featcache.encoders.names import INT8
+from featcache.encoders.names import is_int8
 from featcache.errors import FeatcacheError
 from featcache.heads.data import Problem, Rows
 from featcache.heads.encoding import extract_for, renamed, texts_read
@@ -134,7 +134,7 @@ class RunEncoders:
                         f"The cache {cache.path} has the states of {encoder.name!r} at another layer than this head "
                         f"reads; extract with --text-layer {encoder.text_layer}."
                     )
-                if len({(each.source or "").startswith(INT8) for each in (encoder, found)}) > 1:
+                if is_int8(encoder.source) != is_int8(found.source):
                     raise FeatcacheError(
                         f"One of this head and the cache {cache.path} has {encoder.name!r} in int8 and the other does "
                         "not; predict for the pictures themselves, or train the head on this cache."

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.encoders.files import Stamp, identify
-from featcache.encoders.names import Source
+from featcache.encoders.names import Source, is_int8
 from featcache.encoders.preprocessing import Preprocessing
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
@@ -55,8 +55,12 @@ class Backbone(Encoder):
     forward: Callable[[Any, Tensor, bool], tuple[Tensor, Tensor | None]]
     preprocessing: Preprocessing
     has_tower: bool = False
-    int8: bool = False  # the engines quantise their copy; it is part of the identity
     resized: "Callable[[int], Backbone] | None" = None  # the same module on another side of input, if it takes any
+
+    @property
+    def int8(self) -> bool:
+        """Whether the engines quantise their copy."""
+        return is_int8(self.source)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -35,7 +35,7 @@ LEAST_COSINE = 0.99  # to float32, on samples
 
 def marked(backbone: Backbone) -> Backbone:
     """`backbone` to be run in int8. Its identity differs, so no cache or run can mix its features with float ones."""
-    return replace(backbone, int8=True, identity=identify([], {"float": backbone.identity, "int8": SCHEME})[0])
+    return replace(backbone, identity=identify([], {"float": backbone.identity, "int8": SCHEME})[0])
 
 
 def unsuited(backbone: Backbone, cause: str) -> FeatcacheError:

@@ -42,10 +42,14 @@ class Source:
 
     @property
     def int8(self) -> bool:
-        return self.source.startswith(INT8)
+        return is_int8(self.source)
 
     def with_int8(self, int8: bool) -> "Source":
         return replace(self, source=INT8 * int8 + in_float(self.source))
+
+
+def is_int8(source: str | None) -> bool:
+    return source is not None and source.startswith(INT8)
 
 
 def in_float(source: str) -> str:
@@ -55,7 +59,7 @@ def in_float(source: str) -> str:
 
 def parse_name(name: str) -> Source:
     """Read a short name, `open_clip:ARCH/TAG`, `timm:NAME`, `hf:REPO`, or the path of a folder of weights."""
-    if name.startswith(INT8):
+    if is_int8(name):
         return parse_name(in_float(name)).with_int8(True)
     prefix, _, location = SHORT_NAMES.get(name, name).partition(":")
     for family in FAMILIES:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from featcache import encoders
 from featcache.encoders import Source
-from featcache.encoders.names import INT8, in_float, learned_pictures
+from featcache.encoders.names import in_float, is_int8, learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
@@ -74,7 +74,6 @@ class Roster:
         model = self._load(record, text=False)
         self.backbones[name] = replace(
             _identified(record, model),
-            learned=tuple(sorted(learned_pictures(record.source))),
             has_tower=model.has_tower,
             preprocessing=asdict(model.preprocessing),
         )
@@ -92,7 +91,6 @@ class Roster:
         model = self._load(record, text=True)
         self.text_encoders[name] = replace(
             _identified(record, model),
-            learned=tuple(sorted(learned_pictures(record.source))),
             width=model.width,
             is_tower=model.is_tower,
             multilingual=model.multilingual,
@@ -106,10 +104,10 @@ class Roster:
         int8 = asked == "int8" or (asked == "auto" and source.int8)
         if held and int8:
             self._require_int8(source.name)
-        return source.with_int8(_is_int8(held) if held else int8)
+        return source.with_int8(is_int8(held.source) if held else int8)
 
     def _require_int8(self, name: str) -> None:
-        if not _is_int8(self.backbones[name]):
+        if not is_int8(self.backbones[name].source):
             raise FeatcacheError(
                 f"The cache holds {name} in floating point, which is never mixed with int8; "
                 "drop --precision int8, or give another --cache."
@@ -180,11 +178,8 @@ class Roster:
 
 
 def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
-    return replace(record, identity=model.identity, files=model.files, sighting=_sighting(record.source, model.files))
-
-
-def _is_int8(record: EncoderRecord) -> bool:
-    return (record.source or "").startswith(INT8)
+    sighting, learned = _sighting(record.source, model.files), tuple(sorted(learned_pictures(record.source)))
+    return replace(record, identity=model.identity, files=model.files, sighting=sighting, learned=learned)
 
 
 def _in_float(record: EncoderRecord) -> EncoderRecord:

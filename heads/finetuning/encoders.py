@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from featcache.encoders import load_backbone, load_text_encoder, parse_name
 from featcache.encoders.encoder import Backbone, TextEncoder
-from featcache.encoders.names import BACKBONES, INT8, LEARNED, TEXT_ENCODERS, in_float, in_run, learned_pictures
+from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, in_float, in_run, is_int8, learned_pictures
 from featcache.encoders.saving import save_backbone, save_text_encoder
 from featcache.encoders.slices import with_slices
 from featcache.errors import FeatcacheError, unknown
@@ -55,7 +55,7 @@ class Sources:
 
     def of(self, record: EncoderRecord) -> str:
         if record.name in self._named:
-            return parse_name(self._named[record.name]).with_int8((record.source or "").startswith(INT8)).source
+            return parse_name(self._named[record.name]).with_int8(is_int8(record.source)).source
         if record.source is None:
             raise FeatcacheError(
                 f"The features {record.name!r} were imported, so there is no model to fine-tune; "

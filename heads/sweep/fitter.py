@@ -81,11 +81,12 @@ class Fitter:
             return False
         if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead) or len(self.jobs_of(variant)) < 2:
             return False
-        data = self._data(Job(variant.name, 0, 0))[0]
-        head = unfitted(variant.head.kind, variant.config, data, 0)
+        if "grid" in (*variant.head.kind.needs, *variant.head.kind.uses):
+            return False
+        head = unfitted(variant.head.kind, variant.config, self._data(Job(variant.name, 0, 0))[0], 0)
         assert isinstance(head, TrainedHead)
         weights = max(sum(p.numel() for p in nn.ModuleList(stage.modules).parameters()) for stage in head.stages())
-        return not data.train.extra and weights * batch_size(head.config, rows) <= cores.SMALL_STEP
+        return weights * batch_size(head.config, rows) <= cores.SMALL_STEP
 
     def _data(self, job: Job) -> tuple[Data, str]:
         variant = self._variants[job.variant]
