@@ -131,6 +131,8 @@ class Rows:
     extra: Mapping[str, Column] = field(default_factory=dict)
     texts: Tensor | None = None
     """For pairs: [rows] numbers, equal where rows have the same text."""
+    groups: Tensor | None = None
+    """[rows] numbers from 0, equal where rows must be left out together, as one patient's are; training rows only."""
 
     def __len__(self) -> int:
         return len(self.pictures)
