@@ -12,6 +12,7 @@ import pandas as pd
 from featcache.errors import FeatcacheError, unknown
 from featcache.progress import Progress
 from featcache.tables.names import Names, look_alikes, tidy, words_of
+from featcache.tables.negatives import stated_negatives, with_negatives, without_empty_lists
 from featcache.tables.sheets import header_key
 from featcache.tables.table import COLUMNS, Task
 
@@ -63,6 +64,7 @@ class Cleaner:
         given = set(frame.columns)
         frame = frame.assign(**{name: "" for name in COLUMNS if name not in frame})
         frame["split"] = self._splits(frame["split"])
+        frame["text"] = without_empty_lists(frame["text"])[0]
         accented = frame["text"].str.contains(r"[^\x00-\x7f]")
         frame.loc[accented, "text"] = frame["text"][accented].str.normalize("NFC")
 
@@ -160,7 +162,7 @@ class Cleaner:
         return answers
 
     def _classes(self, frame: pd.DataFrame, task: Task | None) -> tuple[pd.Series, Task]:
-        cells = frame["label"]
+        cells, listed = without_empty_lists(frame["label"])
         names = Names.parse(cells)
         several = pd.Series(np.bincount(names.rows, minlength=len(cells)) > 1, cells.index)
         if names.names == ["0", "1"]:
@@ -171,12 +173,19 @@ class Cleaner:
             joined = self._joined_otherwise(cells, names, mostly=task == "multi")
             self._refuse(cells, joined, "seems to be several labels; join them by |, or pass --task single if not")
         self._refuse_look_alikes(cells, names)
-        labels, task = names.joined(cells.index), task or ("multi" if several.any() else "single")
+        labels = names.joined(cells.index)
+        negative = stated_negatives(labels, listed, frame["split"])
+        task = task or ("multi" if several.any() or negative.any() else "single")
+        if task == "multi":
+            labels = with_negatives(labels, negative, frame["split"], self.source, self.progress)
+        elif negative.any():
+            self.progress.warn(f"{self.source} has {negative.sum():,} empty lists, which are unlabelled in this task.")
         fix = " If they belong together, write one row a picture and join its labels by |."
         self._warn_of_conflicts(frame[["image"]], labels, "pictures have rows with different labels", fix)
         return labels, task
 
     def _words(self, cells: pd.Series) -> pd.Series:
+        cells = without_empty_lists(cells)[0]
         names = Names.parse(cells)
         joined = self._joined_otherwise(cells, names, mostly=True)
         self._refuse(cells, joined, "seems to be words joined by commas or semicolons; join them by | instead")

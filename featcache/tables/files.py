@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
+from featcache.tables.table import NO_LABELS
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WINDOWS = (*(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))), "gb18030", "big5hkscs")
@@ -89,6 +90,8 @@ def as_strings(frame: pd.DataFrame, first_row: int = 1) -> pd.DataFrame:
 def _as_string(value: Any) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, (list, tuple, set, frozenset, np.ndarray)) and not len(value):
+        return NO_LABELS
     if isinstance(value, (list, tuple, np.ndarray)):
         try:
             return "|".join(value)

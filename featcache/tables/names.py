@@ -13,6 +13,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featcache.tables.table import NO_LABELS
+
 _STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
@@ -71,7 +73,7 @@ def count_names(cells: pd.Series) -> pd.Series:
     names = Names.split(cells)
     return (
         pd.Series(np.bincount(names.codes, minlength=len(names.names)), names.names)
-        .drop("", errors="ignore")
+        .drop(["", NO_LABELS], errors="ignore")
         .sort_index()
     )
 

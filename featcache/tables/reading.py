@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,6 +16,7 @@ from featcache.tables import files, sheets, urls
 from featcache.tables.columns import Cleaner, header_keys
 from featcache.tables.datasets import read_data_set
 from featcache.tables.folders import PICTURE_SUFFIXES, list_files, read_folder
+from featcache.tables.subjects import stated_group
 from featcache.tables.table import Table, Task
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
@@ -38,7 +40,18 @@ def read_table(
     suggest. No picture is opened, and a table's pictures need not exist.
     """
     renames = {sheets.header_key(ours): theirs for ours, theirs in (columns or {}).items()}
-    root = Path(root).expanduser().absolute() if root else None
+    group = renames.pop("group", None)
+    table = _read(source, Path(root).expanduser().absolute() if root else None, renames, task, progress)
+    return table if group is None else replace(table, group=stated_group(table.frame, group))
+
+
+def _read(
+    source: str | Path | pd.DataFrame,
+    root: Path | None,
+    renames: Mapping[str, str],
+    task: Task | None,
+    progress: Progress,
+) -> Table:
     if isinstance(source, pd.DataFrame):
         indexed = [name for name in source.index.names if name is not None and name not in source.columns]
         raw = files.as_strings(source.reset_index(level=indexed) if indexed else source)

@@ -9,6 +9,8 @@ import pandas as pd
 Task = Literal["single", "multi", "pairs"]
 COLUMNS = ("image", "label", "words", "text", "split")
 SPLITS = ("train", "val", "test")
+NO_LABELS = "[]"
+"""The `label` of a multi-label row to which no label applies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +20,7 @@ class Table:
     Every cell of `frame` is a string, and "" is the only missing value. These columns always exist:
 
     - `image`: the picture as the user wrote it.
-    - `label`: class names joined by "|"; "YES" or "NO" for pairs; "" when unlabelled.
+    - `label`: class names joined by "|"; `NO_LABELS` for a negative; "YES" or "NO" for pairs; "" when unlabelled.
     - `words`: privileged words joined by "|".
     - `text`: a caption or passage.
     - `split`: "train", "val" or "test"; "" where the user gave none and `assign_splits` has not run.
@@ -36,3 +38,5 @@ class Table:
     """Training counts (low, high) that part tail, medium and head classes, where the data set has its own."""
     given: frozenset[str] = frozenset(COLUMNS)
     """The columns that the source really had, which tells an absent column from an emptied one."""
+    group: str | None = None
+    """The column that names each row's group, or "none", if the user or the format said; see `subjects.py`."""

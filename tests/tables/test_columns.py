@@ -20,7 +20,7 @@ def test_only_image_is_required(read):
         (labels("007", "7", "7.0", "NA", "nan", ""), None, "single", ["007", "7", "7.0", "NA", "nan", ""]),
         (labels("a|b", "a"), None, "multi", ["a|b", "a"]),
         (labels("a", "b"), "multi", "multi", ["a", "b"]),
-        (labels("['a' 'b']", "[]", "[2, 3]", "[b]"), None, "multi", ["a|b", "", "2|3", "[b]"]),
+        (labels("['a' 'b']", "[]", "[2, 3]", "[b]"), None, "multi", ["a|b", "[]", "2|3", "[b]"]),
         (labels("yes", "no"), None, "single", ["yes", "no"]),
         (labels("Yes", "0", "TRUE", "", "1.0", text="t"), None, "pairs", ["YES", "NO", "YES", "", "YES"]),
         (labels("1", "0", text="t"), "single", "single", ["1", "0"]),

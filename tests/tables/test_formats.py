@@ -24,7 +24,9 @@ ROWS = [
     ["pics/e.jpg", "", "x", "", "test", "en"],
 ]
 FRAME = pd.DataFrame(ROWS, columns=["image", "label", "words", "text", "split", "language"])
-LISTS = FRAME.assign(**{name: [cell.split("|") if cell else [] for cell in FRAME[name]] for name in ("label", "words")})
+LISTS = FRAME.assign(
+    **{name: [cell.split("|") if cell else None for cell in FRAME[name]] for name in ("label", "words")}
+)
 HEADER, BODY = CLEAN.split("\n", 1)
 
 
@@ -41,7 +43,7 @@ SAVED = {
     "all quoted": FRAME.to_csv(index=False, quoting=1),
     "pandas index": FRAME.to_csv(),
     "pandas lists": LISTS.to_csv(index=False),
-    "json lists": FRAME.assign(label=LISTS["label"].map(json.dumps)).to_csv(index=False),
+    "json lists": FRAME.assign(label=LISTS["label"].map(json.dumps, na_action="ignore")).to_csv(index=False),
     "windows lines": CLEAN.replace("\n", "\r\n"),
     "old mac lines": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
