@@ -1,0 +1,64 @@
+"""Turns distances between pairs into groups, without chaining look-alikes together.
+
+Single linkage builds ever larger clusters, from the shortest link up. A cluster is a group if all its links are very
+short, or if it stands apart: the next link out of it is clearly longer than the longest link within it. Copies stand
+apart. Look-alikes do not, because among them there is always a next one that is nearly as close.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+CERTAIN = 0.035
+"""Shorter links join copies, whatever else is near."""
+FARTHEST = 0.4
+"""No group has a longer link."""
+GAP = 1.6
+"""The next link out of a cluster that stands apart is this many times its longest link."""
+LARGEST_GROUP = 64
+
+
+@dataclass(slots=True)
+class Cluster:
+    rows: list[int]
+    longest: float = 0
+    total: float = 0
+    crowded: bool = False
+    """It has met more look-alikes than a group can hold, so it grows no further."""
+
+    def is_group(self, next_link: float) -> bool:
+        if self.longest < CERTAIN:
+            return True
+        # A small class can stand apart too, so the more images a cluster has, the closer they must be.
+        tight = self.total / (len(self.rows) - 1) < FARTHEST * (2.8 / len(self.rows)) ** 0.45
+        return tight and self.longest < min(FARTHEST, next_link / GAP)
+
+
+def linked(count: int, first: np.ndarray, second: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """For each of `count` images, the lowest row of the largest group that it is in."""
+    largest = min(LARGEST_GROUP, max(10, count // 2))
+    groups, clusters = np.arange(count, dtype=np.int32), [Cluster([row]) for row in range(count)]
+
+    def settle(cluster: Cluster, next_link: float) -> None:
+        if len(cluster.rows) > 1 and not cluster.crowded and cluster.is_group(next_link):
+            groups[cluster.rows] = min(cluster.rows)
+
+    order = np.argsort(distances, kind="stable")[: np.count_nonzero(distances < GAP * FARTHEST)]
+    for row, other, distance in zip(first[order], second[order], map(float, distances[order]), strict=True):
+        kept, joining = clusters[row], clusters[other]
+        if kept is joining:
+            continue
+        settle(kept, distance)
+        settle(joining, distance)
+        if kept.crowded or joining.crowded or len(kept.rows) + len(joining.rows) > largest:
+            # Certain links go on filling other clusters, so that a long video is cut into pieces.
+            kept.crowded = joining.crowded = distance >= CERTAIN
+            continue
+        kept.rows += joining.rows
+        kept.longest, kept.total = distance, kept.total + joining.total + distance
+        for member in joining.rows:
+            clusters[member] = kept
+    for row, cluster in enumerate(clusters):
+        if cluster.rows[0] == row:
+            settle(cluster, np.inf)
+    return groups
