@@ -24,9 +24,9 @@ from PIL import Image
 from processes import python
 from stock import BATCH
 
+from featcache.archives import read_file
 from featcache.devices import choose_device, has_fast_bf16
 from featcache.encoders import load_backbone, load_text_encoder
-from featcache.encoders.decoding import read_file
 from featcache.encoders.picture_engine import Picture, PictureEngine
 from featcache.encoders.text_engine import TextEngine
 

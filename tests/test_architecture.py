@@ -10,7 +10,7 @@ ENTRANCES = {"__init__", "__main__", "heads.__init__"}
 # A part may import itself, and whatever is on an earlier line. Parts joined by + may import each other.
 LAYERS = """
     errors progress
-    publishing pictures devices ranks copies
+    archives publishing pictures devices ranks copies
     products
     tables encoders
     store emoji

@@ -4,10 +4,8 @@ Pillow holds the GIL for a good part of each picture, which caps any number of t
 pictures a second. simplejpeg is the same libjpeg-turbo, gives the same pixels, and hardly holds it at all.
 """
 
-import os
 from contextlib import suppress
 from io import BytesIO
-from pathlib import Path
 
 import numpy as np
 import simplejpeg
@@ -16,19 +14,6 @@ from PIL import JpegImagePlugin
 from featcache.pictures import MAX_PIXELS, open_picture, srgb_transform, upright_turn
 
 APP1, APP2, START_OF_SCAN = 0xE1, 0xE2, 0xDA  # JPEG markers: EXIF or XMP, colour profile, pixels
-FIRST_READ = 1 << 18  # bytes
-
-
-def read_file(path: Path) -> bytes:
-    """`path.read_bytes()` in half the system calls. With many threads, each one is a costly hand-over of the GIL."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    try:
-        parts = [os.read(descriptor, FIRST_READ)]
-        while part := os.read(descriptor, 16 * len(parts[0])):
-            parts.append(part)
-    finally:
-        os.close(descriptor)
-    return b"".join(parts)
 
 
 def decode(data: bytes, at_least: int | None) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import xxhash
 
-from featcache.encoders.decoding import read_file
+from featcache.archives import file_status, read_file
 from featcache.errors import FeatcacheError
 from featcache.pictures import BadPicture, open_picture
 from featcache.progress import Progress
@@ -19,7 +19,8 @@ from featcache.tables import Table
 
 SETTLED_NS = 2 * 10**9
 """File times tick this coarsely at worst (FAT). A file younger than a tick may change again and keep its time."""
-_BATCH = 256
+_BATCH = 64
+"""Few enough that the threads stay within the rows of a Parquet file that `archives` keeps decoded."""
 _MISSING = "the file is missing"
 
 
@@ -67,14 +68,14 @@ def _look(root: Path, file: str, known: dict[str, str]) -> tuple[str, str, str]:
     """A file's key, stamp and reason. pathlib would take longer than the system call."""
     path = os.path.join(root, file)  # noqa: PTH118
     try:
-        now, status = time.time_ns(), os.stat(path)  # noqa: PTH116
+        now, status = time.time_ns(), file_status(path)
         if not stat.S_ISREG(status.st_mode):
             return "", "", "it is not a file"
         # Size and mtime alone miss files that swap names, and copies that keep their times.
         marks = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
         stamp = xxhash.xxh3_64_hexdigest(repr(marks).encode())
         settled = now - max(status.st_mtime_ns, status.st_ctime_ns) > SETTLED_NS
-        return known.get(stamp) or key_of(read_file(root / file)), stamp if settled else "", ""
+        return known.get(stamp) or key_of(read_file(path)), stamp if settled else "", ""
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return "", "", _MISSING
     except OSError as error:

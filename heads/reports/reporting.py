@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from featcache.archives import read_file
 from featcache.errors import FeatcacheError
 from featcache.heads.reports.answer import Finding, findings
 from featcache.heads.reports.comparing import Comparison
@@ -118,9 +119,10 @@ def thumbnails(cache: Cache, root: Path, images: Collection[str]) -> dict[str, I
     for row, name in names[names.isin(wanted)].drop_duplicates().items():
         assert isinstance(row, int)
         file = root / cache.files[row]
-        with suppress(OSError, ValueError, BadPicture):
-            readable = file.is_file() and file.stat().st_size < LARGEST_FILE
-            if readable and key_of(content := file.read_bytes()) == cache.pictures[row]:
+        with suppress(OSError, ValueError, BadPicture, FeatcacheError):
+            # A member of an archive does not exist as a path, and has its own limit of size.
+            readable = not file.exists() or (file.is_file() and file.stat().st_size < LARGEST_FILE)
+            if readable and key_of(content := read_file(file)) == cache.pictures[row]:
                 found[wanted[name]] = picture = open_picture(content, THUMBNAIL)
                 picture.thumbnail((THUMBNAIL, THUMBNAIL))
     return found

@@ -46,9 +46,3 @@ def test_the_short_cut_gives_pillows_pixels(kind, monkeypatch):
 def test_a_cut_jpeg_is_still_a_bad_picture(padding):
     with pytest.raises(BadPicture, match="cut short"):
         decoding.decode(PLAIN["plain"][:-2000] + padding, None)
-
-
-@pytest.mark.parametrize("size", [0, 100, decoding.FIRST_READ, 18 * decoding.FIRST_READ])
-def test_a_file_is_read_whole(tmp_path, size):
-    (tmp_path / "file").write_bytes(content := np.random.default_rng(0).bytes(size))
-    assert decoding.read_file(tmp_path / "file") == content
