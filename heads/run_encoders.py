@@ -1,6 +1,6 @@
 """The encoders that a stored head learned from: finding their features in a cache, or computing them again."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from featcache.encoders import load_backbone, load_text_encoder
-from featcache.encoders.names import is_int8
-from featcache.errors import FeatcacheError
+from featcache.encoders import CustomBackbone, Source, load_backbone, load_text_encoder, parse_name
+from featcache.encoders.names import is_built_in, is_custom, is_int8
+from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.request import listed_encoders
 from featcache.heads.data import Problem, Rows
 from featcache.heads.encoding import extract_for, renamed, texts_read
 from featcache.heads.inputs import lacking, read_rows
@@ -38,6 +39,10 @@ class RunEncoders:
     variant: Result
     problem: Problem
     device: torch.device
+    custom: CustomBackbone | Sequence[CustomBackbone] = ()
+    """The user's own modules, given again."""
+    download: bool = False
+    """Whether to fetch any model that the run names, and not only the built-in ones."""
 
     def inputs(self, cache: Cache, frame: pd.DataFrame) -> Rows:
         """What the head reads for the rows of `frame`, whose index holds their positions in the cache."""
@@ -54,12 +59,40 @@ class RunEncoders:
     def load_backbones(self) -> "list[Backbone]":
         """The picture encoders behind the head's image vectors, in the head's order."""
         records = {encoder.name: encoder for encoder in self._records[0]}
-        return [_loaded(records[name], load_backbone) for name in self.problem.backbones]
+        return [self._loaded(records[name], load_backbone) for name in self.problem.backbones]
 
     def load_token_encoder(self) -> "TextEncoder":
         """The text encoder whose token states the head reads."""
         [name] = self.problem.encoders("tokens")
-        return _loaded(next(encoder for encoder in self._records[1] if encoder.name == name), load_text_encoder)
+        return self._loaded(next(encoder for encoder in self._records[1] if encoder.name == name), load_text_encoder)
+
+    def _loaded(self, encoder: Encoder, load: Callable[[Source], Loaded]) -> Loaded:
+        if encoder.source is None or is_custom(encoder.source):
+            what = "a module of your own," if encoder.source else "the imported features"
+            raise FeatcacheError(
+                f"This head learned from {what} {encoder.name!r}, so featcache has no model to look into; "
+                "train on a cache that `featcache extract` made with a named backbone."
+            )
+        loaded = load(self._source(encoder))
+        _refuse_other_weights(encoder, loaded.identity)
+        return loaded
+
+    def _source(self, encoder: Encoder) -> Source:
+        """A run may come from anyone, so what it names is not downloaded unasked."""
+        source = parse_name(str(encoder.source))
+        custom = self._custom.get(source.name) if source.family == "custom" else None
+        return replace(source, custom=custom, download=self.download or is_built_in(encoder.source))
+
+    @cached_property
+    def _custom(self) -> dict[str, CustomBackbone]:
+        known, given = [each.name for each in self.run.record.backbones if is_custom(each.source)], {}
+        for backbone in listed_encoders(self.custom):
+            if not isinstance(backbone, CustomBackbone) or not known:
+                raise FeatcacheError(f"The run {self.run.path} finds its named encoders by itself; drop {backbone!r}.")
+            if backbone.name not in known:
+                raise unknown("custom backbone in this run called", backbone.name, known)
+            given[backbone.name] = backbone
+        return given
 
     @property
     def _tuning(self) -> Tuning:
@@ -108,7 +141,7 @@ class RunEncoders:
             raise FeatcacheError(f"The table has no {split} rows; drop --split.")
         frame = table.frame.iloc[rows].reset_index(drop=True)
         table = replace(table, frame=frame, files=[table.files[i] for i in rows])
-        sources = [{encoder.name: str(encoder.source) for encoder in kind} for kind in (backbones, texts)]
+        sources = [{encoder.name: self._source(encoder) for encoder in kind} for kind in (backbones, texts)]
         layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
         return extract_for(problem, sources[0], sources[1], layer, table, folder, self.device, progress)
 
@@ -144,20 +177,10 @@ class RunEncoders:
             raise FeatcacheError(f"This head needs {reason}.")
 
 
-def _loaded(encoder: Encoder, load: Callable[[str], Loaded]) -> Loaded:
-    if encoder.source is None:
-        raise FeatcacheError(
-            f"This head learned from the imported features {encoder.name!r}, so featcache has no model to look into; "
-            "train on a cache that `featcache extract` made."
-        )
-    loaded = load(encoder.source)
-    _refuse_other_weights(encoder, loaded.identity)
-    return loaded
-
-
 def _refuse_other_weights(encoder: Encoder, identity: str) -> None:
     if identity != encoder.identity:
+        what = "weights, code or transform" if is_custom(encoder.source) else "weights or settings"
         raise FeatcacheError(
-            f"{encoder.name!r} has other weights or settings than when this head was trained; "
+            f"{encoder.name!r} has other {what} than when this head was trained; "
             "use the encoder as it was, or train the head again."
         )

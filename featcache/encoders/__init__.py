@@ -4,6 +4,7 @@ Importing this package costs no torch: names and file stamps are enough to see t
 `picture_engine` and `text_engine` turn bytes and strings into arrays, and know nothing of caches.
 """
 
+from featcache.encoders.custom import CustomBackbone
 from featcache.encoders.files import unchanged
 from featcache.encoders.loading import load_backbone, load_text_encoder
 from featcache.encoders.names import DEFAULT_BACKBONE, SHORT_NAMES, Source, parse_name
@@ -11,6 +12,7 @@ from featcache.encoders.names import DEFAULT_BACKBONE, SHORT_NAMES, Source, pars
 __all__ = [
     "DEFAULT_BACKBONE",
     "SHORT_NAMES",
+    "CustomBackbone",
     "Source",
     "load_backbone",
     "load_text_encoder",

@@ -6,7 +6,7 @@ as it is, so it can be fine-tuned. `forward` takes the module as an argument so 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from featcache.encoders.files import Stamp, identify
+from featcache.encoders.files import Stamp, commit_of, identify, stamp
 from featcache.encoders.names import Source, is_int8
 from featcache.encoders.preprocessing import Preprocessing
 from featcache.encoders.windows import Windows
@@ -32,13 +32,20 @@ class Encoder:
     module: nn.Module
 
     @classmethod
-    def of(cls, source: Source, files: Sequence[Path], settings: dict[str, Any], **fields: Any) -> Self:
-        """`settings` holds whatever changes the features and is neither in `files` nor in `fields`."""
+    def of(
+        cls, source: Source, files: Sequence[Path], settings: dict[str, Any], read: Sequence[Path] = (), **fields: Any
+    ) -> Self:
+        """`settings` holds whatever changes the features and is neither in `files` nor in `fields`.
+
+        `read` are the other files from which settings came. They are stamped, but not hashed.
+        """
         if "preprocessing" in fields:
-            settings = settings | {"preprocessing": asdict(fields["preprocessing"])}
+            settings = settings | {"preprocessing": fields["preprocessing"].settings}
         else:
             settings = settings | {"windows": fields["windows"].settings}
-        return cls(source.name, source.source, *identify(files, settings), **fields)
+        source = source.at(commit_of(files[0])) if source.revision else source
+        identity, stamps = identify(files, settings)
+        return cls(source.name, source.source, identity, (*stamps, *map(stamp, read)), **fields)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

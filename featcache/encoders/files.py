@@ -46,6 +46,11 @@ def identify(files: Sequence[Path], settings: dict[str, Any]) -> tuple[str, tupl
     return digest.hexdigest(), stamps
 
 
+def commit_of(file: Path) -> str:
+    """The commit that a file from the Hub belongs to."""
+    return next(folder.name for folder in file.parents if folder.parent.name == "snapshots")
+
+
 def weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     """The files that match the first of `patterns` to match any."""
     for pattern in patterns:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from featcache.encoders.encoder import Backbone, TextEncoder, no_tower, tokens_t
 from featcache.encoders.files import read_config, weight_files
 from featcache.encoders.hub import SMALL_FILES
 from featcache.encoders.names import Source
-from featcache.encoders.pooling import read_pooling
 from featcache.encoders.preprocessing import Fit, Preprocessing, sample_picture
+from featcache.encoders.sentence_folder import SentenceModel, read_sentence_model, refuse_additions_to_towers
 from featcache.encoders.weights import packed
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
@@ -54,23 +55,26 @@ def load_text_encoder(source: Source) -> TextEncoder:
     if all(path.name == "tokenizer_config.json" for path in vocabulary):  # transformers would make up an empty one
         raise FeatcacheError(f"The folder {folder} holds no tokenizer; save it there with save_pretrained.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, padding_side="right")
-    config = model.config.get_text_config()
     forward: Callable[..., tuple[Tensor, Tensor | None]]
     if is_tower:
         del model.vision_model
         forward = partial(_read_aligned, masked="attention_mask" in tokenizer.model_input_names)
-        windows = _windows(tokenizer, config, {}, pad_fully=model.config.model_type != "clip")
-        layers = 0
+        lower_case, layers = _needs_lower_case(model, tokenizer), 0
+        around = SentenceModel(lower_case=lower_case, settings={"lower_case": True} if lower_case else {})
     else:
-        model.sentence_pooling, pooling_files = read_pooling(folder)
-        files += pooling_files
-        forward, layers = _read, config.num_hidden_layers
-        windows = _windows(tokenizer, config, read_config(folder / "sentence_bert_config.json"), pad_fully=False)
+        around, forward, layers = read_sentence_model(folder), _read, model.config.get_text_config().num_hidden_layers
+        model.sentence_pooling = around.pooling
+    windows = _windows(tokenizer, model, around, pad_fully=is_tower and model.config.model_type != "clip")
+    if around.prompt and not around.pools_prompt:
+        [[framed]] = windows.split([""])
+        around.pooling.skipped = len(framed) - (framed[-1] in tokenizer.all_special_ids)
     ids = torch.tensor(windows.split(["a"])[0])
     with torch.no_grad():
         width = forward(model, ids, torch.ones_like(ids), None)[0].shape[1]
     fields = {"forward": forward, "windows": windows, "width": width, "layers": layers, "spell": tokenizer.decode}
-    return TextEncoder.of(source, files + vocabulary, {}, module=model, **fields)
+    return TextEncoder.of(
+        source, files + around.files + vocabulary, around.settings, around.watched, module=model, **fields
+    )
 
 
 def save(source: Source, module: torch.nn.Module, folder: Path) -> None:
@@ -101,6 +105,8 @@ def _load(folder: Path) -> tuple[Any, list[Path]]:
         )
     if model.config.is_encoder_decoder:
         raise FeatcacheError(f"The model in {folder} has a decoder; choose one that is an encoder only.")
+    if _has_towers(model):
+        refuse_additions_to_towers(folder)
     # transformers fills what a checkpoint lacks with random numbers. Classifiers are saved without the pooler.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise ValueError(f"it has no weights for {missing[0]}")
@@ -151,21 +157,32 @@ def _preprocessing(folder: Path) -> Preprocessing:
     return ours
 
 
-def _windows(tokenizer: Any, config: Any, sentence_config: dict[str, Any], pad_fully: bool) -> Windows:
-    positions = getattr(config, "max_position_embeddings", 512)
-    positions -= 2 * (positions == 514)  # RoBERTa's first two are reserved
-    length = min(sentence_config.get("max_seq_length") or tokenizer.model_max_length, positions, 8192)
+def _needs_lower_case(model: Any, tokenizer: Any) -> bool:
+    """SigLIP learned from lower-case text, but the tokenizer that comes with SigLIP 2 keeps capitals."""
+    if model.config.model_type not in ("siglip", "siglip2") or not tokenizer.init_kwargs.get("do_lower_case", True):
+        return False
+    return tokenizer("A").input_ids != tokenizer("a").input_ids
+
+
+def _windows(tokenizer: Any, model: Any, around: SentenceModel, pad_fully: bool) -> Windows:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", 512)
+    embeddings = getattr(model, "embeddings", None)
+    if getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None) is not None:
+        positions -= model.embeddings.position_embeddings.padding_idx + 1  # RoBERTa numbers tokens from after this
+    length = min(around.length or tokenizer.model_max_length, positions, 8192)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    lower = sentence_config.get("do_lower_case", False)
 
     def tokenize(texts: Sequence[str]) -> list[list[int]]:
-        texts = [text.lower() if lower else text for text in texts]
+        texts = [text.lower() if around.lower_case else text for text in texts]
         return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
 
     def upstream(text: str) -> list[int]:
         return tokenizer(text, padding="max_length", truncation=True, max_length=length).input_ids
 
-    return Windows.like(upstream, tokenize, pad_fully)
+    windows = replace(Windows.like(upstream, tokenize, pad_fully), prompt=around.prompt)
+    if len(windows.prefix + tokenize([around.prompt])[0] + windows.suffix) >= length:
+        raise ValueError(f"its length of {length} tokens leaves no room for a text")
+    return windows
 
 
 def _see(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:

@@ -74,7 +74,7 @@ def _load(source: Source) -> tuple[Any, str, list[Path], dict[str, Any]]:
     else:
         name, published = _published(source.location)
         repo, _, other = published["hf_hub"].rpartition("/")
-        files = [hub_file(repo, (f"{Path(other).stem}.safetensors", other) if other else WEIGHTS)]
+        files = [hub_file(repo, (f"{Path(other).stem}.safetensors", other) if other else WEIGHTS, source.revision)]
         pretrained = str(files[0])
     # Asked for ViT-B-32 with OpenAI's weights, open_clip warns and builds the wrong activation.
     quick_gelu = published.get("quick_gelu", False)

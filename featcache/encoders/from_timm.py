@@ -37,7 +37,8 @@ def load_backbone(source: Source) -> Backbone:
         published = _published(source.location)
         name, architecture, tag = source.location, source.location.partition(".")[0], published.tag
         other = published.hf_hub_filename
-        files = [hub_file(published.hf_hub_id, (f"{Path(other).stem}.safetensors", other) if other else WEIGHTS)]
+        choices = (f"{Path(other).stem}.safetensors", other) if other else WEIGHTS
+        files = [hub_file(published.hf_hub_id, choices, source.revision)]
         # A custom loader is for the original checkpoints; all but a few on the Hub are plain state dicts.
         options = {"pretrained_cfg_overlay": {"file": str(files[0]), "custom_load": published.custom_load == "hf"}}
     # timm builds GELU models for these weights, and mentions only in a note that they were trained otherwise.

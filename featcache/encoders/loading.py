@@ -1,21 +1,21 @@
 """From a name to a loaded encoder. Each family's library is imported only when one of its models is asked for."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from featcache.encoders.names import Source, folder_family, parse_name
+from featcache.encoders.names import Name, Source, folder_family, in_float, parse_name
 from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, TextEncoder
 
 
-def load_backbone(name: str) -> "Backbone":
+def load_backbone(name: Name) -> "Backbone":
     """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
         from featcache.encoders import int8, slices
@@ -26,26 +26,53 @@ def load_backbone(name: str) -> "Backbone":
         return int8.marked(backbone) if source.int8 else backbone
 
 
-def load_text_encoder(name: str) -> "TextEncoder":
+def load_text_encoder(name: Name) -> "TextEncoder":
     """The text model called `name`, or the text tower of the backbone called so."""
     with family_of(name) as (family, source):
         return family.load_text_encoder(source)
 
 
 @contextmanager
-def family_of(name: str) -> Iterator[tuple[ModuleType, Source]]:
+def family_of(name: Name) -> Iterator[tuple[ModuleType, Source]]:
     source = parse_name(name)
-    try:
+    with _failures_explained(source), nullcontext() if source.download else _without_downloads(source):
         if source.family == "hf" and isinstance(source.location, str):
             from featcache.encoders.hub import hub_folder
 
-            folder = hub_folder(source.location)  # timm and open_clip keep their models on the Hub too
+            folder = hub_folder(source.location, source.revision)  # timm and open_clip keep their models there too
             source = replace(source, family=folder_family(folder), location=folder)
         yield import_module(f"featcache.encoders.from_{source.family}"), source
+
+
+def cause_of(error: Exception) -> str:
+    """Another library's message, fit to stand within a sentence."""
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def _failures_explained(source: Source) -> Iterator[None]:
+    try:
+        yield
     except FeatcacheError:
         raise
-    except Exception as error:  # three libraries, each with its own errors for cut, foreign or mismatched files
-        cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+    except Exception as error:  # each library has its own errors for cut, foreign or mismatched files
         raise FeatcacheError(
-            f"The encoder {name!r} cannot be loaded ({cause}); check that its files are whole and belong together."
+            f"The encoder {source.source!r} cannot be loaded ({cause_of(error)}); "
+            "check that its files are whole and belong together."
+        ) from error
+
+
+@contextmanager
+def _without_downloads(source: Source) -> Iterator[None]:
+    from featcache.encoders import hub
+
+    try:
+        with hub.offline():
+            yield
+    except Exception as error:
+        if not hub.is_for_lack_of_download(error):
+            raise
+        raise FeatcacheError(
+            f"The run needs the model {in_float(source.source)!r}, which is not on this machine in full; "
+            "if you trust it, add --download (in Python, download=True)."
         ) from error

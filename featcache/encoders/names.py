@@ -2,18 +2,23 @@
 
 import json
 import os
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from featcache.encoders.custom import CustomBackbone
 from featcache.errors import FeatcacheError, unknown
 
-Family = Literal["open_clip", "timm", "hf"]
-FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
+Family = Literal["open_clip", "timm", "hf", "torchvision", "custom"]
+HUB_FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
+CUSTOM = "custom:"  # before the name of a user's own module, which cannot be loaded from its source alone
+TORCHVISION_CONFIG = "torchvision_config.json"
 
 BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # where a run keeps those that it fine-tuned
 LEARNED = "training-pictures.keys"  # in a fine-tuned encoder's folder: the keys of those that it learned from
 INT8 = "int8:"  # before a backbone's source, so that whoever loads it again gets the same arithmetic
+REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 DEFAULT_BACKBONE = "clip-b32"
 SHORT_NAMES = {
     "clip-b32": "open_clip:ViT-B-32/openai",
@@ -31,6 +36,10 @@ SHORT_NAMES = {
 }
 
 
+class NotDownloaded(FeatcacheError):
+    """A model, or a part of it, is not on this machine and could not be fetched."""
+
+
 @dataclass(frozen=True)
 class Source:
     """Where an encoder comes from."""
@@ -39,6 +48,9 @@ class Source:
     source: str  # gives the same encoder when parsed again, from any working directory
     family: Family
     location: str | Path  # the family's own name for the model, or a local folder
+    revision: str | None = None  # a commit, tag or branch on the Hub
+    custom: CustomBackbone | None = None
+    download: bool = field(default=True, compare=False)  # whether missing files may be fetched
 
     @property
     def int8(self) -> bool:
@@ -46,6 +58,19 @@ class Source:
 
     def with_int8(self, int8: bool) -> "Source":
         return replace(self, source=INT8 * int8 + in_float(self.source))
+
+    def at(self, commit: str) -> "Source":
+        """A tag or a branch can move, so its commit is what gets recorded."""
+        return replace(self, source=f"{self.source.partition('@')[0]}@{commit}", revision=commit)
+
+    def may_stand_for(self, recorded: str) -> bool:
+        """Whether `recorded` only adds what loading settles: a revision's commit, or torchvision's default weights."""
+        if self.revision:
+            return recorded.startswith(self.at("").source)
+        return self.family == "torchvision" and recorded.startswith(f"{self.source}/")
+
+
+Name = str | Source | CustomBackbone
 
 
 def is_int8(source: str | None) -> bool:
@@ -57,14 +82,36 @@ def in_float(source: str) -> str:
     return source.removeprefix(INT8)
 
 
-def parse_name(name: str) -> Source:
-    """Read a short name, `open_clip:ARCH/TAG`, `timm:NAME`, `hf:REPO`, or the path of a folder of weights."""
+def is_custom(source: str | None) -> bool:
+    return source is not None and in_float(source).startswith(CUSTOM)
+
+
+def is_built_in(source: str | None) -> bool:
+    """Whether a short name stands for these very weights. Anyone can put a revision on the Hub, as a pull request."""
+    return source is not None and in_float(source) in (*SHORT_NAMES, *SHORT_NAMES.values())
+
+
+def parse_name(name: Name) -> Source:
+    """Read a short name, `FAMILY:MODEL`, or the path of a folder of weights. A name on the Hub may end in @REVISION."""
+    if isinstance(name, Source):
+        return name
+    if isinstance(name, CustomBackbone):
+        return replace(parse_name(CUSTOM + name.name), custom=name)
     if is_int8(name):
         return parse_name(in_float(name)).with_int8(True)
-    prefix, _, location = SHORT_NAMES.get(name, name).partition(":")
-    for family in FAMILIES:
-        if prefix == family and location:
-            return Source(name, name, family, location)
+    if is_custom(name):
+        return Source(name.removeprefix(CUSTOM), name, "custom", name.removeprefix(CUSTOM))
+    model, pinned, revision = name.partition("@")
+    prefix, _, location = SHORT_NAMES.get(model, model).partition(":")
+    if prefix == "torchvision" and location:
+        if pinned:
+            raise FeatcacheError(f"The encoder {name!r} is not on the Hub; pin it as torchvision:NAME/WEIGHTS.")
+        return Source(name, name, "torchvision", location)
+    for family in HUB_FAMILIES:
+        if prefix == family and location and not (pinned and os.path.isdir(name)):  # noqa: PTH112
+            if pinned and not REVISION.fullmatch(revision):
+                raise FeatcacheError(f"The encoder {name!r} has no usable revision; put a commit or a tag after the @.")
+            return Source(name, name, family, location, revision or None)
     folder = Path(name).expanduser().resolve()
     if name and folder.is_dir():
         return Source(_folder_name(folder), str(folder), folder_family(folder), folder)
@@ -74,8 +121,8 @@ def parse_name(name: str) -> Source:
         )
     if any(mark in name for mark in ":/\\"):
         raise FeatcacheError(
-            f"The encoder {name!r} is not a folder here; name a model on a hub as hf:REPO, timm:NAME "
-            "or open_clip:ARCH/TAG."
+            f"The encoder {name!r} is not a folder here; name a model on a hub as hf:REPO, timm:NAME, "
+            "open_clip:ARCH/TAG or torchvision:NAME."
         )
     raise unknown("encoder", name, SHORT_NAMES)
 
@@ -114,6 +161,8 @@ def folder_family(folder: Path) -> Family:
     """The library that saved the model in `folder`."""
     if (folder / "open_clip_config.json").is_file():
         return "open_clip"
+    if (folder / TORCHVISION_CONFIG).is_file():
+        return "torchvision"
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError):

@@ -2,8 +2,9 @@
 
 import math
 import random
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -31,6 +32,12 @@ class Preprocessing:
     std: tuple[float, ...]
     fill: tuple[int, ...] = (0, 0, 0)  # around a picture fitted by its longest side
     round_crop: bool = True  # torchvision rounds an odd margin to even; transformers rounds it down
+
+    takes_drafts: ClassVar[bool] = True  # whether a JPEG may be decoded at a fraction of its size
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self)
 
     def centre(self, picture: Image.Image) -> Image.Image:
         """The input-sized picture, exactly as the upstream transform makes it."""
@@ -103,6 +110,33 @@ class Preprocessing:
 
     def _margin(self, excess: int) -> int:
         return round(excess / 2) if self.round_crop and excess > 0 else int(excess / 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomTransform(Preprocessing):
+    """A user's function in place of every step. Between the engine's steps go its floats [height, width, channels]."""
+
+    function: Callable[[Image.Image], torch.Tensor]
+
+    takes_drafts: ClassVar[bool] = False  # it may crop without resizing
+
+    @classmethod
+    def of(cls, function: Callable[[Image.Image], torch.Tensor], shape: tuple[int, ...]) -> Self:
+        size = shape[1], shape[2]
+        return cls(size, size, "squash", "nearest", (), (), function=function)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"size": self.size, "transform": "custom"}
+
+    def centre(self, picture: Image.Image) -> Any:
+        return self.function(picture).permute(1, 2, 0).numpy()
+
+    def quick_centre(self, pixels: np.ndarray) -> np.ndarray:
+        return self.centre(Image.fromarray(pixels))
+
+    def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels.permute(0, 3, 1, 2).contiguous()  # a user's module may call `view`
 
 
 def sample_picture(seed: int, width: int = 333, height: int = 250) -> Image.Image:

@@ -40,7 +40,9 @@ class Runner:
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
         self.backbone, self.device, self.grid = backbone, CPU if backbone.int8 else device, grid
         self.batch_size = _batch_size(backbone, self.device)
-        self._samples = self._batch([np.asarray(backbone.preprocessing.centre(sample_picture(i))) for i in range(2)])
+        samples = [np.array(backbone.preprocessing.centre(sample_picture(i))) for i in range(2)]
+        self._like = torch.from_numpy(samples[0])  # bytes, or the floats of a user's own transform
+        self._samples = self._batch(samples)
         self.program, self.precision, self.reason = self._upstream(self.device), "fp32", "as asked"
         self.expected = self._run(self.program, self._samples[:2])
         if not all(np.isfinite(output).all() for output in self.expected):
@@ -58,8 +60,8 @@ class Runner:
 
     def _batch(self, pictures: Sequence[np.ndarray]) -> Tensor:
         """Padded with black. On CUDA it is pinned, so that the device can copy it while it computes."""
-        shape = (self.batch_size, *self.backbone.preprocessing.size, 3)
-        batch = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        shape = (self.batch_size, *self._like.shape)
+        batch = torch.empty(shape, dtype=self._like.dtype, pin_memory=self.device.type == "cuda")
         pixels = batch.numpy()
         pixels[len(pictures) :] = 0
         for row, picture in zip(pixels, pictures, strict=False):

@@ -16,12 +16,15 @@ class Windows:
     pad: int
     length: int  # the most tokens in a window, special ones included
     pad_fully: bool  # the model looks at the padding, so it must always get all of it
+    prompt: str = ""  # goes before each text, and so into each of its windows
 
     @classmethod
     def like(cls, upstream: Callable[[str], list[int]], tokenize: Tokenize, pad_fully: bool) -> Self:
         """Learn the special tokens from `upstream`, which frames a text and cuts or pads it to the full length."""
-        full, short, [[word, *_]] = upstream("a " * 10_000), upstream("a"), tokenize(["a"])
-        prefix, suffix = full[: full.index(word)], full[len(full) - full[::-1].index(word) :]
+        long = "a " * 10_000
+        full, short, [body] = upstream(long), upstream("a"), tokenize([long])
+        start = full.index(body[0])
+        prefix, suffix = full[:start], full[start + _shared(full[start:], body) :]
         windows = cls(tokenize, prefix, suffix, short[-1], len(full), pad_fully)
         [[ours]] = windows.split(["a"])
         if ours + [windows.pad] * (len(full) - len(ours)) != short:
@@ -30,16 +33,17 @@ class Windows:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "tokenize"}
+        return {name: value for name, value in vars(self).items() if name not in ("tokenize", "prompt")}
 
     def split(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """For each text its windows, unpadded. They are equally long, so that their mean weighs tokens alike."""
-        room = self.length - len(self.prefix) - len(self.suffix)
-        split = []
-        for ids in self.tokenize(texts):
-            count = max(1, math.ceil(len(ids) / room))
+        [prompt], split = self.tokenize([self.prompt]), []
+        for whole in self.tokenize([self.prompt + text for text in texts]):  # a prompt's end can merge with the text
+            lead = _shared(whole, prompt)
+            prefix, ids = self.prefix + whole[:lead], whole[lead:]
+            count = max(1, math.ceil(len(ids) / (self.length - len(prefix) - len(self.suffix))))
             bodies = (ids[len(ids) * i // count : len(ids) * (i + 1) // count] for i in range(count))
-            split.append([self.prefix + body + self.suffix or [self.pad] for body in bodies])
+            split.append([prefix + body + self.suffix or [self.pad] for body in bodies])
         return split
 
     def padded_length(self, tokens: int) -> int:
@@ -47,3 +51,8 @@ class Windows:
         if self.pad_fully:
             return self.length
         return tokens if tokens <= 32 else min(math.ceil(tokens / 8) * 8, self.length)
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    return next((place for place, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

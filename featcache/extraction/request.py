@@ -1,16 +1,17 @@
 """The options of one `extract`, checked before a file is read or torch is imported."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from os import PathLike, fspath
+from typing import Any, Self
 
-from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Source, in_run, parse_name
+from featcache.encoders.custom import CustomBackbone
+from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
 
 PRECISIONS = ("auto", "fp32", "int8")
 
-Names = str | Sequence[str] | None
+Names = Name | Sequence[Name] | None
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Request:
             raise unknown("precision", precision, PRECISIONS)
         if views < 0:
             raise FeatcacheError(f"Cannot make {views} views; give --views 0 or more.")
-        no_text = text is not None and _listed(text) in ([], ["none"])
+        no_text = text is not None and listed_encoders(text) in ([], ["none"])
         texts = [] if no_text else _sources(text, TEXT_ENCODERS)
         if any(source.int8 for source in texts or ()):
             raise FeatcacheError("Only backbones run in int8; drop `int8:` from --text.")
+        if any(source.family == "custom" for source in texts or ()):
+            raise FeatcacheError("A module of your own can only be a backbone; give `text` a name or a folder.")
         return cls(_sources(backbones, BACKBONES), texts, precision, grid, views, text_layer)
 
     @property
@@ -43,18 +46,29 @@ class Request:
         return self.precision == "fp32"
 
 
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str | Path) else list(names)
+def listed_encoders(names: Any) -> list[Name]:
+    """One encoder or several, as a list in which paths are strings."""
+    is_one = isinstance(names, str | Mapping) or not isinstance(names, Iterable) or hasattr(names, "forward")
+    listed = [names] if is_one else list(names)
+    for name in listed:
+        if not isinstance(name, str | PathLike | Source | CustomBackbone):
+            raise FeatcacheError(
+                f"A {type(name).__name__} is not the name of an encoder; "
+                "give a module of your own as featcache.CustomBackbone(module, transform)."
+            )
+    return [fspath(name) if isinstance(name, PathLike) else name for name in listed]
 
 
 def _sources(names: Names, home: str) -> list[Source] | None:
     if names is None:
         return None
     sources: dict[str, Source] = {}
-    for name in (each for given in _listed(names) for each in in_run(str(given), home)):
+    found = (in_run(given, home) if isinstance(given, str) else [given] for given in listed_encoders(names))
+    for name in (each for several in found for each in several):
         if name == "none":
             raise FeatcacheError("`none` stands alone, and only for --text; drop it, or the other names.")
         source = parse_name(name)
         if sources.setdefault(source.name, source) != source:
-            raise FeatcacheError(f"Two encoders would both be called {source.name!r}; rename one of their folders.")
+            fix = "give each CustomBackbone a name of its own" if source.custom else "rename one of their folders"
+            raise FeatcacheError(f"Two encoders would both be called {source.name!r}; {fix}.")
     return list(sources.values())

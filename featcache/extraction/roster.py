@@ -1,13 +1,13 @@
 """Which encoders a cache is to hold. A model is loaded only to learn its identity, or when it has work to do."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from featcache import encoders
 from featcache.encoders import Source
-from featcache.encoders.names import in_float, is_int8, learned_pictures
+from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, learned_pictures
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
@@ -20,6 +20,9 @@ from featcache.tables import Table
 if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, Encoder, TextEncoder
 
+LOADERS = 2
+"""Goes up when a release reads unchanged files differently, so that a named encoder's identity is worked out again."""
+
 
 class Roster:
     """The records of a cache's encoders: those that it had, and those asked for."""
@@ -29,7 +32,7 @@ class Roster:
         self.text_encoders: dict[str, EncoderRecord] = {}
         self._request, self._table, self._progress = request, table, progress
         self._models: dict[tuple[str, bool], Any] = {}
-        self._named: set[str] = set()
+        self._named: dict[str, Source] = {}
 
     def enrol(self, earlier: Manifest | None) -> None:
         request = self._request
@@ -51,6 +54,11 @@ class Roster:
         for name in [source.name for source in backbones] or extracted:
             record = self.backbones[name]
             grid, views = record.grid or request.grid, request.views or record.views
+            if (grid or views) and is_custom(record.source):
+                raise FeatcacheError(
+                    f"The backbone {name!r} is a module of your own, which gives vectors only; extract it without "
+                    "grid and views, and under a name for which the cache holds none."
+                )
             self.backbones[name] = replace(record, grid=grid, views=views)
             if record.has_tower and wants_text and name not in self.text_encoders:
                 self._load_tower(record)
@@ -75,7 +83,7 @@ class Roster:
         self.backbones[name] = replace(
             _identified(record, model),
             has_tower=model.has_tower,
-            preprocessing=asdict(model.preprocessing),
+            preprocessing=model.preprocessing.settings,
         )
         # A tower follows its backbone's weights.
         if name in self.text_encoders and self.backbones[name].sighting != record.sighting:
@@ -122,26 +130,41 @@ class Roster:
 
     def _is_new(self, records: dict[str, EncoderRecord], source: Source) -> bool:
         """Enter an encoder that the user named, and say whether it must be loaded to be identified."""
-        self._named.add(in_float(source.source))
         record = records.get(source.name, EncoderRecord(source.name, None, ""))
-        records[source.name] = replace(record, source=source.source)
-        return not is_here(records[source.name])
+        if not (record.source and source.may_stand_for(record.source) and is_here(record)):
+            record = replace(record, source=source.source)
+        records[source.name] = record
+        self._named[in_float(str(record.source))] = source
+        return not (is_here(record) and record.sighting.endswith(f"/{LOADERS}"))
 
     def _load(self, record: EncoderRecord, *, text: bool) -> Any:
         assert record.source
         if (record.source, text) not in self._models:
-            if in_float(record.source) not in self._named and not may_load(record):
+            named = self._named.get(in_float(record.source))
+            if named is None and is_custom(record.source):
+                raise FeatcacheError(
+                    f"The cache also holds {record.name!r}, a module of your own that has new rows to encode; "
+                    "pass it again in `backbones` from Python, or drop it with --replace."
+                )
+            if named is None and not may_load(record):
                 option = "--text" if text and record.name not in self.backbones else "--backbone"
                 raise FeatcacheError(
                     f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
                     f"where they were; name it with {option} (it was {record.source!r}), or drop it with --replace."
                 )
             load = encoders.load_text_encoder if text else encoders.load_backbone
-            self._models[record.source, text] = model = load(record.source)
+            source: str | Source = record.source
+            if named and (named.custom or not named.download):
+                source = replace(encoders.parse_name(source), custom=named.custom, download=named.download)
+            model = load(source)
+            if named and named.may_stand_for(model.source):
+                self._named[in_float(model.source)] = named
+                self._models[model.source, text] = model
+            self._models[record.source, text] = model
             if record.identity not in ("", model.identity):
                 what = "precision" if is_here(record) and self._request.exact else "weights or the preprocessing"
                 self._progress.note(f"The {what} of {record.name} changed: computing it anew.")
-        return self._models[record.source, text]
+        return replace(self._models[record.source, text], name=record.name)  # a source may have gained a commit
 
     def _default_text(self) -> list[Source]:
         frame, records = self._table.frame, self.text_encoders.values()
@@ -178,8 +201,11 @@ class Roster:
 
 
 def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
-    sighting, learned = _sighting(record.source, model.files), tuple(sorted(learned_pictures(record.source)))
-    return replace(record, identity=model.identity, files=model.files, sighting=sighting, learned=learned)
+    source = model.source if encoders.parse_name(str(record.source)).may_stand_for(model.source) else record.source
+    sighting, learned = f"{_sighting(source, model.files)}/{LOADERS}", tuple(sorted(learned_pictures(source)))
+    return replace(
+        record, source=source, identity=model.identity, files=model.files, sighting=sighting, learned=learned
+    )
 
 
 def _in_float(record: EncoderRecord) -> EncoderRecord:
@@ -188,12 +214,12 @@ def _in_float(record: EncoderRecord) -> EncoderRecord:
 
 def may_load(record: EncoderRecord) -> bool:
     """Without the user naming it: a cache from someone else must not make us download or open whatever it names."""
-    return _in_float(record).source in encoders.SHORT_NAMES or is_here(record)
+    return is_built_in(record.source) or is_here(record)
 
 
 def is_here(record: EncoderRecord) -> bool:
     """Whether this machine has loaded this source from these files, and they have not changed since."""
-    return encoders.unchanged(record.files) and record.sighting == _sighting(record.source, record.files)
+    return encoders.unchanged(record.files) and record.sighting.startswith(_sighting(record.source, record.files))
 
 
 def _sighting(source: str | None, files: Iterable[tuple[str, int, int]]) -> str:

@@ -9,7 +9,16 @@ from typing import TypeVar
 
 from featcache.encoders import load_backbone, load_text_encoder, parse_name
 from featcache.encoders.encoder import Backbone, TextEncoder
-from featcache.encoders.names import BACKBONES, LEARNED, TEXT_ENCODERS, in_float, in_run, is_int8, learned_pictures
+from featcache.encoders.names import (
+    BACKBONES,
+    LEARNED,
+    TEXT_ENCODERS,
+    in_float,
+    in_run,
+    is_custom,
+    is_int8,
+    learned_pictures,
+)
 from featcache.encoders.saving import save_backbone, save_text_encoder
 from featcache.encoders.slices import with_slices
 from featcache.errors import FeatcacheError, unknown
@@ -46,14 +55,23 @@ class Sources:
     def _enter(self, given: str, home: str) -> list[str]:
         cached = self.cache.backbones if home == BACKBONES else self.cache.text_encoders
         if given in cached or not Path(given).expanduser().is_dir():
-            if given in cached and in_float(self.cache.encoder(given).source or "") == given:
-                self._named[given] = given
-            return [given]
+            find = self.cache.encoder if home == BACKBONES else self.cache.text_encoder
+            held = {name: in_float(find(name).source or "") for name in cached}
+            name = given if given in held else next((name for name in held if held[name] == given), given)
+            # Loading adds the commit, or torchvision's default weights, to the source of such a name.
+            if held.get(name) == given or (given in held and _settles_to(given, held[name])):
+                self._named[name] = given
+            return [name]
         sources = {source.name: source.source for source in map(parse_name, in_run(given, home))}
         self._named |= sources
         return list(sources)
 
     def of(self, record: EncoderRecord) -> str:
+        if is_custom(record.source):
+            raise FeatcacheError(
+                f"The backbone {record.name!r} is a module of your own, which a run could not hold once fine-tuned; "
+                "train it in your own code and extract again, or fine-tune a named backbone."
+            )
         if record.name in self._named:
             return parse_name(self._named[record.name]).with_int8(is_int8(record.source)).source
         if record.source is None:
@@ -76,6 +94,13 @@ class Sources:
                 f"{record.name!r} has other weights or settings than when {self.cache.path} was made; extract again."
             )
         return encoder
+
+
+def _settles_to(name: str, source: str) -> bool:
+    try:
+        return parse_name(name).may_stand_for(source)
+    except FeatcacheError:  # the name of a folder, or of imported features
+        return False
 
 
 def live_encoders(

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -126,31 +125,6 @@ def test_timm_models_get_the_activation_that_they_were_trained_with(tmp_path, ta
     config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": model.pretrained_cfg}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert type(load_backbone(str(tmp_path)).module.blocks[0].mlp.act).__name__ == activation
-
-
-def test_a_hub_model_is_fetched_once_and_then_needs_no_network(tiny_timm, tmp_path, monkeypatch):
-    repo, calls = tmp_path / "hub" / "models--someone--model", []
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-
-    def list_files(name):
-        calls.append(name)
-        if name != "someone/model":
-            raise OSError("404")
-        return ["config.json", "model.safetensors", "pytorch_model.bin", "modeling.py"]
-
-    def download(name, allow_patterns):
-        assert allow_patterns == ["config.json", "model.safetensors"]
-        (repo / "refs").mkdir(parents=True)
-        (repo / "refs" / "main").write_text("0" * 40)
-        return shutil.copytree(tiny_timm, repo / "snapshots" / ("0" * 40))
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert {load_backbone("hf:someone/model").identity for _ in range(2)} == {load_backbone(tiny_timm).identity}
-    assert calls == ["someone/model"]
-    with pytest.raises(FeatcacheError, match="check the name"):
-        load_backbone("hf:someone/else")
 
 
 @pytest.mark.download

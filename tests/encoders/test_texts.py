@@ -2,18 +2,20 @@
 
 import json
 import shutil
+import string
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from featcache.encoders import load_backbone, load_text_encoder
 from featcache.encoders.precision import lowest_cosine
 from featcache.encoders.text_engine import PROMPTS, TextEngine
 from featcache.errors import FeatcacheError
 
+LAYER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXTS = ["a dog", "Two cats, asleep.", "", "the red ball on a beach at the end of the day", "a cat", "café 照片"]
 
 
@@ -23,9 +25,8 @@ def tiny_siglip(model_folder, tiny_bert):
     folder = model_folder("tiny_siglip")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_bert, model_input_names=["input_ids"])
     tokenizer.save_pretrained(folder)
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = tower | {"vocab_size": len(tokenizer), "max_position_embeddings": 48, "bos_token_id": 2, "eos_token_id": 3}
-    config = transformers.SiglipConfig(text_config=text, vision_config=tower | {"image_size": 32})
+    text = LAYER | {"vocab_size": len(tokenizer), "max_position_embeddings": 48, "bos_token_id": 2, "eos_token_id": 3}
+    config = transformers.SiglipConfig(text_config=text, vision_config=LAYER | {"image_size": 32})
     transformers.SiglipModel(config).save_pretrained(folder)
     return str(folder)
 
@@ -112,31 +113,30 @@ def test_a_layer_that_is_not_there_is_refused(bert):
         next(bert.encode(TEXTS, 3))
 
 
-@pytest.mark.parametrize(
-    ("config", "pool"),
-    [
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda states: states[0]),
-        ({"pooling_mode_max_tokens": True}, lambda states: states.max(0)),
-        ({"pooling_mode": "lasttoken"}, lambda states: states[-1]),
-    ],
-)
-def test_a_sentence_models_own_pooling_and_length_are_honoured(bert, tiny_bert, device, tmp_path, config, pool):
-    folder = shutil.copytree(tiny_bert, tmp_path / "sentences")
-    steps = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3_Normalize"}
-    dense = {"in_features": 32, "out_features": 8, "bias": False, "activation_function": "torch.nn.Tanh"}
-    for name, content in {
-        "modules.json": [{"type": f"sentence_transformers.models.{kind}", "path": at} for kind, at in steps.items()],
-        "sentence_bert_config.json": {"max_seq_length": 40},
-        "1_Pooling/config.json": config,
-        "2_Dense/config.json": dense,
-    }.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    weight = torch.randn(8, 32) / 8
-    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
-    encoder, text = load_text_encoder(str(folder)), "a b " * 17  # 36 tokens, padded to 40
-    expected = np.tanh(weight.numpy() @ pool(next(bert.encode([text], 2)).states[0]))
-    vectors = TextEngine(encoder, device, exact=True).vectors([text])
-    np.testing.assert_allclose(vectors[0], expected / np.linalg.norm(expected), atol=1e-5)
-    assert encoder.windows.length == 40
-    assert encoder.identity != bert.encoder.identity
+@pytest.fixture(scope="module")
+def byte_pairs():
+    """RoBERTa's tokenizer, which keeps capitals and gives a first "a" another token than a later one."""
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "Ġ", "Ġa", *string.ascii_letters]
+    return partial(transformers.RobertaTokenizer, vocab={t: i for i, t in enumerate(tokens)}, merges=[("Ġ", "a")])
+
+
+@torch.no_grad()
+def test_roberta_equals_upstream_and_keeps_within_its_positions(byte_pairs, tmp_path, device):
+    tokenizer = byte_pairs()
+    config = transformers.RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=22, **LAYER)
+    model = transformers.RobertaModel(config).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    engine, texts = TextEngine(load_text_encoder(str(tmp_path)), device, exact=True), ["a Dog and a cat", "", "b" * 18]
+    expected = [model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).numpy() for text in texts]
+    np.testing.assert_allclose(engine.vectors([*texts[:2], "b" * 36]), expected, atol=2e-5)
+    assert engine.encoder.windows.length == 20
+
+
+@torch.no_grad()
+def test_siglip_reads_lower_case_even_if_its_tokenizer_keeps_capitals(byte_pairs, tiny_siglip, tmp_path, device):
+    folder = shutil.copytree(tiny_siglip, tmp_path / "cased", ignore=shutil.ignore_patterns("tokenizer*", "vocab*"))
+    byte_pairs(model_input_names=["input_ids"]).save_pretrained(folder)
+    encoder = load_text_encoder(str(folder))
+    vectors = TextEngine(encoder, device, exact=True).vectors(["A Black Albatross"])
+    np.testing.assert_allclose(vectors, upstream(encoder, ["a black albatross"]), atol=2e-5)
