@@ -16,6 +16,7 @@ VariantOption = Annotated[
     str | None, Option(metavar="NAME", help="[default: auto if the run has it, else the best on validation]")
 ]
 OwnHead = Annotated[str | None, Option(metavar="FILE.py", help="The code of the variant's head, if it is your own.")]
+Download = Annotated[bool, Option("--download", help="Fetch the run's encoders, if this machine lacks them.")]
 Root = Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")]
 EditedTable = Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")]
 

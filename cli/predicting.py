@@ -11,6 +11,7 @@ from typer import Argument, Option
 from featcache.cli.options import (
     Columns,
     Device,
+    Download,
     Json,
     OwnHead,
     Root,
@@ -31,6 +32,7 @@ def predict(
     split: Annotated[str | None, Option(metavar="train|val|test", help="Only the rows of this split.")] = None,
     variant: VariantOption = None,
     head: OwnHead = None,
+    download: Download = False,
     scores: Annotated[bool, Option("--scores", help="Add each class's probability.")] = False,
     root: Root = None,
     column: Columns = None,
@@ -60,7 +62,8 @@ def predict(
             )
         from featcache.heads.model import load_model
 
-        frame = load_model(opened, variant, head=head, device=device).submit(data, out, root=root, progress=progress)
+        model = load_model(opened, variant, head=head, device=device, download=download)
+        frame = model.submit(data, out, root=root, progress=progress)
         return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
     if data is not None:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
@@ -69,7 +72,7 @@ def predict(
 
     from featcache.heads.model import load_model
 
-    model = load_model(opened, variant, head=head, device=device)
+    model = load_model(opened, variant, head=head, device=device, download=download)
     frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
     if out is not None:
         write_table(frame, out)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from featcache.cli.options import OwnHead, RunPath, VariantOption
+from featcache.cli.options import Download, OwnHead, RunPath, VariantOption
 
 commands = typer.Typer()
 
@@ -46,6 +46,7 @@ def explain(
         str | None, Option("--class", metavar="NAME", help="The class to explain [default: the predicted one].")
     ] = None,
     head: OwnHead = None,
+    download: Download = False,
     out: Annotated[
         Path | None, Option(metavar="FILE", help=".html, .png, .pdf or .svg [default: RUN/explanations.html].")
     ] = None,
@@ -60,7 +61,9 @@ def explain(
     from featcache.heads.explaining.explanation import checked_output
 
     out = checked_output(out or run / "explanations.html", images)
-    found = explain(opened, images, texts=text or (), variant=variant, label=label, head=head, progress=progress)
+    found = explain(
+        opened, images, texts=text or (), variant=variant, label=label, head=head, download=download, progress=progress
+    )
     found.save(out)
     for one in found:
         print_line(one.title + (f"; predicted words: {', '.join(one.words)}" if one.words else ""))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
+    from featcache.encoders import CustomBackbone
     from featcache.extraction import extract, import_features
     from featcache.heads.estimators import HeadClassifier
     from featcache.heads.explaining import explain
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cache",
+    "CustomBackbone",
     "FeatcacheError",
     "HeadClassifier",
     "Run",
@@ -37,6 +39,7 @@ __all__ = [
 
 _HOMES = {
     "Cache": "featcache.store",
+    "CustomBackbone": "featcache.encoders",
     "HeadClassifier": "featcache.heads.estimators",
     "Run": "featcache.heads.runs",
     "explain": "featcache.heads.explaining",

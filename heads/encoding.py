@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from featcache.encoders import parse_name
+from featcache.encoders import Source, parse_name
 from featcache.heads.data import Problem
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
@@ -26,8 +26,8 @@ def texts_read(problem: Problem) -> list[str]:
 
 def extract_for(
     problem: Problem,
-    backbones: Mapping[str, str],
-    texts: Mapping[str, str],
+    backbones: Mapping[str, str | Source],
+    texts: Mapping[str, str | Source],
     text_layer: int | None,
     table: Table,
     folder: Path,

@@ -1,5 +1,6 @@
 """A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ import pandas as pd
 import torch
 
 from featcache.devices import choose_device
+from featcache.encoders import CustomBackbone
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.config import validated
 from featcache.heads.evaluating import score_rows
@@ -32,11 +34,18 @@ ROWS_AT_ONCE = 65_536
 
 
 def load_model(
-    run: str | Path | Run, variant: str | None = None, *, head: HeadName | None = None, device: str = "auto"
+    run: str | Path | Run,
+    variant: str | None = None,
+    *,
+    head: HeadName | None = None,
+    device: str = "auto",
+    backbones: CustomBackbone | Sequence[CustomBackbone] = (),
+    download: bool = False,
 ) -> "Model":
     """A run's `auto` head if it has one, else its best variant on validation, unless `variant` names another.
 
-    A run holds no code, so a head of your own must be given again as `head`.
+    A run holds no code, so a head of your own must be given again as `head`, and a module of your own as
+    `backbones`. A model that has no short name and is not on this machine is fetched only with `download`.
     """
     run = run if isinstance(run, Run) else open_run(run)
     result, task = run.variant(variant), run.record.task
@@ -63,6 +72,8 @@ def load_model(
         result,
         load_head(kind, validated(kind.Config, result.config, "setting"), run.folder(result), chosen),
         chosen,
+        backbones,
+        download,
     )
 
 
@@ -72,13 +83,15 @@ class Model:
     variant: Result
     head: Head
     device: torch.device
+    custom: CustomBackbone | Sequence[CustomBackbone] = ()
+    download: bool = False
 
     def __repr__(self) -> str:
         return f"<Model {self.variant.name} of {self.run.path}>"
 
     @cached_property
     def encoders(self) -> RunEncoders:
-        return RunEncoders(self.run, self.variant, self.head.problem, self.device)
+        return RunEncoders(self.run, self.variant, self.head.problem, self.device, self.custom, self.download)
 
     def predict(
         self,

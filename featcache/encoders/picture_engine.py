@@ -164,7 +164,7 @@ class PictureEngine:
         for name, want in wants.items():
             preprocessing = self._preprocessing[name]
             # Backbones of one input size share a decoding. Others get their own, so that none affects another.
-            at_least = None if self._exact else DRAFT_MARGIN * max(preprocessing.size)
+            at_least = None if self._exact or not preprocessing.takes_drafts else DRAFT_MARGIN * max(preprocessing.size)
             if at_least not in decoded:
                 decoded[at_least] = decode(data, at_least)
             pixels = decoded[at_least]

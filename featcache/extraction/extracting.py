@@ -6,7 +6,7 @@ to be the only writer, computes whatever is still lacking (a dead rank's share, 
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ import pandas as pd
 
 from featcache.errors import FeatcacheError
 from featcache.extraction.leaks import refuse_learned_pictures
-from featcache.extraction.request import Request
+from featcache.extraction.request import Names, Request
 from featcache.extraction.roster import Roster
 from featcache.extraction.rows import cache_folder, imported_keys, overlap, refuse_takeover, with_splits
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
@@ -37,8 +37,8 @@ def extract(
     data: str | Path | pd.DataFrame | Table,
     cache: str | Path | None = None,
     *,
-    backbones: str | Sequence[str] | None = None,
-    text: str | Sequence[str] | None = None,
+    backbones: Names = None,
+    text: Names = None,
     precision: str = "auto",
     device: str = "auto",
     grid: bool = False,

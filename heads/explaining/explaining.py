@@ -38,6 +38,7 @@ def explain(
     variant: str | None = None,
     label: str | None = None,
     head: HeadName | None = None,
+    download: bool = False,
     progress: Progress = Progress(),
 ) -> Explanations:
     """Show where a run's head looks in each picture, for its prediction or for the class `label`.
@@ -47,7 +48,7 @@ def explain(
     files = [str(image) for image in ([images] if isinstance(images, str | Path) else images)]
     if not files:
         raise FeatcacheError("There is nothing to explain; give at least one picture.")
-    model = load_model(run, variant, head=head, device="cpu")
+    model = load_model(run, variant, head=head, device="cpu", download=download)
     problem, texts = model.head.problem, [texts] if isinstance(texts, str) else list(texts)
     pairs = problem.task == "pairs"
     if label is not None and label not in problem.classes:
