@@ -71,6 +71,8 @@ def load_text_encoder(source: Source) -> TextEncoder:
     ids = torch.tensor(windows.split(["a"])[0])
     with torch.no_grad():
         width = forward(model, ids, torch.ones_like(ids), None)[0].shape[1]
+    if around.truncate_dim and around.truncate_dim < width:
+        width = around.pooling.width = around.settings["truncate_dim"] = around.truncate_dim
     fields = {"forward": forward, "windows": windows, "width": width, "layers": layers, "spell": tokenizer.decode}
     return TextEncoder.of(
         source, files + around.files + vocabulary, around.settings, around.watched, module=model, **fields

@@ -14,11 +14,10 @@ class Pooling(nn.Module):
     The first `skipped` tokens, which are a prompt's, take no part.
     """
 
-    def __init__(
-        self, modes: Sequence[str] = ("mean",), layers: Sequence[nn.Module] = (), width: int | None = None
-    ) -> None:
+    def __init__(self, modes: Sequence[str] = ("mean",), layers: Sequence[nn.Module] = ()) -> None:
         super().__init__()
-        self.modes, self.layers, self.width, self.skipped = modes, nn.ModuleList(layers), width, 0
+        self.modes, self.layers, self.skipped = modes, nn.ModuleList(layers), 0
+        self.width: int | None = None
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         """`states` [n, length, hidden] and `mask` [n, length], padded on the right, to float32 [n, width]."""

@@ -45,6 +45,7 @@ class SentenceModel:
     lower_case: bool = False
     prompt: str = ""
     pools_prompt: bool = True
+    truncate_dim: int | None = None
     files: list[Path] = field(default_factory=list)  # hashed whole
     watched: list[Path] = field(default_factory=list)  # count only through `settings`
     settings: dict[str, Any] = field(default_factory=dict)  # for the identity; empty for the usual kind of model
@@ -88,18 +89,18 @@ def read_sentence_model(folder: Path) -> SentenceModel:
     prompt = "" if prompt_name is None else overall["prompts"][prompt_name] or ""
     settings = {
         "prompt": prompt,
-        "truncate_dim": overall.get("truncate_dim"),
         "normalised_early": any(isinstance(layer, Normalize) for layer in layers[:-1]),
         "residual": residual,
         "lower_case": lower_case and transformer_file not in files,
     }
     watched = [folder / MODEL, transformer_file, *(home / "config.json" for _, home in steps[2:])]
     return SentenceModel(
-        Pooling(_modes(folder, pooling), layers, overall.get("truncate_dim")).eval(),
+        Pooling(_modes(folder, pooling), layers).eval(),
         transformer.get("max_seq_length"),
         lower_case,
         prompt,
         pooling.get("include_prompt", True),
+        overall.get("truncate_dim"),
         [file for file in files if file.is_file()],
         [file for file in watched if file.is_file()],
         {name: value for name, value in settings.items() if value},

@@ -82,7 +82,11 @@ def test_each_window_of_the_models_own_length_gets_the_prompt(sentence_model, st
 def test_only_a_setting_that_changes_the_vectors_changes_the_identity(sentence_model):
     folder = sentence_model()
     plain = load_text_encoder(folder)
-    for overall, same in [({"prompts": PROMPT["prompts"]}, True), (PROMPT, False), ({"truncate_dim": 4}, False)]:
+    for overall, same in [
+        ({"prompts": PROMPT["prompts"], "truncate_dim": 32}, True),
+        (PROMPT, False),
+        ({"truncate_dim": 4}, False),
+    ]:
         Path(folder, "config_sentence_transformers.json").write_text(json.dumps(overall))
         assert not unchanged(plain.files)
         assert (load_text_encoder(folder).identity == plain.identity) == same
