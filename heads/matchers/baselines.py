@@ -55,12 +55,14 @@ class TextOnly(Matcher):
     needs = ("texts",)
 
     def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
-        return logistic(shelf, leanings(shelf, pairs.texts.values(), pairs.text, pairs.labels), pairs.labels)
+        evidence = leanings(shelf, pairs.texts.values(), pairs.text, pairs.text_groups, pairs.labels)
+        return logistic(shelf, evidence, pairs.labels)
 
 
 class ImageOnly(Matcher):
     def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
-        return logistic(shelf, leanings(shelf, [pairs.joined], pairs.picture, pairs.labels), pairs.labels)
+        evidence = leanings(shelf, [pairs.joined], pairs.picture, pairs.image_groups, pairs.labels)
+        return logistic(shelf, evidence, pairs.labels)
 
 
 class AlwaysNo(Matcher):
@@ -69,15 +71,21 @@ class AlwaysNo(Matcher):
 
 
 def leanings(
-    shelf: Shelf, spaces: Iterable[Tensor], item: Tensor, labels: Tensor | None, logits: Tensor | None = None
+    shelf: Shelf,
+    spaces: Iterable[Tensor],
+    item: Tensor,
+    groups: Tensor | None,
+    labels: Tensor | None,
+    logits: Tensor | None = None,
 ) -> Tensor:
     """[rows, spaces]: how far each row's `item`, a text or a picture, leans to YES beyond what `logits` say.
 
     A training item's leaning is one damped Newton step on a bias of its own. Ridge regression from the items' vectors
-    in each space, [items, width], carries it over to new items.
+    in each space, [items, width], carries it over to new items, and to the training items of other `groups`.
     """
     steps = None
     if labels is not None:
         chance = labels.mean().expand_as(labels) if logits is None else logits.sigmoid()
         steps = (sums(labels - chance, item) / (1 + sums(chance * (1 - chance), item)))[:, None]
-    return torch.cat([ridge(shelf / n, vectors, steps, LEANING_PENALTY) for n, vectors in enumerate(spaces)], 1)[item]
+    columns = [ridge(shelf / n, vectors, steps, LEANING_PENALTY, groups=groups) for n, vectors in enumerate(spaces)]
+    return torch.cat(columns, 1)[item]

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.heads.data import Batch, Data, Problem
-from featcache.heads.matchers.regression import ROWS_AT_ONCE, pair_dots
+from featcache.heads.matchers.regression import ROWS_AT_ONCE, pair_dots, sums
 from featcache.products import dots
+from featcache.tables.groups import linked
 
 BANK = 1024
 """The most training pictures, and the most training texts, that a new one is compared with."""
@@ -32,6 +33,9 @@ class Pairs:
     """[rows] 1 for YES; training rows only."""
     english: Tensor | None = None
     """[texts] booleans; training rows only."""
+    image_groups: Tensor | None = None
+    text_groups: Tensor | None = None
+    """[images] and [texts] numbers, equal for those that are left out together; training rows that have groups only."""
 
     @classmethod
     def to_predict(cls, problem: Problem, batch: Batch) -> Self:
@@ -45,6 +49,13 @@ class Pairs:
         assert train.texts is not None
         assert train.labels is not None
         image, texts = train.image[_first_rows(train.pictures)], _first_rows(train.texts)
+        image_groups = text_groups = None
+        if train.groups is not None:
+            joined = torch.from_numpy(linked([train.pictures.cpu().numpy(), train.groups.cpu().numpy()])).to(
+                train.device
+            )
+            image_groups = joined[_first_rows(train.pictures)]
+            text_groups = _text_groups(train.texts, joined, train.labels[:, 0])
         return cls(
             {name: _unit(part) for name, part in problem.by_backbone(image).items()},
             {name: _unit(train.extra[f"text:{name}"][texts]) for name in problem.encoders("text")},
@@ -52,6 +63,8 @@ class Pairs:
             train.texts,
             train.labels[:, 0].float(),
             None if data.english is None else data.english[texts],
+            image_groups,
+            text_groups,
         )
 
     @cached_property
@@ -91,6 +104,21 @@ def crowding(vectors: Tensor, bank: Tensor) -> Tensor:
     used = torch.linalg.vector_norm(bank, dim=1) > 0
     bias = (used | ~used.any()).float().log()  # a lone text is all zeros once centred
     return torch.cat([dots(part, bank, bias).logsumexp(1) for part in vectors.split(ROWS_AT_ONCE)])
+
+
+def _text_groups(text: Tensor, group: Tensor, yes: Tensor) -> Tensor:
+    """[texts] from each row's text, group and label. A text goes with the one group that has all of its YES rows.
+
+    A text without YES rows goes by its NO rows. One that several groups share stands alone, since joining those groups
+    would chain most tables into one.
+    """
+    telling = yes | (sums(yes.float(), text) == 0)[text]
+    alone = -1 - torch.arange(int(text.max()) + 1)
+    lowest, highest = (
+        alone.scatter_reduce(0, text[telling].cpu(), group[telling].cpu(), end, include_self=False)
+        for end in ("amin", "amax")
+    )
+    return lowest.where(lowest == highest, alone).to(text.device)
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """The regressions behind the closed-form matchers. Each takes time in proportion to the rows.
 
-One function both fits and predicts. Given targets, it stores its weights in a `Shelf` and returns leave-one-out
-predictions, which are what a new row would get, so a later regression can learn how far to trust them. Given none, it
-predicts from the shelf.
+One function both fits and predicts. Given targets, it stores its weights in a `Shelf` and returns for each item what a
+fit without its group predicts. That is what a new row would get, so a later regression can learn how far to trust it.
+Given no targets, it predicts from the shelf. Groups are [items] numbers, or None if each item stands alone.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -59,7 +60,14 @@ def logistic(shelf: Shelf, evidence: Tensor, labels: Tensor | None) -> Tensor:
     return evidence @ shelf["weights"] + shelf["bias"]
 
 
-def ridge(shelf: Shelf, vectors: Tensor, targets: Tensor | None, penalty: float, known: Tensor | None = None) -> Tensor:
+def ridge(
+    shelf: Shelf,
+    vectors: Tensor,
+    targets: Tensor | None,
+    penalty: float,
+    known: Tensor | None = None,
+    groups: Tensor | None = None,
+) -> Tensor:
     """[items, outputs] from `vectors` [items, width]. `known` marks the items whose `targets` count, if not all do."""
     if targets is None:
         return (vectors - shelf["mean"]) @ shelf["weights"] + shelf["offset"]
@@ -68,35 +76,56 @@ def ridge(shelf: Shelf, vectors: Tensor, targets: Tensor | None, penalty: float,
     shelf["offset"] = targets[rows].mean(0)
     centred = targets[rows] - shelf["offset"]
     shelf["weights"] = basis @ dots(white.T, centred.T)
-    predicted, leverage = (vectors - shelf["mean"]) @ shelf["weights"], _leverage(white)[:, None]
-    predicted[rows] = (predicted[rows] - leverage * centred) / (1 - leverage)
+    predicted = (vectors - shelf["mean"]) @ shelf["weights"]
+    together = _grouped(white, None if groups is None else groups[rows])
+    # The intercept is refitted too, or centred targets would betray the group's own. Then the offset of all items
+    # takes the place of the others' mean, which is low just where the group's targets are high.
+    errors = _inflated(F.pad(white, (0, 1), value=len(white) ** -0.5), together, centred - predicted[rows])
+    others = (len(white) - together.bincount()[together]).clamp(min=1).to(white.device)
+    predicted[rows] = centred - errors + sums(centred, together)[together] / others[:, None]
     return predicted + shelf["offset"]
 
 
 def two_way_ridge(
-    shelf: Shelf, texts: Tensor, pictures: Tensor, text: Tensor, picture: Tensor, labels: Tensor | None, penalty: float
+    shelf: Shelf,
+    texts: Tensor,
+    pictures: Tensor,
+    text: Tensor,
+    picture: Tensor,
+    labels: Tensor | None,
+    penalty: float,
+    text_groups: Tensor | None = None,
+    image_groups: Tensor | None = None,
 ) -> Tensor:
     """[rows] scores tᵀWp of the pairs `texts[text]`, `pictures[picture]`, from the matrix Y of YES pairs.
 
-    With the hat matrices H of the texts and G of the pictures, the fit is H Y G. Zeroing their diagonals h and g, and
-    dividing by 1 - h and 1 - g, leaves out every row that shares a pair's text or its picture.
+    With the hat matrices H of the texts and G of the images, the fit is H Y G. Zeroing each group's block B in them,
+    and multiplying by (I - B)⁻¹, leaves out every row that shares the group of a pair's text or that of its image.
     """
     if labels is None:
         return pair_dots((texts - shelf["text"]) @ shelf["weights"], text, pictures - shelf["picture"], picture)
     shelf["text"], text_basis, u = _whitened(texts, penalty)
     shelf["picture"], picture_basis, v = _whitened(pictures, penalty)
-    # A text or picture with many matches counts little more than one with a single match.
+    # A text or image with many matches counts little more than one with a single match.
     y = labels * (sums(labels, text)[text] * sums(labels, picture)[picture]).clamp(min=1).rsqrt()
     yes = labels > 0
     by_text = sums(y[yes, None] * v[picture[yes]], text[yes], len(u))
     by_picture = sums(y[yes, None] * u[text[yes]], picture[yes], len(v))
     core = dots(u.T, by_text.T)
     shelf["weights"] = text_basis @ core @ picture_basis.T
-    h, g = _leverage(u), _leverage(v)
-    pair = (text * len(v) + picture).unique(return_inverse=True)[1]  # a table may repeat a pair
-    scores = pair_dots(dots(u, core.T) - h[:, None] * by_text, text, v, picture)
-    scores += g[picture] * (h[text] * sums(y, pair)[pair] - pair_dots(u, text, by_picture, picture))
-    return scores / (1 - h[text]) / (1 - g[picture])
+
+    of_texts, of_images = _grouped(u, text_groups), _grouped(v, image_groups)
+    left, text_part = _inflated(u, of_texts, u, by_text).split([u.shape[1], v.shape[1]], 1)
+    right, image_part = _inflated(v, of_images, v, by_picture).split([v.shape[1], u.shape[1]], 1)
+    # All YES pairs, less those of the text's group, less those of the image's group, plus those of both.
+    scores = pair_dots(dots(left, core.T) - (text_part - by_text), text, right, picture)
+    scores -= pair_dots(left, text, image_part - by_picture, picture)
+    cells = of_texts[text.cpu()] * len(v) + of_images[picture.cpu()]
+    for rows in _by_size(cells.unique(return_inverse=True)[1]):
+        t, p = text[rows], picture[rows]
+        matches = y[rows][..., None] * v[p]
+        scores[rows] += torch.linalg.vecdot(_chained(left[t], u[t], matches), right[p])
+    return scores
 
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
@@ -124,5 +153,38 @@ def _whitened(vectors: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
     return mean, basis, dots(centred, basis.T)
 
 
-def _leverage(white: Tensor) -> Tensor:
-    return white.square().sum(1).clamp(max=0.999)
+def _grouped(items: Tensor, groups: Tensor | None) -> Tensor:
+    """[items] numbers from 0, on the CPU. Without a lone group nothing could be learned, so its items stand alone."""
+    if groups is None or (groups == groups[0]).all():
+        return torch.arange(len(items))
+    return groups.cpu().unique(return_inverse=True)[1]
+
+
+def _by_size(groups: Tensor) -> Iterator[Tensor]:
+    """[groups, size] the places of all items, for some groups of one size at a time."""
+    places = groups.argsort(stable=True)
+    sizes = groups.bincount()[groups[places]]
+    for size in sizes.unique().tolist():
+        yield from places[sizes == size].view(-1, size).split(max(ROWS_AT_ONCE // size, 1))
+
+
+def _chained(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+    """first secondᵀ third, for each group of [groups, size, width], in the order whose time is linear in the size."""
+    return first @ (second.mT @ third) if first.shape[1] > first.shape[2] else first @ second.mT @ third
+
+
+def _inflated(white: Tensor, groups: Tensor, *columns: Tensor) -> Tensor:
+    """(I - B)⁻¹ times `columns` side by side, where B holds each group's block of the hat matrix `white whiteᵀ`."""
+    values = torch.cat(columns, 1)
+    for items in _by_size(groups):
+        own = white[items]
+        if items.shape[1] > white.shape[1]:  # Woodbury's identity keeps the time linear in the group's size
+            values[items] += own @ (_inverse_slack(own.mT @ own) @ (own.mT @ values[items]))
+        else:
+            values[items] = _inverse_slack(own @ own.mT) @ values[items]
+    return values
+
+
+def _inverse_slack(hats: Tensor) -> Tensor:
+    """(I - hats)⁻¹. The small addition keeps it finite for a lone item, whose leverage is 1."""
+    return torch.linalg.inv_ex((1 + 1e-6) * torch.eye(hats.shape[1], device=hats.device) - hats).inverse

@@ -8,8 +8,10 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score
 
+from featcache.heads.data import Data, Problem, Rows
 from featcache.heads.evaluating import score_rows
 from featcache.heads.fitting import fit_head
+from featcache.heads.matchers.pairs import Pairs
 from featcache.heads.matchers.regression import Shelf, logistic, ridge, two_way_ridge
 from featcache.heads.registry import MATCHERS
 from featcache.heads.thresholds import choose_threshold
@@ -20,33 +22,91 @@ def precision(name, data, **settings):
     return average_precision_score(data.val.labels.numpy(), score_rows(head, data.val))
 
 
-def refitted(vectors, targets, penalty, left_out):
-    """Ridge regression's prediction for a row that it never saw, with the centring and the penalty of all rows."""
-    centred, kept = (vectors - vectors.mean(0)).numpy(), np.arange(len(vectors)) != left_out
-    model = Ridge(penalty * (centred**2).sum(1).mean(), fit_intercept=False).fit(centred[kept], targets[kept])
-    return model.predict(centred[[left_out]])[0]
+GROUPS = {
+    "none": lambda count: None,
+    "pairs": lambda count: torch.arange(count) // 2,
+    "larger than the width": lambda count: (torch.arange(count) - count // 2).clamp(min=0) // 2,
+}
 
 
-def test_ridge_leaves_each_known_item_out():
+def refitted(vectors, targets, penalty, item, groups, intercept=False):
+    """Ridge regression's prediction for an item whose group it never saw, with the centring and the penalty of all."""
+    groups = np.arange(len(vectors)) if groups is None else groups.numpy()
+    centred, kept = (vectors - vectors.mean(0)).numpy(), groups != groups[item]
+    model = Ridge(penalty * (centred**2).sum(1).mean(), fit_intercept=intercept).fit(centred[kept], targets[kept])
+    return model.predict(centred[[item]])[0] + intercept * (targets.mean(0) - targets[kept].mean(0))
+
+
+@pytest.mark.parametrize("grouping", GROUPS)
+def test_ridge_leaves_each_known_items_group_out(grouping):
     torch.manual_seed(0)
-    vectors, targets, known, shelf = torch.randn(12, 5), torch.randn(12, 2), torch.arange(12) < 9, Shelf({})
-    predicted, mean = ridge(shelf, vectors, targets, 0.3, known), targets[:9].mean(0).numpy()
-    expected = [mean + refitted(vectors[:9], targets[:9].numpy() - mean, 0.3, item) for item in range(9)]
-    np.testing.assert_allclose(predicted[:9], expected, atol=1e-5)
-    torch.testing.assert_close(ridge(shelf, vectors[9:], None, 0.3), predicted[9:])
+    vectors, targets, known, shelf = torch.randn(23, 5), torch.randn(23, 2), torch.arange(23) < 20, Shelf({})
+    groups = GROUPS[grouping](23)
+    predicted = ridge(shelf, vectors, targets, 0.3, known, groups)
+    groups = None if groups is None else groups[:20]
+    expected = [refitted(vectors[:20], targets[:20].numpy(), 0.3, item, groups, intercept=True) for item in range(20)]
+    np.testing.assert_allclose(predicted[:20], expected, atol=1e-4)
+    torch.testing.assert_close(ridge(shelf, vectors[20:], None, 0.3), predicted[20:])
 
 
-def test_two_way_ridge_leaves_out_a_pairs_text_and_its_picture():
+@pytest.mark.parametrize("grouping", GROUPS)
+def test_two_way_ridge_leaves_out_the_groups_of_a_pairs_text_and_image(grouping):
     torch.manual_seed(0)
-    texts, pictures = torch.randn(7, 4), torch.randn(6, 9)
-    text, picture, labels = torch.arange(50) % 7, torch.arange(50) % 6, (torch.rand(50) < 0.4).float()
-    scores = two_way_ridge(Shelf({}), texts, pictures, text, picture, labels, 1.0)
-    matrix = np.zeros((7, 6))
-    np.add.at(matrix, (text.numpy(), picture.numpy()), labels.numpy())
+    texts, images = torch.randn(11, 4), torch.randn(9, 5)
+    text, image, labels = torch.arange(110) % 11, torch.arange(110) % 9, (torch.rand(110) < 0.4).float()
+    of_texts, of_images = GROUPS[grouping](11), GROUPS[grouping](9)
+    scores = two_way_ridge(Shelf({}), texts, images, text, image, labels, 1.0, of_texts, of_images)
+    matrix = np.zeros((11, 9))
+    np.add.at(matrix, (text.numpy(), image.numpy()), labels.numpy())
     matrix /= np.sqrt(np.outer(matrix.sum(1), matrix.sum(0)).clip(1))
-    pairs = zip(text.tolist(), picture.tolist(), strict=True)
-    expected = [refitted(pictures, refitted(texts, matrix, 1.0, t), 1.0, p) for t, p in pairs]
+    pairs = zip(text.tolist(), image.tolist(), strict=True)
+    expected = [refitted(images, refitted(texts, matrix, 1.0, t, of_texts), 1.0, i, of_images) for t, i in pairs]
     np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def subjects(count, groups=True):
+    """Each subject has four alike images with alike texts, and an answer that nothing but its identity tells."""
+    subject, rows = torch.arange(count).repeat(4), torch.arange(4 * count)
+    image, text = (torch.randn(count, 128)[subject] + 0.2 * torch.randn(4 * count, 128) for _ in range(2))
+    labels = (subject % 2 == 0)[:, None]
+    train = Rows(image, rows, labels, extra={"text:t": text[:, None]}, texts=rows, groups=subject if groups else None)
+    problem = Problem("pairs", "map", ("YES",), (2 * count,), 4 * count, ("b",), (128,), sizes={"text:t": 128})
+    return Data(problem, train, None)
+
+
+def logits(name, data, rows):
+    head = MATCHERS[name](MATCHERS[name].Config(), data.problem)
+    head.fitted = head.fit(data)
+    return score_rows(head, rows)
+
+
+@pytest.mark.parametrize("name", ["auto", "image-only", "text-only"])
+def test_rows_of_one_group_do_not_vouch_for_each_other(name):
+    torch.manual_seed(0)
+    new = subjects(100).train
+    grouped, alone = (np.abs(logits(name, subjects(100, groups), new)).mean() for groups in (True, False))
+    assert grouped < 0.5 < 1.5 < alone
+
+
+def test_the_numbers_of_groups_do_not_matter_and_a_lone_group_is_like_none():
+    torch.manual_seed(0)
+    data, new = subjects(20), subjects(5).train
+
+    def grouped(groups):
+        return logits("auto", replace(data, train=replace(data.train, groups=groups)), new)
+
+    np.testing.assert_array_equal(grouped(data.train.groups), grouped(torch.randperm(20)[data.train.groups]))
+    np.testing.assert_array_equal(grouped(None), grouped(0 * data.train.groups))
+
+
+def test_a_text_goes_with_the_group_of_its_matches_unless_several_share_it():
+    rows = [(0, 0, 1), (1, 1, 1), (1, 2, 0), (2, 0, 0), (2, 3, 1), (0, 4, 1), (2, 4, 1), (0, 5, 0), (2, 5, 0)]
+    image, text, labels = torch.tensor(rows).T
+    extra = {"text:t": torch.randn(9, 1, 128)}
+    train = Rows(torch.randn(9, 128), image, labels[:, None] > 0, extra=extra, texts=text, groups=image // 2)
+    groups = Pairs.to_learn(replace(subjects(1), train=train)).text_groups
+    assert groups[0] == groups[1] == groups[2]
+    assert len(groups.unique()) == 4
 
 
 def test_logistic_regression_is_scikit_learns():
