@@ -1,4 +1,4 @@
-"""`auto`: closed-form members for each backbone, weighed by their leave-one-out scores."""
+"""`auto`: closed-form members for each backbone, weighed by their leave-one-group-out scores."""
 
 import torch
 from torch import Tensor

@@ -1,16 +1,17 @@
 """The members: several ways to score the classes from one backbone's features.
 
-Training examples are scored by the same code as new rows, with their own part taken out of every sum that involves
-labels or words. A `State` holds what was learned; the keys that it has decide which members there are.
+Training examples are scored by the same code as new rows, with their group's part taken out of every sum that
+involves labels or words. A `State` holds what was learned; the keys that it has decide which members there are.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.heads.classifiers.auto.ridge import design
+from featcache.heads.classifiers.auto.discriminant import discriminant
+from featcache.heads.classifiers.auto.groups import mix_within, products_within, sum_within
+from featcache.heads.classifiers.auto.ridge import LeftOut, design
 from featcache.heads.classifiers.auto.space import embed
 from featcache.heads.classifiers.zero_shot import TEMPERATURE
 from featcache.products import dots
@@ -19,16 +20,6 @@ State = Mapping[str, Tensor]
 
 UNTAUGHT = ("zero-shot", "zero-shot-standard")
 """The members that need no example of a class."""
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """What training examples put into a `State`, and what the ridge predicts for each without it."""
-
-    targets: Mapping[str, Tensor]
-    predicted: Mapping[str, Tensor]
-    slack: Tensor
-    """[examples, 1] one minus the leverage, in the discriminant's ridge."""
 
 
 def within(state: State, prefix: str) -> dict[str, Tensor]:
@@ -47,11 +38,10 @@ def members(state: State, image: Tensor, left_out: LeftOut | None = None) -> dic
     """[rows, classes] scores by member, from raw features. Their scales are arbitrary."""
     points = embed(state, image)
     if left_out:
-        predicted, own, labels = left_out.predicted, left_out.targets, left_out.targets["labels"]
+        predicted = left_out.predicted
     else:
         inputs = design(points, state["landmarks"])
         predicted = {kind: dots(inputs, weights) for kind, weights in within(state, "ridge/").items()}
-        own, labels = {}, points.new_zeros(len(points), len(state["counts"]))
     shares = predicted["labels"]
     clipped = shares.clamp(0, 1)
     scores = {"ridge": shares}
@@ -60,13 +50,14 @@ def members(state: State, image: Tensor, left_out: LeftOut | None = None) -> dic
         scores["odds"] = ((clipped + state["floor"]) / (1.05 - clipped)).log()
     else:
         scores["odds"] = (clipped + 0.03).log()
-        scores["discriminant"] = _discriminant(state, predicted["smooth-labels"], labels, left_out)
-        sums = state["class-sums"]
-        mixture = shares / _lengths(sums, labels, points)
-        blend = dots(mixture, sums.T) - (mixture * labels).sum(1, keepdim=True) * points
-        scores["means"] = _likeness(blend, sums, labels, points)
+        scores["discriminant"] = discriminant(state, predicted["smooth-labels"], left_out)
+        means = _ClassSums(state["class-sums"], points, left_out)
+        scores["means"] = means.cosines(means.blend(shares))
+    if "tightness" in state:
+        scores["prototypes"] = _prototypes(state, points, left_out)
     for kind, sums in within(state, "sums/").items():
-        scores[kind] = _likeness(predicted[kind], sums, labels, own.get(kind, predicted[kind]))
+        own = (left_out.targets if left_out else predicted)[kind]
+        scores[kind] = _ClassSums(sums, own, left_out).cosines(predicted[kind])
     for encoder, names in within(state, "names/").items():
         scores[f"names:{encoder}"] = dots(F.normalize(dots(shares, names.T)), names)
     if "prompts" in state:
@@ -77,30 +68,48 @@ def members(state: State, image: Tensor, left_out: LeftOut | None = None) -> dic
     return scores
 
 
-def _discriminant(state: State, shares: Tensor, labels: Tensor, left_out: LeftOut | None) -> Tensor:
-    """Kernel discriminant analysis from ridge predictions f, without a matrix of the features' size.
+def _prototypes(state: State, points: Tensor, left_out: LeftOut | None) -> Tensor:
+    """The nearest class mean, trusting each mean as far as the number of groups behind it warrants.
 
-    With Q the labels' residual scatter, a row's squared Mahalanobis distance to the mean of class c is, up to a term
-    that all classes share, (e_c - f)ᵀ Q⁻¹ (e_c - f) - 1/n_c. One pseudo-example is added to Q and n, which draws the
-    means of rare classes towards the centre. Leaving an example out changes Q by rank one (Sherman-Morrison).
+    If two images of a class have cosine r, a new one is expected at cosine e = r / √(r + (1 - r) / n) to the mean of n.
+    With normal errors, the log likelihood ratio of a cosine c is then in proportion to e (c - e / 2).
     """
-    precision = state["precision"]
-    scores = 2 * dots(shares, precision) - precision.diag() + 1 / (state["counts"] - labels + 1)
-    if left_out is None:
-        return scores
-    errors = labels - shares
-    pull = dots(errors, precision)
-    offsets = pull - (pull * shares).sum(1, keepdim=True)
-    return scores - offsets.square() / (1 / left_out.slack - (pull * errors).sum(1, keepdim=True)).clamp(min=1e-3)
+    unlifted = points[:, :-1]  # the constant coordinate would favour large classes, whose means are shorter
+    sums = state["class-sums"] + state.get("anchors", 0)
+    cosines = _ClassSums(sums[:, :-1], unlifted, left_out).cosines(unlifted)
+    tightness = state["tightness"]
+    # A left-out row's class keeps its n, as it keeps its prior: a smaller one would give the answer away.
+    expected = tightness / (tightness + (1 - tightness) / state["group-counts"]).sqrt()
+    return (cosines - expected / 2) * expected / tightness
 
 
-def _lengths(sums: Tensor, labels: Tensor, own: Tensor) -> Tensor:
-    """[rows, classes] the length of each class's sum, without the row's `own` vector."""
-    squares = sums.square().sum(1) + labels * (labels * own.square().sum(1, keepdim=True) - 2 * dots(own, sums))
-    return squares.clamp(min=1e-3).sqrt()
+class _ClassSums:
+    """The sum of each class's vectors, [classes, width]. A left-out row sees them without its group's `own` vectors."""
 
+    def __init__(self, sums: Tensor, own: Tensor, left_out: LeftOut | None) -> None:
+        self.sums, self.own, self.left_out = sums, own, left_out
+        squares = sums.square().sum(1)
+        if left_out:
+            change = left_out.labels * (self._own_part(own, left_out) - 2 * dots(own, sums))
+            squares = squares + sum_within(change, left_out.size)
+        self.lengths = squares.clamp(min=1e-3).sqrt()
 
-def _likeness(vectors: Tensor, sums: Tensor, labels: Tensor, own: Tensor) -> Tensor:
-    """[rows, classes] the cosine of `vectors` to each class's sum, without the row's `own` vector."""
-    unit = F.normalize(vectors)
-    return (dots(unit, sums) - labels * (unit * own).sum(1, keepdim=True)) / _lengths(sums, labels, own)
+    def cosines(self, vectors: Tensor) -> Tensor:
+        """[rows, classes]"""
+        unit = F.normalize(vectors)
+        products = dots(unit, self.sums)
+        if self.left_out:
+            products = products - self._own_part(unit, self.left_out)
+        return products / self.lengths
+
+    def blend(self, shares: Tensor) -> Tensor:
+        """[rows, width] the sums' directions, weighted by `shares` [rows, classes]."""
+        mixture = shares / self.lengths
+        blend = dots(mixture, self.sums.T)
+        if self.left_out:
+            blend = blend - mix_within(products_within(mixture, self.left_out.labels, self.left_out.size), self.own)
+        return blend
+
+    def _own_part(self, vectors: Tensor, left_out: LeftOut) -> Tensor:
+        """[rows, classes] each vector's dot product with what its group put into each sum."""
+        return mix_within(products_within(vectors, self.own, left_out.size), left_out.labels)

@@ -17,7 +17,7 @@ def fit_space(image: Tensor, views: Tensor | None) -> dict[str, Tensor]:
     """From a sample's raw `image` [rows, width] and `views` [rows, views, width]. Labels play no part."""
     space = {"rectified": (image >= 0).all()}
     values = _tempered(space, image)
-    space["centre"] = values.mean(0)
+    space["centre"] = _shrunk_mean(values)
     centred = values - space["centre"]
     if views is not None and (views != image[:, None]).any():
         space["damping"] = _damping((_tempered(space, views) - values[:, None]).flatten(0, 1))
@@ -37,15 +37,22 @@ def embed_directions(space: Mapping[str, Tensor], directions: Tensor) -> Tensor:
     return _lifted(F.normalize(_damped(space, directions)))
 
 
+def _shrunk_mean(values: Tensor) -> Tensor:
+    """The James-Stein estimate. If features are centred already, the mean of a few rows is only noise."""
+    mean = values.mean(0)
+    noise = (values - mean).square().sum() / max(len(values) * (len(values) - 1), 1)
+    return mean * (1 - noise / mean.square().sum().clamp(min=1e-30)).clamp(min=0)
+
+
 def _tempered(space: Mapping[str, Tensor], image: Tensor) -> Tensor:
     """Features that come out of a ReLU are skewed, and compare better by their square roots."""
     return image.relu().sqrt() if space["rectified"] else image
 
 
 def _damping(moves: Tensor) -> Tensor:
-    """[width, width]: shrinks the directions in which augmentation moves a picture, since they say little of its class.
+    """[width, width]: shrinks the directions in which augmentation moves an image, since they say little of its class.
 
-    To first order this is what training on the views does, and no view can stand in for its left-out picture.
+    To first order this is what training on the views does, and no view can stand in for its left-out image.
     """
     variances, directions = torch.linalg.eigh(dots(moves.T, moves.T))
     return (directions * (1 + VIEW_DAMPING * variances / variances.mean()).rsqrt()).T
