@@ -187,15 +187,20 @@ class Learner:
         return float(labelled @ (labels * (cosines - mean) / spread).sum(1))
 
     def _tightness(self) -> Tensor:
-        """The mean cosine between two examples of one class from different groups, kept just above zero."""
-        examples = self.examples
-        parts = [examples.labels(index).argmax(1) for index in examples.reference.split(examples.chunk)]
-        classes, order = torch.cat(parts).cpu().sort(stable=True)
-        index = examples.reference[order]
-        neighbours = (classes.diff() == 0) & (examples.groups.of[index].diff() != 0)
-        points = F.normalize(self._points(index)[:, :-1])
-        cosines = torch.linalg.vecdot(points[1:], points[:-1])[neighbours]
-        return (cosines.sum() / max(len(cosines), 1)).clamp(0.01, 0.99)
+        """An example's mean cosine to those of its class in other groups, averaged and kept just above zero."""
+        examples, index = self.examples, self.examples.reference
+        classes = torch.cat([examples.labels(part).argmax(1) for part in index.split(examples.chunk)]).cpu()
+        cells = (classes * len(examples) + examples.groups.of[index]).unique(return_inverse=True)[1]
+        points = F.normalize(self._points(index)[:, :-1]).cpu()  # where the order of additions is fixed
+        in_class, in_group = (
+            torch.linalg.vecdot(
+                points, torch.zeros(int(key.max()) + 1, points.shape[1]).index_add_(0, key, points)[key]
+            )
+            for key in (classes, cells)
+        )
+        others = classes.bincount()[classes] - cells.bincount()[cells]
+        cosines = ((in_class - in_group) / others)[others > 0]
+        return (cosines.sum() / max(len(cosines), 1)).clamp(0.01, 0.99).to(examples.device)
 
     def _points(self, index: Tensor) -> Tensor:
         return embed(self.state, self.examples.first(self.image, index))
