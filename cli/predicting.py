@@ -88,7 +88,7 @@ def predict(
 def _check_output(out: Path) -> None:
     """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
     from featcache.tables import read_table
-    from featcache.tables.files import read_records
+    from featcache.tables.readers.musti import read_musti
     from featcache.tables.writing import table_suffix
 
     is_submission = out.suffix.lower() == ".json"
@@ -97,10 +97,10 @@ def _check_output(out: Path) -> None:
     with suppress(FeatcacheError, OSError):
         if not out.exists() or (out.is_file() and not out.stat().st_size):
             return
-        if is_submission and read_records(out)[1]:
+        if is_submission and read_musti(out)[1]:
             return
         if not is_submission and out.is_file():
-            frame = read_table(out, task="multi").frame
+            frame = read_table(out, task="multi", need_images=False).frame
             if "prediction" in frame and (frame["label"] == "").all():  # someone may have labelled it since
                 return
     raise FeatcacheError(f"{out} exists and is not an earlier output of predict; give --out another name.")

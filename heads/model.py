@@ -27,7 +27,7 @@ from featcache.heads.weights import load_head
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 from featcache.tables import Table, read_table, write_musti
-from featcache.tables.files import read_records
+from featcache.tables.readers.musti import read_musti
 from featcache.tables.table import SPLITS
 
 ROWS_AT_ONCE = 65_536
@@ -133,8 +133,7 @@ class Model:
         if self.head.problem.task != "pairs":
             raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
         table = read_table(source, root=root, task="pairs", progress=progress)
-        pairs, is_musti = read_records(source) if source.suffix.lower() == ".json" else ((), False)
-        if not is_musti:
+        if (pairs := read_musti(source)[1]) is None:
             raise FeatcacheError(f"{source} is not MUSTI's JSON, so it has no submission; end {out} in .csv or .jsonl.")
         if len(pairs) != len(table.frame):
             raise FeatcacheError(f"{source} has empty pairs, which cannot be answered; delete them.")

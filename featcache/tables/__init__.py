@@ -1,5 +1,6 @@
 """Users' tables, folders and public data sets, read into one table type. Imports pandas, never torch."""
 
+from featcache.tables.describing import describe_table
 from featcache.tables.reading import read_table
 from featcache.tables.splits import assign_folds, assign_splits, splits_to_keep
 from featcache.tables.table import COLUMNS, Table, Task
@@ -11,6 +12,7 @@ __all__ = [
     "Task",
     "assign_folds",
     "assign_splits",
+    "describe_table",
     "read_table",
     "splits_to_keep",
     "write_musti",

@@ -4,9 +4,11 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,9 @@ import pyarrow.compute as pc
 
 from featcache.tables.table import NO_LABELS
 
-_STOP_WORDS = frozenset(
+Id = TypeVar("Id")
+
+STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
         """a an and are as at be been being but by for from had has have he her his i in into is it its of on onto or
@@ -104,17 +108,34 @@ def look_alikes(names: list[str]) -> tuple[str, str] | None:
     """Two names that differ only in case, in typography or by a full stop, if there are any."""
     seen: dict[str, str] = {}
     for name in names:
-        key = re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).translate(_TYPOGRAPHY).lower())
-        if seen.setdefault(key, name) != name:
-            return seen[key], name
+        if (first := seen.setdefault(_appearance(name), name)) != name:
+            return first, name
     return None
+
+
+def _appearance(name: str) -> str:
+    return re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).translate(_TYPOGRAPHY).lower())
+
+
+def class_names(names: Mapping[Id, str]) -> dict[Id, str]:
+    """A name for each class id. Two classes stay apart even under one name, as ImageNet's two cranes must."""
+    tidied = {key: tidy(name).replace("|", "/") or str(key) for key, name in names.items()}
+    uses = Counter(map(_appearance, tidied.values()))
+    return {key: name if uses[_appearance(name)] == 1 else f"{name} ({key})" for key, name in tidied.items()}
+
+
+def translated(cells: pd.Series, translate: Callable[[str], str | None]) -> pd.Series:
+    """Each cell's translation, or "" where it has none."""
+    codes, values = pd.factorize(cells)
+    names = pd.Index([translate(value) or "" for value in values], dtype=str)
+    return pd.Series(names.take(codes), cells.index, name=cells.name)
 
 
 def words_of(texts: pd.Series) -> pd.Series:
     """The distinct lower-case words of each text, less English stop words. A row's words depend on that row alone."""
     tokens = Names.split(texts, " ")
     split = Names(tokens.rows, tokens.codes, [_words(token) for token in tokens.names]).joined(texts.index)
-    return Names.split(split).renamed(lambda word: "" if word in _STOP_WORDS else word).joined(texts.index)
+    return Names.split(split).renamed(lambda word: "" if word in STOP_WORDS else word).joined(texts.index)
 
 
 def _words(token: str) -> str:

@@ -1,21 +1,23 @@
 """CSV, TSV and xlsx to frames of strings, under the user's own headers, with the sheet's row numbers as the index.
 
-`image` is always the set of `header_key`s that could name the picture column. The header row is found by it.
+`image` says how surely a header names the image column, from 0 to 4. The header row is found by it.
 """
 
 import csv
 import io
 import re
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from featcache.archives import read_file
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
-from featcache.tables.files import as_strings, read_text
+from featcache.tables.files import as_strings
 from featcache.tables.table import COLUMNS
 
 _TITLE_ROWS = 100
@@ -28,9 +30,9 @@ def header_key(name: object) -> str:
     return " ".join(str(name).strip("\ufeff\"'# \t").split()).casefold()
 
 
-def read_delimited(path: Path, image: set[str]) -> pd.DataFrame:
+def read_delimited(text: str, path: str, image: Callable[[object], int]) -> pd.DataFrame:
     """CSV or TSV, whatever the suffix says. The delimiter is that of the header row."""
-    *top, rest = (read_text(path).replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
+    *top, rest = (text.replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
     above = _header_row([re.split("[,;\t]", line) for line in top], image)
     header, sniffer = top[above], csv.Sniffer()
     sniffer.preferred = ["\t", ";", ","]
@@ -73,32 +75,34 @@ def _width(lines: list[str], delimiter: str) -> int:
     return lines[0].count(delimiter) + 1
 
 
-def _too_long(path: Path, row: object, delimiter: str) -> FeatcacheError:
+def _too_long(path: str, row: object, delimiter: str) -> FeatcacheError:
     return FeatcacheError(
         f"{path}, row {row} has more cells than the header; put a cell that holds {delimiter!r} in double quotes, "
         "or delete a stray one."
     )
 
 
-def _open_quote(path: Path, row: object) -> FeatcacheError:
+def _open_quote(path: str, row: object) -> FeatcacheError:
     return FeatcacheError(
         f'{path}, row {row} opens a double quote that swallows the rows below; close it, and write a " in a cell as "".'
     )
 
 
-def read_workbook(path: Path, image: set[str], progress: Progress) -> pd.DataFrame:
-    """The sheet that has a picture column. A merged cell counts for each row that it spans."""
+def read_workbook(path: Path, image: Callable[[object], int], progress: Progress) -> pd.DataFrame:
+    """The sheet that has an image column. A merged cell counts for each row that it spans."""
     from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
+    content = read_file(path)
     try:
-        with CalamineWorkbook.from_path(path) as book:
+        with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
             shown = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
             titles = [sheet.name for sheet in book.sheets_metadata if (sheet.typ, sheet.visible) == shown]
             sheets = [book.get_sheet_by_name(title, load_merged_cells=True) for title in titles]
-        _refuse_uncomputed_formulas(path)
+        _refuse_uncomputed_formulas(path, content)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise FeatcacheError(f"{path} is not a readable workbook ({error}); save it again, or as CSV.") from error
-    tables = [s for s in sheets if image & {header_key(c) for row in s.to_python(nrows=_TITLE_ROWS) for c in row}]
+    ranks = [max((image(c) for row in s.to_python(nrows=_TITLE_ROWS) for c in row), default=0) for s in sheets]
+    tables = [sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks) > 0]
     if len(tables) > 1:
         names = " and ".join(repr(sheet.name) for sheet in tables)
         raise FeatcacheError(f"{path} has tables on the sheets {names}; keep one, with a `split` column if need be.")
@@ -117,9 +121,9 @@ def read_workbook(path: Path, image: set[str], progress: Progress) -> pd.DataFra
     return _under_first_row(as_strings(pd.DataFrame(rows[above:], dtype=object), first_row=above + 1))
 
 
-def _refuse_uncomputed_formulas(path: Path) -> None:
+def _refuse_uncomputed_formulas(path: Path, content: bytes) -> None:
     """Scripts save formulas without results, and take text that starts with "=" for one. It would read as empty."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
         for part in archive.namelist():
             if part.startswith("xl/worksheets/") and (found := _UNCOMPUTED.search(archive.read(part))):
                 raise FeatcacheError(
@@ -128,12 +132,14 @@ def _refuse_uncomputed_formulas(path: Path) -> None:
                 )
 
 
-def _header_row(rows: list[list[Any]], image: set[str]) -> int:
-    """The first row that names the picture column, best beside another of ours, as a title may say "Images" too."""
+def _header_row(rows: list[list[Any]], image: Callable[[object], int]) -> int:
+    """The first row that names the image column, best beside another of ours, as a title may say "Images" too."""
 
-    def rank(number: int) -> tuple[bool, bool, bool]:
+    def rank(number: int) -> tuple[bool, bool, bool, bool]:
         keys = {header_key(cell) for cell in rows[number]} - {""}
-        return bool(keys & image), bool(keys & image and keys & set(COLUMNS) - image), len(keys) > 1
+        best = max(map(image, keys), default=0)
+        ours = any(key in COLUMNS and not image(key) for key in keys)
+        return bool(best and ours), bool(best) and len(keys) > 1, best == 4, len(keys) > 1 or bool(best)
 
     return max(range(len(rows)), key=rank)
 

@@ -19,7 +19,7 @@ class Table:
 
     Every cell of `frame` is a string, and "" is the only missing value. These columns always exist:
 
-    - `image`: the picture as the user wrote it.
+    - `image`: the image as the user wrote it.
     - `label`: class names joined by "|"; `NO_LABELS` for a negative; "YES" or "NO" for pairs; "" when unlabelled.
     - `words`: privileged words joined by "|".
     - `text`: a caption or passage.
@@ -33,10 +33,12 @@ class Table:
     root: Path
     """The absolute folder that `files` are relative to."""
     files: list[str]
-    """Each row's picture file, with forward slashes: below `root`, or absolute."""
+    """Each row's image file, with forward slashes: below `root`, or absolute. It may lead into an archive."""
     bounds: tuple[int, int] | None = None
     """Training counts (low, high) that part tail, medium and head classes, where the data set has its own."""
     given: frozenset[str] = frozenset(COLUMNS)
     """The columns that the source really had, which tells an absent column from an emptied one."""
     group: str | None = None
     """The column that names each row's group, or "none", if the user or the format said; see `subjects.py`."""
+    task_reason: str = ""
+    """Why the task is this one, as a clause that follows "as"."""

@@ -1,4 +1,4 @@
-"""Pictures named by URL, as in MUSTI, to the files that the user saved them as. Nothing is downloaded."""
+"""Images named by URL, as in MUSTI, to the files that the user saved them as. Nothing is downloaded."""
 
 import os
 import posixpath
@@ -24,8 +24,8 @@ def find_folder(urls: list[str], home: Path) -> Path:
 def match_files(urls: list[str], root: Path, progress: Progress) -> dict[str, str]:
     """Each distinct URL's file below `root`: its whole address if that exists (`wget -x`), else its last part.
 
-    Where URLs share a last part, nothing tells whose picture that file is. Each then maps to its whole address, so
-    that its rows are set aside as missing until the user puts the right picture there.
+    Where URLs share a last part, nothing tells whose image that file is. Each then maps to its whole address, so
+    that its rows are set aside as missing until the user puts the right image there.
     """
     listing = _listing(root)
     similar = {_loose(name): name for name in listing}
@@ -42,11 +42,11 @@ def match_files(urls: list[str], root: Path, progress: Progress) -> dict[str, st
     for url in shared[:10]:
         progress.warn(
             f"{url} shares the file name {files[url]!r} with {_some(users[files[url]] - {_address(url)})}, "
-            f"so it gets no picture until you save its own as {root / _address(url)}."
+            f"so it gets no image until you save its own as {root / _address(url)}."
         )
     if len(shared) > 10:
         progress.warn(f"{len(shared) - 10:,} more URLs share a file name; `wget -x` saves each under its address.")
-    # No file at all means that the pictures are elsewhere, which only matters to those who go on to open them.
+    # No file at all means that the images are elsewhere, which only matters to those who go on to open them.
     if 0 < len(missing) < len(urls):
         progress.warn(f"{root} has no file for {len(missing):,} of {len(urls):,} URLs: {_some(missing)}.")
     return files | {url: _address(url) for url in shared}

@@ -10,7 +10,7 @@ import pandas as pd
 
 from featcache.errors import FeatcacheError
 from featcache.publishing import output
-from featcache.tables.files import read_text
+from featcache.tables.readers.musti import read_musti
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
@@ -42,8 +42,8 @@ def table_suffix(path: Path) -> str:
 
 def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:
     """Write the MUSTI file `source` again, with `predictions` (one for each pair, in order) as its labels."""
-    document = json.loads(read_text(Path(source)))
-    for pair, prediction in zip(document["pairs"], predictions, strict=True):
+    document, pairs = read_musti(Path(source))
+    for pair, prediction in zip(pairs or [], predictions, strict=True):
         pair["subtask1_label"] = str(prediction)
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
     with output(Path(path)) as file:

@@ -20,3 +20,15 @@ def write(tmp_path):
 def read(write):
     """Read text as a CSV file."""
     return lambda text, **options: read_table(write("table.csv", text), **options)
+
+
+@pytest.fixture
+def tree(write, tmp_path):
+    """Write empty files by name, and others from a mapping of names to texts. Return the test's folder."""
+
+    def tree(*names, **texts):
+        for name, text in (dict.fromkeys(names, "") | texts).items():
+            write(name, text)
+        return tmp_path
+
+    return tree

@@ -88,7 +88,7 @@ def test_renaming_keeps_the_displaced_column(read):
 
 
 def test_likely_mistakes_are_pointed_out(read, caplog):
-    read("image,Category\na,cat\n")
-    assert "--column label=Category" in caplog.text
+    read("image,Caption\na,cat\n")
+    assert "--column text=Caption" in caplog.text
     read("image,label\na,cat\na,dog\nb,cat\nb,cat\n")
-    assert "1 pictures have rows with different labels, first at row 3" in caplog.text
+    assert "1 images have rows with different labels, first at row 3" in caplog.text

@@ -10,7 +10,7 @@ from featcache.tables import read_table, write_musti
 NUS_WIDE = {
     "ConceptsList/Concepts81.txt": "lake\r\nsky\r\n",
     "ImageList/TrainImagelist.txt": "actor\\1_7.jpg\r\nactor\\2_8.jpg\r\nzoo\\1_7.jpg\r\nzoo\\3_9.jpg\r\n",
-    "ImageList/TestImagelist.txt": "zoo\\4_1.jpg\r\n",
+    "ImageList/TestImagelist.txt": "C:\\ImageData\\Flickr\\zoo\\4_1.jpg\r\n",
     "Groundtruth/TrainTestLabels/Labels_lake_Train.txt": "1\n0\n-1130179\n1\n",
     "Groundtruth/TrainTestLabels/Labels_sky_Train.txt": "1\n0\n1\n0\n",
     "Groundtruth/TrainTestLabels/Labels_lake_Test.txt": "1\n",
@@ -49,7 +49,7 @@ def test_nus_wide(write, tmp_path, unpack):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("Groundtruth/TrainTestLabels/Labels_sky_Train.txt", "1\n0\n1\n", "3 lines for 4 pictures"),
+        ("Groundtruth/TrainTestLabels/Labels_sky_Train.txt", "1\n0\n1\n", "3 lines for 4 images"),
         ("NUS_WID_Tags/Test_Tags1k.dat", "0\t0\t", "line 1 is not 3 flags"),
         ("NUS_WID_Tags/TagList1k.txt", None, "lacks TagList1k.txt"),
     ],
@@ -129,10 +129,14 @@ def test_urls_that_share_a_file_get_only_their_own_picture(musti, write, caplog,
     assert contents(read_table(path)) == ["first", "second", "b"]
 
 
-def test_a_submission_is_the_same_json_with_labels(musti, tmp_path):
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_submission_is_the_same_json_with_labels(musti, tmp_path, bare):
     path = musti([" http://x.example/a.jpg", "http://x.example/b.jpg"])
+    if bare:
+        path.write_text(json.dumps(json.loads(path.read_text())["pairs"]))
     assert read_table(path).task == "pairs"
     write_musti(path, ["NO", "YES"], tmp_path / "out.json")
     expected = json.loads(path.read_text())
-    expected["pairs"][0]["subtask1_label"], expected["pairs"][1]["subtask1_label"] = "NO", "YES"
+    first, second = expected if bare else expected["pairs"]
+    first["subtask1_label"], second["subtask1_label"] = "NO", "YES"
     assert json.loads((tmp_path / "out.json").read_text(encoding="utf-8")) == expected

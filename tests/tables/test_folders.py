@@ -49,11 +49,11 @@ def test_words_beside_a_picture(write, tmp_path, note, words):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["a.cr2"], r"no pictures \(only 1 .cr2\)"),
+        (["a.cr2"], r"no images \(only 1 .cr2\)"),
         (["train/cat/a.jpg", "extra/b.jpg"], "'train' beside 'extra'"),
         (["seg_train/cat/a.jpg", "seg_test/cat/b.jpg"], "'seg_test' and 'seg_train', which seem to be splits"),
-        (["cat/train/a.jpg", "cat/test/b.jpg", "dog/c.jpg"], "pictures of 'dog' are in none"),
-        (["images/cat/a.jpg", "images/dog/b.jpg"], "one class folder, 'images'"),
+        (["cat/train/a.jpg", "cat/test/b.jpg", "dog/c.jpg"], "images of 'dog' are in none"),
+        (["pets/cat/a.jpg", "pets/dog/b.jpg"], "one class folder, 'pets'"),
         (["train/cat/a.jpg", "test/Cat/b.jpg"], "'Cat' beside 'cat'"),
     ],
 )
@@ -83,3 +83,101 @@ def test_a_plain_folder_holds_no_pairs(write, tmp_path):
     write("cats/a.jpg")
     with pytest.raises(FeatcacheError, match="has no texts to pair"):
         read_table(tmp_path, task="pairs")
+
+
+def rows(table):
+    return dict(zip(table.files, zip(table.frame["label"], table.frame["split"], strict=True), strict=True))
+
+
+CAT, DOG, NONE = ("cat", ""), ("dog", ""), ("", "")
+PETS = {"cat/a.jpg": CAT, "dog/b.jpg": DOG}
+TRAIN = {"train/cat/a.jpg": ("cat", "train"), "train/dog/b.jpg": ("dog", "train")}
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        PETS | {"no_label/c.jpg": NONE, "_Unlabeled/d.jpg": NONE},
+        PETS | {"test/c.jpg": NONE},
+        PETS | {"thumbnails/a.jpg": None, "thumbnails/b.jpg": None},
+        PETS | {"masks/cat/a.png": None, "cat/a_mask.png": None, "dog/thumbs/b.jpg": None},
+        {"cat/images/a.jpg": CAT, "cat/masks/a.png": None, "dog/images/b.jpg": DOG, "dog/masks/b.png": None},
+        {"images/cat/a.jpg": CAT, "images/dog/b.jpg": DOG, "masks/a.png": None},
+        {"images_001/a.jpg": NONE, "images_002/b.jpg": NONE},
+        {"cat_images/a.jpg": ("cat_images", ""), "dog_images/b.jpg": ("dog_images", "")},
+        {"mask/1.jpg": ("mask", ""), "no_mask/1.jpg": ("no_mask", "")},
+        {"mask/1.jpg": ("mask", ""), "scarf/1.jpg": ("scarf", ""), "bare/1.jpg": ("bare", "")},
+        {"control/a.jpg": ("control", ""), "test/b.jpg": ("test", "")},
+        TRAIN | {"val/images/c.jpg": ("", "val"), "test/test/d.jpg": ("", "test"), "unlabeled/e.jpg": NONE},
+        TRAIN | {"test/unknown/c.jpg": ("", "test"), "ground_truth/cat/a.png": None},
+        {"images/train/a.jpg": ("", "train"), "images/val/b.jpg": ("", "val")},
+    ],
+)
+def test_folders_that_are_no_class(tree, expected):
+    assert rows(read_table(tree(*expected))) == {name: row for name, row in expected.items() if row}
+
+
+@pytest.mark.parametrize("box", ["0 0.5 0.5 0.2 0.1\n1 0.3 0.3 0.1 0.1\n", "Car 0.0 0 -1.5 587 173", '{"a": "b c"}'])
+def test_boxes_beside_an_image_are_no_words(tree, box):
+    table = read_table(tree(*PETS, **{"cat/a.txt": box, "dog/b.txt": ""}))
+    assert table.given == {"image", "label"}
+
+
+@pytest.mark.parametrize(
+    ("tables", "expected"),
+    [
+        (
+            {"metadata.csv": "file_name,label\nx/a.jpg,cat\ny/b.jpg,dog\n"},
+            {"x/a.jpg": CAT, "y/b.jpg": DOG, "y/unlisted.jpg": None},
+        ),
+        (
+            {
+                "train/_classes.csv": "filename, cat, dog\na.jpg, 1, 0\n",
+                "valid/_classes.csv": "filename, cat, dog\na.jpg, 0, 1\n",
+            },
+            {"train/a.jpg": ("cat", "train"), "valid/a.jpg": ("dog", "val"), "test/a.jpg": ("", "test")},
+        ),
+        (
+            {"val/val_annotations.txt": "c.jpg\tdog\t0\t3\t44\t62\n", "words.txt": "cat\tfelid\n"},
+            TRAIN | {"val/images/c.jpg": ("dog", "val"), "test/images/d.jpg": ("", "test")},
+        ),
+        (
+            {"LT_train.txt": "train/x/a.jpg 0\n", "LT_val.txt": "train/y/b.jpg 1\n", "LT_test.txt": "val/x/c.jpg 0\n"},
+            {"train/x/a.jpg": ("0", "train"), "train/y/b.jpg": ("1", "val"), "val/x/c.jpg": ("0", "test")}
+            | {"train/x/thinned.jpg": None},
+        ),
+        (
+            {"train.csv": "id,label\n1,cat\n", "test.csv": "id\n1\n", "sample_submission.csv": "id,label\n1,dog\n"},
+            {"train_images/1.png": ("cat", "train"), "test_images/1.png": ("", "test")},
+        ),
+        (
+            {"HAM_metadata.csv": "image_id,label\na,cat\nb,dog\n", "pixels.csv": "p0,p1,label\n1,2,0\n"},
+            {"HAM_images_part_1/a.jpg": CAT, "HAM_images_part_2/b.jpg": DOG},
+        ),
+        ({"old.csv": "image,label\ncat/a.jpg,dog\n", "train_log.txt": "epoch 1, loss 2\nend,1,2,3\n"}, PETS),
+    ],
+    ids=["metadata", "Roboflow", "Tiny ImageNet", "ImageNet-LT", "Kaggle", "HAM10000", "class folders win"],
+)
+def test_tables_in_a_folder(tree, tables, expected):
+    table = read_table(tree(*expected, **tables))
+    assert rows(table) == {name: row for name, row in expected.items() if row}
+    assert table.frame["image"].is_unique
+
+
+def test_two_tables_for_the_same_images_are_refused(tree):
+    folder = tree("a.jpg", **{"old.csv": "image,label\na.jpg,x\n", "new.csv": "image,label\na.jpg,y\n"})
+    with pytest.raises(FeatcacheError, match=r"both new\.csv and old\.csv"):
+        read_table(folder)
+    assert rows(read_table(folder, columns={"label": "none"})) == {"a.jpg": NONE}
+
+
+def test_a_fault_in_one_of_several_tables_names_its_file(tree):
+    folder = tree(**{"train.csv": "image,label\na.jpg,cat\nb.jpg,cat\n", "val.csv": "image,label\nc.jpg,Cat\n"})
+    with pytest.raises(FeatcacheError, match=r"row 2 of val\.csv"):
+        read_table(folder)
+
+
+def test_class_folders_under_a_table_without_labels_can_be_chosen(tree):
+    folder = tree(*PETS, **{"metadata.csv": "file_name,text\ncat/a.jpg,one\ndog/b.jpg,two\n"})
+    assert set(read_table(folder).frame["label"]) == {""}
+    assert rows(read_table(folder, columns={"label": "folder"})) == PETS

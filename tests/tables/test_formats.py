@@ -5,9 +5,12 @@ import sys
 import openpyxl
 import pandas as pd
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from featcache import FeatcacheError
 from featcache.tables import read_table, write_table
+from featcache.tables.files import read_text
 
 CLEAN = """image,label,words,text,split,language
 pics/a.jpg,007,fur|small,"A cat, asleep",train,en
@@ -87,10 +90,25 @@ def test_a_code_page_that_is_beyond_doubt(write, encoding, text):
     assert read_table(write("t.csv", f"image,text\na.jpg,{text}\n", encoding)).frame["text"].tolist() == [text]
 
 
-@pytest.mark.parametrize(("encoding", "label"), [("cp1252", "crème"), ("cp1250", "kočka"), ("cp1254", "kuş")])
-def test_a_doubtful_code_page_is_refused(write, encoding, label):
-    with pytest.raises(FeatcacheError, match=r"t\.csv, line 3 is not UTF-8"):
-        read_table(write("t.csv", f"image,label\na.jpg,dog\nb.jpg,{label}\n", encoding))
+def test_a_code_page_is_told_and_can_be_named(write, caplog):
+    caplog.set_level("INFO")
+    read_table(write("t.csv", "image,label\na.jpg,Käse\n"))
+    assert "--encoding" not in caplog.text
+    read_table(write("t.csv", "image,label\na.jpg,Большая кошка\n", "cp1251"))
+    assert "1251, which gives 'Большая'" in caplog.text
+    path = write("t.csv", "image,label\na.jpg,dog\nb.jpg,kuş\n", "cp1254")
+    assert read_table(path, encoding="cp1254").frame["label"].tolist() == ["dog", "kuş"]
+    with pytest.raises(FeatcacheError, match=r"t\.csv, line 3 is not utf-8 text"):
+        read_table(path, encoding="utf-8")
+    with pytest.raises(FeatcacheError, match="no encoding 'latin-99'"):
+        read_table(path, encoding="latin-99")
+
+
+@settings(deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=6))
+def test_utf8_is_never_misread(write, label):
+    text = f"image,label\na.jpg,{label}\n"
+    assert read_text(write("t.csv", text)) == text
 
 
 def test_one_accent_far_down_is_still_utf8(read):
@@ -154,7 +172,7 @@ def test_workbook_faults_are_named(tmp_path, caplog):
     [
         ("t.csv", "", "is empty"),
         ("t.csv", "image,label\n", "no rows"),
-        ("t.csv", "file,label\na,b\n", "no column 'image'.*'file', 'label'.*--column"),
+        ("t.csv", "scan,label\na,b\n", "no column 'image'.*'scan', 'label'.*--column"),
         ("t.csv", "image,label,Label\na,b,c\n", "2 columns 'label'"),
         ("t.csv", "Title\nimage,text\na.jpg,x\nb.jpg,one, two\n", "row 4 has more cells"),
         ("t.csv", "Title\nimage,text\na.jpg,x\nb.jpg,1,2,3,4,5\n", "row 4 has more cells"),
@@ -167,7 +185,15 @@ def test_workbook_faults_are_named(tmp_path, caplog):
         ("t.jsonl", '{"image": "a", "text": "cut \\ud83d"}', "half of a character"),
         ("t.xlsx", "image\na\n", "not a readable workbook"),
         ("t.parquet", "image\na\n", "not a readable Parquet"),
-        ("t.zip", "", "unpack it"),
+        ("t.zip", "", "not a readable zip"),
+        ("t.7z", "", "unpack it"),
+        ("t.npz", "", "holds arrays.*featcache import"),
+        ("t.csv", "image\na.jpg;b.jpg\n", "a cell names one image"),
+        ("t.csv", "left,right\na.jpg,b.jpg\n", "both 'left' and 'right'.*--column image=left"),
+        ("t.json", '{"images": [{"a": 1}], "notes": [{"b": 2}]}', "a form that is not known"),
+        ("t.jsonl", '{"image": {"a": 1}, "label": "x"}', "is JSON, but a cell names one image"),
+        ("t.txt", "a.jpg 3 7\nb.jpg 4 9\n", "--column label=column2"),
+        ("t.txt", "a.jpg 3\nb 4\n", "line 2 does not start with an image"),
     ],
 )
 def test_a_broken_file_names_its_cause(write, name, content, cause):

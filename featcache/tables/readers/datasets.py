@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from featcache.archives import read_file
 from featcache.errors import FeatcacheError
-from featcache.progress import Progress
-from featcache.tables.files import read_text
-from featcache.tables.names import Names, tidy
+from featcache.tables.names import Names, class_names, tidy
+from featcache.tables.source import Source
 from featcache.tables.table import COLUMNS, Table, Task
 
 
 class _Download:
     """Finds a download's files by name, as archives unpack with or without their top folder, or inside another."""
 
-    def __init__(self, home: Path, files: list[str], progress: Progress) -> None:
-        self.home, self.files, self.progress = home, files, progress
-        lists = [file for file in files if file.endswith((".txt", ".dat"))]
+    def __init__(self, source: Source) -> None:
+        self.source, self.home, self.progress = source, source.path, source.progress
+        lists = [file for file in source.files if file.endswith((".txt", ".dat"))]
         shallowest_last = sorted(lists, key=lambda file: -file.count("/"))
         self.lists = {file.rpartition("/")[2].lower(): file for file in shallowest_last}
 
@@ -31,7 +31,7 @@ class _Download:
         return self.home / self.lists[name.lower()]
 
     def lines(self, name: str) -> list[str]:
-        return [line.strip() for line in read_text(self.path(name)).rstrip().splitlines()]
+        return [line.strip() for line in self.source.below(str(self.path(name))).text.rstrip().splitlines()]
 
     def flags(self, name: str, width: int, rows: list[bytes]) -> np.ndarray:
         """[rows, width] from lines of values that are 1 for yes, and 0 or -1 for no."""
@@ -42,40 +42,45 @@ class _Download:
         return np.frombuffer(b"".join(cells), np.uint8).reshape(len(rows), width) == ord("1")
 
     def rows(self, name: str, count: int) -> list[bytes]:
-        """The lines of a file that joins a list of `count` pictures by row number."""
-        rows = self.path(name).read_bytes().rstrip().splitlines()
+        """The lines of a file that joins a list of `count` images by row number."""
+        rows = read_file(self.path(name)).rstrip().splitlines()
         if len(rows) != count:
             raise FeatcacheError(
-                f"{self.path(name)} has {len(rows):,} lines for {count:,} pictures, so they cannot be joined; "
+                f"{self.path(name)} has {len(rows):,} lines for {count:,} images, so they cannot be joined; "
                 "download it again."
             )
         return rows
 
-    def pictures(self, images: list[str], usual: str) -> Path:
-        """The folder below which most of `images`, each a folder and a file name, are found."""
-        wanted, paths = set(images), (file.split("/") for file in self.files)
+    def table(self, frame: pd.DataFrame, task: Task, usual: str, bounds: tuple[int, int]) -> Table:
+        """Unless the user gave a root, it is the folder below which most images are found, or else the `usual` one."""
+        if self.source.task not in (None, task):
+            raise FeatcacheError(f"The task of {self.home} is {task!r}, not {self.source.task!r}; give other data.")
+        images = frame["image"].tolist()
+        wanted, paths = set(images), (file.split("/") for file in self.source.files)
         holders = Counter("/".join(parts[:-2]) for parts in paths if "/".join(parts[-2:]) in wanted)
-        return self.home / max(holders, key=holders.__getitem__, default=usual)
+        root = self.source.root or self.home / max(holders, key=holders.__getitem__, default=usual)
+        given = frozenset(COLUMNS) - {"text"}
+        return Table(frame, task, root, images, bounds, given, task_reason="that is the data set's task")
 
 
-def read_data_set(home: Path, files: list[str], root: Path | None, progress: Progress) -> Table | None:
-    """The public data set among the `files` below `home`, if any. `root` is where its pictures are, if elsewhere."""
-    download = _Download(home, files, progress)
-    task: Task
-    if "Concepts81.txt" in download or "TrainImagelist.txt" in download:
-        frame, task, usual, bounds = _nus_wide(download), "multi", "Flickr", (2000, 5000)
-    elif "FoodList.txt" in download or "IngreLabel.txt" in download:
-        frame, task, usual, bounds = _vireo_food(download), "single", "ready_chinese_food", (300, 500)
-    else:
+def nus_wide(source: Source) -> Table | None:
+    download = _Download(source)
+    if "Concepts81.txt" not in download and "TrainImagelist.txt" not in download:
         return None
-    images = frame["image"].tolist()
-    return Table(frame, task, root or download.pictures(images, usual), images, bounds, frozenset(COLUMNS) - {"text"})
+    return download.table(_nus_wide(download), "multi", "Flickr", (2000, 5000))
+
+
+def vireo_food(source: Source) -> Table | None:
+    download = _Download(source)
+    if "FoodList.txt" not in download and "IngreLabel.txt" not in download:
+        return None
+    return download.table(_vireo_food(download), "single", "ready_chinese_food", (300, 500))
 
 
 def _nus_wide(download: _Download) -> pd.DataFrame:
     concepts, tags, parts = download.lines("Concepts81.txt"), download.lines("TagList1k.txt"), []
     for part in ("Train", "Test"):
-        images = [line.replace("\\", "/") for line in download.lines(f"{part}Imagelist.txt")]
+        images = [_folder_and_file(line) for line in download.lines(f"{part}Imagelist.txt")]
         labels = np.zeros((len(images), len(concepts)), bool)
         for column, concept in enumerate(concepts):
             name = f"Labels_{concept}_{part}.txt"
@@ -89,7 +94,7 @@ def _nus_wide(download: _Download) -> pd.DataFrame:
     frame = pd.concat(parts)
     kept = frame[(frame["label"] != "") & (frame["words"] != "")].reset_index(drop=True)
     if kept.empty:
-        raise FeatcacheError(f"No picture of {download.home} has both a label and a tag; download it again.")
+        raise FeatcacheError(f"No image of {download.home} has both a label and a tag; download it again.")
     download.progress.note(
         f"NUS-WIDE: as in the paper, keeping the {len(kept):,} of {len(frame):,} rows with a label and a tag."
     )
@@ -97,15 +102,14 @@ def _nus_wide(download: _Download) -> pd.DataFrame:
 
 
 def _vireo_food(download: _Download) -> pd.DataFrame:
-    foods, ingredients = [tidy(food) for food in download.lines("FoodList.txt")], download.lines("IngredientList.txt")
-    uses = Counter(foods)  # two folders stay two classes even under one name
-    food_in = {str(n): food if uses[food] == 1 else f"{food} ({n})" for n, food in enumerate(foods, 1) if food}
+    foods, ingredients = download.lines("FoodList.txt"), download.lines("IngredientList.txt")
+    food_in = class_names({str(number): food for number, food in enumerate(foods, 1) if food})
     lines = [[*line.split(maxsplit=1), ""] for line in download.lines("IngreLabel.txt") if line]
     flags = download.flags("IngreLabel.txt", len(ingredients), [line[1].encode() for line in lines])
-    words = dict(zip((_below(line[0]) for line in lines), _joined(flags, ingredients).tolist(), strict=True))
+    words = dict(zip((_folder_and_file(line[0]) for line in lines), _joined(flags, ingredients).tolist(), strict=True))
     parts = []
     for name, split in (("TR.txt", "train"), ("VAL.txt", "val"), ("TE.txt", "test")):
-        images = [_below(line) for line in download.lines(name) if line]
+        images = [_folder_and_file(line) for line in download.lines(name) if line]
         labels = [food_in.get(image.partition("/")[0], "") for image in images]
         if "" in labels:
             raise FeatcacheError(
@@ -113,14 +117,15 @@ def _vireo_food(download: _Download) -> pd.DataFrame:
                 "FoodList.txt; download both again."
             )
         if lacking := [image for image in images if image not in words]:
-            download.progress.warn(f"IngreLabel.txt lacks {len(lacking):,} pictures of {name}, such as {lacking[0]}.")
+            download.progress.warn(f"IngreLabel.txt lacks {len(lacking):,} images of {name}, such as {lacking[0]}.")
         parts.append(_frame(images, labels, [words.get(image, "") for image in images], split))
     download.progress.note("VireoFood-172: using its own splits, with the ingredients as words.")
     return pd.concat(parts, ignore_index=True)
 
 
-def _below(path: str) -> str:
-    return path.replace("\\", "/").lstrip("/")
+def _folder_and_file(path: str) -> str:
+    """The end of a path. NUS-WIDE's lists have the folders of their authors' machine before it."""
+    return "/".join(path.replace("\\", "/").split("/")[-2:])
 
 
 def _joined(flags: np.ndarray, names: list[str]) -> pd.Series:

@@ -1,0 +1,97 @@
+"""Tables with a column of 0 and 1 for each class, as ISIC, Roboflow, CheXpert and CelebA have them."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from featcache.errors import unknown
+from featcache.tables.headers import is_label_like, listed_labels
+from featcache.tables.names import Names, class_names
+from featcache.tables.sheets import header_key
+from featcache.tables.source import Source
+from featcache.tables.table import COLUMNS, NO_LABELS
+
+_BLANK, _NO, _YES, _MINUS_ONE, _OTHER = range(5)
+_FLAGS = {
+    "": _BLANK,
+    **dict.fromkeys(("0", "false", "no", "n"), _NO),
+    **dict.fromkeys(("1", "+1", "true", "yes", "y", "x"), _YES),
+    "-1": _MINUS_ONE,
+}
+_NOT_CLASSES = re.compile(
+    r"(?:is[ _]?)?(?:sex|gender|fold|kfold|train|training|val|valid|test|language|annotator|group|site|location|index)"
+    r"|(?:.*[ _])?id"
+)
+"""Headers of columns that may hold only 0 and 1, and yet describe the row and not the image."""
+
+
+def flag_columns(frame: pd.DataFrame) -> list[str]:
+    """The user's other columns that hold only flags."""
+    names = [name for name in frame.columns if name not in COLUMNS and not _NOT_CLASSES.fullmatch(header_key(name))]
+    top = frame.head(50)
+    return [name for name in names if _OTHER not in _coded(top[name]) and _OTHER not in _coded(frame[name])]
+
+
+def with_flags_as_labels(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """`frame`, which has no `label`, with one in place of its class columns. Without such columns it stays as it is."""
+    names = _chosen(frame, source) or _found(frame)
+    if not names:
+        return frame
+    flags = np.stack([_coded(frame[name]) for name in names], axis=1)
+    unknown_rows = (flags == _BLANK).all(axis=1)
+    has_blanks = (flags[~unknown_rows] == _BLANK).any()
+    if has_blanks:  # a blank stands for no, so a row of blanks is a row of zeros
+        unknown_rows[:] = False
+    yes, uncertain = flags == _YES, (flags == _MINUS_ONE) & (has_blanks or (flags == _NO).any())
+    if source.uncertain == "positive":
+        yes |= uncertain
+    elif source.uncertain == "unlabelled":
+        unknown_rows |= uncertain.any(axis=1)
+    elif source.uncertain is None and uncertain.any():
+        at = uncertain.any(axis=0).argmax()
+        source.refuse(
+            frame[names[at]],
+            pd.Series(uncertain[:, at], frame.index),
+            "marks a label as uncertain; say what that counts as with --uncertain positive or --uncertain negative, "
+            "or leave such rows out of training and scores with --uncertain unlabelled",
+        )
+    for at, name in enumerate(names):
+        if header_key(name) in ("unlabeled", "unlabelled"):  # Roboflow's
+            unknown_rows |= yes[:, at]
+    rows, codes = np.nonzero(yes)
+    labels = Names(rows, codes, list(class_names(dict(enumerate(names))).values())).joined(frame.index)
+    source.progress.note(
+        f"Taking the labels from {len(names):,} columns of flags, `{names[0]}` to `{names[-1]}`, in {source.name}; "
+        "--column label=A,B chooses among them, and --column label=none declines this."
+    )
+    return frame.drop(columns=names).assign(label=labels.mask(labels == "", NO_LABELS).mask(unknown_rows, ""))
+
+
+def _chosen(frame: pd.DataFrame, source: Source) -> list[str]:
+    headers = {header_key(name): name for name in frame.columns}
+    for key in listed_labels(source):
+        if key not in headers:
+            raise unknown(f"column in {source.name} called", key, frame.columns)
+        cells = frame[headers[key]]
+        cause = "is not a flag; a list in --column label= names columns that hold only 0 and 1"
+        source.refuse(cells, pd.Series(_coded(cells) == _OTHER, frame.index), cause)
+    return [headers[key] for key in dict.fromkeys(listed_labels(source))]
+
+
+def _found(frame: pd.DataFrame) -> list[str]:
+    """Two or more columns of flags, unless a column such as `species` has a claim to be the labels too."""
+    flags = flag_columns(frame)
+    if any(is_label_like(name) for name in frame.columns if name not in flags):
+        return []
+    used = [name for name in flags if (frame[name] != "").any()]
+    return used if len(used) > 1 and any(_YES in _coded(frame[name]) for name in used) else []
+
+
+def _coded(cells: pd.Series) -> np.ndarray:
+    codes, values = pd.factorize(cells)
+    if len(values) > 20:
+        return np.where(cells == "", _BLANK, _OTHER)
+    return np.array([_FLAGS.get(re.sub(r"(?<=\d)[.,]0+$", "", value.lower()), _OTHER) for value in values], np.int8)[
+        codes
+    ]

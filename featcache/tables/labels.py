@@ -1,0 +1,130 @@
+"""The ways in which people and tools write a `label` cell, turned into class names joined by "|"."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from featcache.tables.names import STOP_WORDS, translated
+from featcache.tables.sheets import header_key
+from featcache.tables.source import Source
+from featcache.tables.table import NO_LABELS
+
+JSON_OBJECT = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
+
+_MINUS_ONE = ("-1", "-1.0")
+_PLACEHOLDERS = (*_MINUS_ONE, "?", "-", "unknown", "unlabeled", "unlabelled", "no_label")
+_BOX = {"xmin", "x_min", "bbox", "x1", "x_center"}
+_MEASURES = re.compile(
+    r"(?:.*[\W_])?(?:(?:bone)?age|price|weight|height|length|mass|area|count|score|year|temperature|angle|yield|bmi)"
+    r"(?:[\W_].*)?"
+)
+
+
+def classes_in(answer: Any) -> Iterator[str]:
+    """The classes in one of Label Studio's answers: choices, a taxonomy's leaves or the labels of regions."""
+    for value in answer if isinstance(answer, list) else [answer]:
+        if isinstance(value, str):
+            yield value
+        for key, names in value.items() if isinstance(value, dict) else ():
+            if (key in ("choices", "taxonomy") or key.endswith("labels")) and isinstance(names, list):
+                yield from (str(name[-1] if isinstance(name, list) and name else name) for name in names)
+
+
+def without_json(cells: pd.Series, source: Source) -> pd.Series:
+    """Label Studio writes several choices as a JSON object. No other object is a label."""
+
+    def unpacked(cell: str) -> str:
+        try:
+            return "|".join(dict.fromkeys(classes_in(json.loads(cell))))
+        except ValueError:
+            return ""
+
+    objects = cells.str.contains(JSON_OBJECT)
+    if not objects.any():
+        return cells
+    names = translated(cells[objects], unpacked)
+    source.refuse(cells[objects], names == "", "is JSON that lists no classes; write the classes' names, joined by |")
+    return cells.mask(objects, names)
+
+
+def without_placeholders(cells: pd.Series, splits: pd.Series, source: Source) -> pd.Series:
+    """The cells without the -1, or the like, that stands for a withheld label."""
+    values = cells.unique().tolist()
+    for value in [value for value in values if value.lower() in _PLACEHOLDERS]:
+        marked, others = cells == value, set(values) - {value, ""}
+        parts = set(splits[marked].unique())
+        fills_its_parts = parts <= {"val", "test"} and cells[splits.isin(parts)].isin([value, ""]).all()
+        if fills_its_parts or (value in _MINUS_ONE and (not others or source.uncertain == "unlabelled")):
+            source.progress.note(f"{marked.sum():,} rows of {source.name} are unlabelled, as {value!r} is no class.")
+            cells = cells.mask(marked, "")
+        elif value in _MINUS_ONE and source.task is None and {"0", "1", "2"} <= others and "-2" not in others:
+            cause = (
+                "may be a class or mark a row without one; pass --task single for the first, or --uncertain unlabelled"
+            )
+            source.refuse(cells, marked, cause)
+    return cells
+
+
+def refuse_measurements(cells: pd.Series, source: Source) -> None:
+    """Numbers that seldom repeat, or that have many fractional values, would each become a class."""
+    values = pd.Series(cells.unique())
+    values = values[values != ""]
+    if len(values) < 4 or not values.str.fullmatch(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?").all():
+        return
+    numbers, rows = values.str.replace(",", ".").astype(float), (cells != "").sum()
+    if (numbers % 1 != 0).sum() > 2:
+        measured = len(values) > 20 or 2 * len(values) > rows
+    else:  # whole numbers are class ids, unless they are scattered and nearly all different, or the header tells
+        scattered = len(values) > max(20, 0.8 * rows) and numbers.max() - numbers.min() > 2 * len(values)
+        measured = scattered or (
+            len(values) > 10 and bool(_MEASURES.fullmatch(header_key(source.renames.get("label"))))
+        )
+    source.refuse(
+        cells,
+        (cells != "") & measured,
+        f"is one of {len(values):,} different numbers, which seem to be measurements, and featcache does not do "
+        "regression; sort them into a few named classes, or pass --task single if each number is a class",
+    )
+
+
+def with_spaces_as_joins(cells: pd.Series, source: Source) -> pd.Series:
+    """Split cells such as "haze primary water" where the column is plainly made of combinations.
+
+    That is so if most of the words are labels on their own, or if they are all numbers, or if there are more different
+    cells than words, in three or more lengths. A name such as "barn owl" meets none of these.
+    """
+    values = pd.Series(cells.unique())
+    if not values.str.contains(" ", regex=False).any() or values.str.contains(r"[|,;]|^\[.+\]$").any():
+        return cells
+    lists = [value.split() for value in values.tolist() if value not in ("", NO_LABELS)]
+    joined, alone = [words for words in lists if len(words) > 1], {words[0] for words in lists if len(words) == 1}
+    parts = {word for words in joined for word in words}
+    if not joined or {word.lower() for word in parts - alone} & (STOP_WORDS | {"&", "-", "/"}):
+        return cells
+    recombined = len({frozenset(words) for words in lists}) > len(parts | alone)
+    lengths, known = len(set(map(len, lists))), len(parts & alone) / len(parts)
+    plain = (known >= 0.8 and len(joined) > 1) or (recombined and lengths > 2) or all(map(str.isdecimal, parts))
+    doubtful = (recombined and lengths > 1) or 2 * sum(alone.issuperset(words) for words in joined) > len(joined)
+    if not plain and not doubtful:
+        return cells
+    if not plain and source.task is None:
+        cause = "may be one class or several labels; pass --task single for the first, or --task multi for the second"
+        source.refuse(cells, cells.str.contains(" ", regex=False), cause)
+    source.progress.note(
+        f"Splitting the labels of {source.name} at spaces, as its {len(lists):,} different cells combine "
+        f"{len(parts | alone):,} names; --task single keeps each cell as one class."
+    )
+    return cells.str.replace(r"\s+", "|", regex=True)
+
+
+def with_a_row_an_image(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """A table with a row for each box gives each image the labels of all its boxes."""
+    if not _BOX & set(map(header_key, frame.columns)) or frame["image"].is_unique:
+        return frame
+    source.progress.note(f"{source.name} has a row for each box, so each image gets the labels of all its boxes.")
+    labels = frame.groupby("image")["label"].agg("|".join)
+    first = frame.drop_duplicates("image")
+    return first.assign(label=first["image"].map(labels))

@@ -1,0 +1,125 @@
+"""Labels as people and tools write them."""
+
+import itertools
+
+import pandas as pd
+import pytest
+
+from featcache import FeatcacheError
+from featcache.tables import read_table
+
+
+def labels(cells, splits="", **options):
+    frame = pd.DataFrame({"image": [f"{n}.jpg" for n in range(len(cells))], "label": cells, "split": splits})
+    return read_table(frame, root="nowhere", **options).frame["label"].tolist()
+
+
+WEATHER = [
+    "cloudy",
+    *(" ".join(some) for n in (2, 3) for some in itertools.combinations(["haze", "road", "water", "crop"], n)),
+]
+
+
+@pytest.mark.parametrize("cells", [["moss", "fern", "reed", "moss fern", "fern reed"], ["16 0", "7 1 2", "5"], WEATHER])
+def test_combinations_are_split_at_spaces(cells):
+    assert labels(cells) == [cell.replace(" ", "|") for cell in cells]
+    assert labels(cells, task="single") == cells
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["barn owl", "snowy owl", "owl", "blue tit"],
+        ["dog", "hot dog", "orange", "orange juice"],
+        [f"{colour} {fruit}" for colour in ("red", "green", "pale") for fruit in ("apple", "pear", "plum")],
+        ["joker", *(f"{rank} of {suit}" for rank in "23456789" for suit in ("hearts", "spades", "clubs"))],
+        ["moss", "fern", "moss fern", "fern moss|moss"],
+    ],
+)
+def test_names_with_spaces_stay_whole(cells):
+    assert labels(cells) == labels(cells, task="multi") == cells
+
+
+def test_spaces_with_two_readings_need_a_task():
+    cells = ["cat", "fish", "cat fish"]
+    with pytest.raises(FeatcacheError, match=r"row 3.*--task single.*--task multi"):
+        labels(cells)
+    assert (labels(cells, task="single")[2], labels(cells, task="multi")[2]) == ("cat fish", "cat|fish")
+
+
+@pytest.mark.parametrize(
+    ("cells", "splits", "expected"),
+    [
+        ([0, 1, -1, -1], ["train", "val", "test", "test"], ["0", "1", "", ""]),
+        (["cat", "dog", "?"], ["train", "train", "test"], ["cat", "dog", ""]),
+        ([-1, -1], "", ["", ""]),
+        ([1, -1, -1], ["train", "train", "test"], ["1", "-1", "-1"]),
+        ([-1, 0, 1], "", ["-1", "0", "1"]),
+    ],
+)
+def test_minus_one_is_a_class_only_where_it_is_used_as_one(cells, splits, expected):
+    assert labels(cells, splits) == expected
+
+
+def test_minus_one_among_class_numbers_needs_an_option():
+    with pytest.raises(FeatcacheError, match=r"row 4.*--task single.*--uncertain unlabelled"):
+        labels([0, 1, 2, -1])
+    assert (labels([0, 1, 2, -1], task="single")[3], labels([0, 1, 2, -1], uncertain="unlabelled")[3]) == ("-1", "")
+
+
+@pytest.mark.parametrize("cells", [[1.5, 2.25, 3.1, 4], ["1,5", "2,7", "3,1", "9,9"], [n * n for n in range(30)]])
+def test_measurements_are_refused(cells):
+    with pytest.raises(FeatcacheError, match="does not do regression"):
+        labels(cells)
+    assert len(set(labels(cells, task="single"))) == len(cells)
+
+
+@pytest.mark.parametrize("cells", [list(range(100)), [0.5, 1.5, 2.5, 3] * 5, [10**n for n in range(9)] * 3])
+def test_numbers_can_be_classes(cells):
+    assert len(set(labels(cells))) == len(set(cells))
+
+
+def test_label_studios_json_cells():
+    cells = ['{"choices": ["a", "b c"]}', '[{"x": 1, "rectanglelabels": ["a"]}, {"rectanglelabels": ["d"]}]', "a"]
+    assert labels(cells) == ["a|b c", "a|d", "a"]
+    with pytest.raises(FeatcacheError, match="is JSON that lists no classes"):
+        labels(['{"rating": 3}'])
+
+
+@pytest.mark.parametrize(
+    ("text", "task", "expected"),
+    [
+        ("image,MEL,NV,UNK\na,1.0,0.0,0.0\nb,0.0,1.0,0.0\nc,,,\n", "single", ["MEL", "NV", ""]),
+        ("image,sex,age,a,b\na,0,31,1,1\nb,1,47,0,0\n", "multi", ["a|b", "[]"]),
+        ("image,Bald,Young\na,-1,1\nb,1,1\nc,-1,-1\n", "multi", ["Young", "Bald|Young", "[]"]),
+        ("image,a,b\na,x,\nb,,\nc,x,x\n", "multi", ["a", "[]", "a|b"]),
+        ("image,a,b,Unlabeled\na,1,0,0\nb,0,1,0\nc,0,0,1\n", "single", ["a", "b", ""]),
+        ("image,split,a,b\na,train,1,0\nb,train,0,1\nc,test,0,0\n", "single", ["a", "b", ""]),
+        ("image,species,night,flash\na,fox,1,0\nb,owl,0,1\n", "single", ["", ""]),
+        ("image,label,night,flash\na,fox,1,0\nb,owl,0,1\n", "single", ["fox", "owl"]),
+        ("image,label,xmin\na,fox,1\nb,owl,2\na,owl,3\na,fox,4\n", "multi", ["fox|owl", "owl"]),
+    ],
+)
+def test_a_column_for_each_class_or_a_row_for_each_box(read, text, task, expected):
+    table = read(text)
+    assert (table.task, table.frame["label"].tolist()) == (task, expected)
+
+
+CHEXPERT = "Path,Sex,No Finding,Edema,Fracture\na.jpg,Male,1.0,,0.0\nb.jpg,Male,,-1.0,1.0\nc.jpg,Female,,1.0,1.0\n"
+
+
+@pytest.mark.parametrize(
+    ("choice", "label"), [("positive", "Edema|Fracture"), ("negative", "Fracture"), ("unlabelled", "")]
+)
+def test_uncertain_flags_need_an_option(read, choice, label):
+    with pytest.raises(FeatcacheError, match=f"row 3, column `Edema`.*--uncertain {choice}"):
+        read(CHEXPERT)
+    assert read(CHEXPERT, uncertain=choice).frame["label"].tolist() == ["No Finding", label, "Edema|Fracture"]
+
+
+def test_class_columns_can_be_chosen_or_declined(read):
+    table = read(CHEXPERT, columns={"label": "fracture,No Finding"})
+    assert table.frame["label"].tolist() == ["No Finding", "Fracture", "Fracture"]
+    assert set(read(CHEXPERT, columns={"label": "none"}).frame["label"]) == {""}
+    with pytest.raises(FeatcacheError, match="'Male' is not a flag"):
+        read(CHEXPERT, columns={"label": "Sex,Edema"})
