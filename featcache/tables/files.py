@@ -17,7 +17,7 @@ from featcache.progress import Progress
 from featcache.tables.table import NO_LABELS
 
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5hkscs"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5hkscs"),
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
 )
 """What spreadsheets and editors save."""
@@ -37,7 +37,7 @@ def read_text(path: Path, encoding: str | None = None, progress: Progress = Prog
             f"{path}, line {line} is not {name} text; name the file's encoding with --encoding, "
             'or save it as UTF-8, which Excel calls "CSV UTF-8".'
         ) from error
-    if not encoding and not name.lower().startswith("utf-8"):
+    if not encoding and not name.lower().startswith(("ascii", "utf-8")):
         word = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text)
         check = f", which gives {word[0]!r}" if word else ""
         progress.note(f"Reading {path} as {name}{check}; if that is wrong, name the encoding with --encoding.")

@@ -12,7 +12,7 @@ from featcache.tables.sheets import header_key
 from featcache.tables.source import Source
 from featcache.tables.table import NO_LABELS
 
-JSON_OBJECT = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
+JSON_OBJECT = r"""^\[? *\{ *["'][^"']*["'] *:"""
 
 _MINUS_ONE = ("-1", "-1.0")
 _PLACEHOLDERS = (*_MINUS_ONE, "?", "-", "unknown", "unlabeled", "unlabelled", "no_label")

@@ -24,8 +24,9 @@ SEARCHED = 100_000
 
 _SAMPLE = 32
 _SUFFIX = re.compile(rf"(?i){IMAGE_SUFFIX}$")
-_FOREIGN = r"^(?:/|[A-Za-z][\w+]*:/)"
-_SEVERAL = rf"(?i){IMAGE_SUFFIX}['\"]?\s*[;,|\s].*{IMAGE_SUFFIX}\W*$"
+# These two are matched against every row. With \s or \w in them, pandas would do that in Python and not in Arrow.
+_FOREIGN = r"^(?:/|[A-Za-z][A-Za-z0-9]*:/)"
+_SEVERAL = rf"(?i){IMAGE_SUFFIX}['\"]?[;,| \n].*{IMAGE_SUFFIX}[]'\";,| ]*$"
 _LOCAL_FILES = r"^(?:https?://[^/]*)?/data/local-files/?\?d="
 TABLE_FOLDERS = re.compile(r"(?i)anno(?:tations?)?|meta(?:data)?|labels|lists|splits")
 _DERIVED = re.compile(rf"(?i)(?:^|[/_ -])(?:{DERIVED})/")
@@ -51,10 +52,11 @@ class Locator:
             cause = "lists several files, but a cell names one image; give each its own row, and a shared `group`"
             self._source.refuse(images, several, cause)
         kinds = paths.str.contains(_FOREIGN) * 2 + paths.str.contains(_SUFFIX.pattern)
-        for kind in kinds.unique():
+        kinds = kinds.mask(images.str.contains(urls.URL), -1)  # those were matched by their own rules
+        for kind in sorted(set(kinds.unique()) - {-1}):
             # Where some paths of a kind exist, the others are missing, and a file of the same name is another image.
-            lost = paths[(kinds == kind) & ~images.str.contains(urls.URL)]
-            if len(lost) and not any(map(self._exists, _sample(lost))):
+            lost = paths[kinds == kind]
+            if not any(map(self._exists, _sample(lost))):
                 found = self._shortened(lost)
                 found = self._searched(lost, splits, folder, images) if found is None else found
                 if (changed := found != lost).any():

@@ -171,6 +171,11 @@ def test_two_tables_for_the_same_images_are_refused(tree):
     assert rows(read_table(folder, columns={"label": "none"})) == {"a.jpg": NONE}
 
 
+def test_a_table_must_agree_with_the_class_folders_of_other_splits(tree):
+    with pytest.raises(FeatcacheError, match=r"'dog', which are not among the labels in val\.txt"):
+        read_table(tree(*TRAIN, "val/c.jpg", **{"val.txt": "c.jpg 0\n"}))
+
+
 def test_a_fault_in_one_of_several_tables_names_its_file(tree):
     folder = tree(**{"train.csv": "image,label\na.jpg,cat\nb.jpg,cat\n", "val.csv": "image,label\nc.jpg,Cat\n"})
     with pytest.raises(FeatcacheError, match=r"row 2 of val\.csv"):

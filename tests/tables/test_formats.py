@@ -92,7 +92,8 @@ def test_a_code_page_that_is_beyond_doubt(write, encoding, text):
 
 def test_a_code_page_is_told_and_can_be_named(write, caplog):
     caplog.set_level("INFO")
-    read_table(write("t.csv", "image,label\na.jpg,Käse\n"))
+    for label in ("cheese", "Käse"):
+        read_table(write("t.csv", f"image,label\na.jpg,{label}\n"))
     assert "--encoding" not in caplog.text
     read_table(write("t.csv", "image,label\na.jpg,Большая кошка\n", "cp1251"))
     assert "1251, which gives 'Большая'" in caplog.text

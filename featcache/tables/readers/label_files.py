@@ -16,7 +16,7 @@ from featcache.tables.flags import flag_columns
 from featcache.tables.headers import header_keys, image_candidates, image_column, is_label_like
 from featcache.tables.listing import are_strays, is_image, split_named, split_within
 from featcache.tables.locating import TABLE_FOLDERS, Locator, distinct_names
-from featcache.tables.names import tidy
+from featcache.tables.names import Names, tidy
 from featcache.tables.readers import sidecars
 from featcache.tables.readers.folders import folder_cells
 from featcache.tables.readers.layouts import derived_images, meanings
@@ -71,9 +71,9 @@ class _Folder:
         ]
         self._classes: dict[str, set[str]] = defaultdict(set)
         """The class folders of each split."""
-        derived = derived_images(self._images) if self._tables else set()
+        self._derived = derived_images(self._images) if self._tables else set()
         with suppress(FeatcacheError):  # a layout that makes no sense has no classes
-            folders = {posixpath.dirname(image) for image in self._images if image not in derived}
+            folders = {posixpath.dirname(image) for image in self._images if image not in self._derived}
             for label, split in meanings(folders, source.name).values():
                 self._classes[split_named(split) or ""] |= {label} - {""}
         names = set().union(*self._classes.values())
@@ -90,11 +90,18 @@ class _Folder:
         parts = list(self._parts(files, strict=True))
         if self._images and all(part.rows.files is None for part in parts):
             return []
-        subsets = sorted({"/".join(p for p in part.folder.split("/") if not split_within(p)) for part in parts})
-        if len(subsets) > 1:
+        # Hugging Face keeps each configuration in a folder, and gives all its shards the same class names.
+        kinds = {
+            (
+                tuple(name for name in part.folder.split("/") if name and not split_within(name)),
+                part.rows.named_classes,
+            ): part.file
+            for part in parts
+        }
+        if len(named := list(kinds.values())) > 1:
             raise FeatcacheError(
-                f"{self._source.name} has Parquet files in both {subsets[0] or '.'!r} and {subsets[1]!r}, which may be "
-                "different data sets; give one of those folders."
+                f"{self._source.name} has {named[0]} and {named[1]}, which seem to be of different data sets; "
+                "give one file, or a folder that holds the files of one."
             )
         return parts
 
@@ -129,26 +136,30 @@ class _Folder:
         locator = Locator(source, source.path, 0)
         located = [self._located(part, locator) for part in parts]
         cells, file = _stacked([cells for cells, _ in located]), pd.concat([files for _, files in located])
-        if locator.root == source.path:
-            listed, covered = set(file.tolist()), {part.split for part in parts}
-            rest = [image for image in self._images if image not in listed]
-            uncovered = [
-                i for i in rest if "" not in covered and split_named(i.partition("/")[0]) not in (None, *covered)
-            ]
-            if uncovered:
-                more = folder_cells(source, uncovered)
-                if "label" in more and not any(
-                    key in map(header_key, cells) for key in header_keys("label", source.renames)
-                ):
-                    more = more.drop(columns="label")
-                more = more.rename(columns={"label": source.renames.get("label", "label")})
-                cells, file = _stacked([cells, more]), pd.concat([file, more["image"]])
-            if left := sorted(set(rest) - set(uncovered) - derived_images(self._images)):
-                source.progress.warn(f"Leaving out {len(left):,} images that no table lists, such as {left[0]}.")
+        if locator.root == source.path and len(more := self._unlisted(parts, cells, file)):
+            cells, file = _stacked([cells, more]), pd.concat([file, more["image"]])
         if "split" in cells and (cells["split"] == "train").all() and parts[0].split:
             cells = cells.drop(columns="split")  # Hugging Face calls a data set's only split "train"
         first, cells = parts[0].rows, cells.assign(image=distinct_names(cells["image"], file))
         return replace(first, cells=self._with_folders(cells, file), files=file, root=locator.root)
+
+    def _unlisted(self, parts: list[_Part], cells: pd.DataFrame, files: pd.Series) -> pd.DataFrame:
+        """The cells of the split folders that no table covers. Other images that no table lists are left out."""
+        source, listed, covered = self._source, set(files.tolist()), {part.split for part in parts}
+        rest = [image for image in self._images if image not in listed]
+        others = [] if "" in covered else [i for i in rest if split_named(i.partition("/")[0]) not in (None, *covered)]
+        if left := set(rest) - set(others) - self._derived:
+            source.progress.warn(f"Leaving out {len(left):,} images that no table lists, such as {min(left)}.")
+        more = folder_cells(source, others) if others else pd.DataFrame()
+        if "label" not in more:
+            return more
+        header = next((name for name in cells if header_key(name) in header_keys("label", source.renames)), None)
+        if header is None or set(Names.parse(cells[header]).names).isdisjoint(more["label"]):
+            raise FeatcacheError(
+                f"{source.name} has class folders such as {max(more['label'])!r}, which are not among the labels in "
+                f"{parts[0].file}; give each split a table, or move that table away to use the folders alone."
+            )
+        return more.rename(columns={"label": header})
 
     def _located(self, part: _Part, locator: Locator) -> tuple[pd.DataFrame, pd.Series]:
         """A part's cells with the columns `image` and, if its name gives one, `split`; and each row's file."""
