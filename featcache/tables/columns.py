@@ -11,7 +11,7 @@ from featcache.errors import FeatcacheError
 from featcache.tables import labels as notation
 from featcache.tables.flags import with_flags_as_labels
 from featcache.tables.headers import image_rank, with_our_headers
-from featcache.tables.listing import split_named
+from featcache.tables.listing import is_image, split_named
 from featcache.tables.names import Names, look_alikes, tidy, translated, words_of
 from featcache.tables.negatives import stated_negatives, with_negatives, without_empty_lists
 from featcache.tables.source import Source
@@ -19,6 +19,7 @@ from featcache.tables.table import COLUMNS, Task
 
 MAX_TEXT = 100_000
 
+_FOOTER = re.compile(r"(?i)(?:(?:grand )?totals?|sum):?|```")
 _ANSWERS = {
     **dict.fromkeys(("yes", "y", "true", "1", "1.0"), "YES"),
     **dict.fromkeys(("no", "n", "false", "0", "0.0"), "NO"),
@@ -83,11 +84,13 @@ class Cleaner:
         return "there are rows to which no label applies"
 
     def _rows(self, frame: pd.DataFrame, headers: pd.Index) -> pd.DataFrame:
-        """Without stray spaces, empty rows, and the header again where tables were pasted together."""
+        """Without stray spaces, empty rows, a last row of totals, and the header again where tables were pasted together."""
         frame = pd.DataFrame({name: column.str.strip() for name, column in frame.items()})
         again = ["image", "Image", "IMAGE", *(tidy(name) for name in headers if image_rank(name, self.source.renames))]
         keep = (frame != "").any(axis=1) & ~frame["image"].isin([*again, *(f"\ufeff{name}" for name in again)])
         frame = frame if keep.all() else frame[keep]
+        if len(frame) > 1 and _FOOTER.fullmatch(frame["image"].iloc[-1]) and is_image(frame["image"].iloc[0]):
+            frame = frame.iloc[:-1]
         if frame.empty:
             raise FeatcacheError(f"{self.source.name} has no rows under its header; add one for each image.")
         self.source.refuse(frame["image"], frame["image"] == "", "names no image; fill it in or delete the row")

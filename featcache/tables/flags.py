@@ -1,6 +1,7 @@
 """Tables with a column of 0 and 1 for each class, as ISIC, Roboflow, CheXpert and CelebA have them."""
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ _BLANK, _NO, _YES, _MINUS_ONE, _OTHER = range(5)
 _FLAGS = {
     "": _BLANK,
     **dict.fromkeys(("0", "false", "no", "n"), _NO),
-    **dict.fromkeys(("1", "+1", "true", "yes", "y", "x"), _YES),
+    **dict.fromkeys(("1", "true", "yes", "y", "x"), _YES),
     "-1": _MINUS_ONE,
 }
 _NOT_CLASSES = re.compile(
@@ -27,10 +28,14 @@ _NOT_CLASSES = re.compile(
 
 
 def flag_columns(frame: pd.DataFrame) -> list[str]:
-    """The user's other columns that hold only flags."""
+    """The user's other columns that hold flags. A few other cells are slips, which must not cost a class unseen."""
+
+    def holds_flags(cells: pd.Series) -> bool:
+        counts = np.bincount(_coded(cells), minlength=_OTHER + 1)
+        return 4 * counts[_OTHER] <= counts[_NO:_OTHER].sum()
+
     names = [name for name in frame.columns if name not in COLUMNS and not _NOT_CLASSES.fullmatch(header_key(name))]
-    top = frame.head(50)
-    return [name for name in names if _OTHER not in _coded(top[name]) and _OTHER not in _coded(frame[name])]
+    return [name for name in names if holds_flags(frame[name].head(50)) and holds_flags(frame[name])]
 
 
 def with_flags_as_labels(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
@@ -39,6 +44,9 @@ def with_flags_as_labels(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
     if not names:
         return frame
     flags = np.stack([_coded(frame[name]) for name in names], axis=1)
+    for at in np.flatnonzero((flags == _OTHER).any(axis=0)):
+        cause = "is not a flag; write 0 or 1, or list only the columns of classes with --column label=A,B"
+        source.refuse(frame[names[at]], pd.Series(flags[:, at] == _OTHER, frame.index), cause)
     unknown_rows = (flags == _BLANK).all(axis=1)
     has_blanks = (flags[~unknown_rows] == _BLANK).any()
     if has_blanks:  # a blank stands for no, so a row of blanks is a row of zeros
@@ -73,9 +81,6 @@ def _chosen(frame: pd.DataFrame, source: Source) -> list[str]:
     for key in listed_labels(source):
         if key not in headers:
             raise unknown(f"column in {source.name} called", key, frame.columns)
-        cells = frame[headers[key]]
-        cause = "is not a flag; a list in --column label= names columns that hold only 0 and 1"
-        source.refuse(cells, pd.Series(_coded(cells) == _OTHER, frame.index), cause)
     return [headers[key] for key in dict.fromkeys(listed_labels(source))]
 
 
@@ -90,8 +95,12 @@ def _found(frame: pd.DataFrame) -> list[str]:
 
 def _coded(cells: pd.Series) -> np.ndarray:
     codes, values = pd.factorize(cells)
-    if len(values) > 20:
+    if len(values) > 50:
         return np.where(cells == "", _BLANK, _OTHER)
-    return np.array([_FLAGS.get(re.sub(r"(?<=\d)[.,]0+$", "", value.lower()), _OTHER) for value in values], np.int8)[
-        codes
-    ]
+    return np.array([_code(value) for value in values], np.int8)[codes]
+
+
+def _code(cell: str) -> int:
+    with suppress(ValueError):
+        cell = f"{float(cell.replace(',', '.').replace('−', '-')):g}"
+    return _FLAGS.get(cell.lower(), _OTHER)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from featcache.errors import FeatcacheError
-from featcache.tables.listing import IMAGE_SUFFIX
+from featcache.tables.listing import IMAGE_SUFFIX, is_image
 from featcache.tables.names import tidy
 from featcache.tables.sheets import header_key
 from featcache.tables.source import Source
@@ -71,6 +71,11 @@ def image_column(cells: pd.DataFrame, source: Source) -> int:
     if not any(names):
         raise FeatcacheError(f"{source.name} is empty; give it a column `image` and a row for each image.")
     found = image_candidates(cells, source.renames)
+    if len(found) == 1 and is_image(names[found[0]]):
+        raise FeatcacheError(
+            f"{source.name} has the image {names[found[0]]!r} where its header should be; "
+            "add a row of headers such as `image` and `label` above it."
+        )
     if not found:
         raise _lacks("image", names, source)
     if len(found) > 1 and header_key(names[found[0]]) == header_key(names[found[1]]):

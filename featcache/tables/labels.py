@@ -14,7 +14,7 @@ from featcache.tables.table import NO_LABELS
 
 JSON_OBJECT = r"""^\[? *\{ *["'][^"']*["'] *:"""
 
-_MINUS_ONE = ("-1", "-1.0")
+_MINUS_ONE = ("-1", "-1.0", "−1")
 _PLACEHOLDERS = (*_MINUS_ONE, "?", "-", "unknown", "unlabeled", "unlabelled", "no_label")
 _BOX = {"xmin", "x_min", "bbox", "x1", "x_center"}
 _MEASURES = re.compile(

@@ -22,7 +22,7 @@ def coco(source: Source) -> Rows | None:
     labels: dict[str, dict[str, None]] = defaultdict(dict)
     captions = defaultdict(list)
     try:
-        names = class_names({str(entry["id"]): str(entry.get("name", entry["id"])) for entry in categories})
+        names = class_names({str(entry["id"]): str(entry.get("name") or entry["id"]) for entry in categories})
         for annotation in annotations:
             key = str(annotation["image_id"])
             if "caption" in annotation:
