@@ -84,7 +84,7 @@ class Cleaner:
         return "there are rows to which no label applies"
 
     def _rows(self, frame: pd.DataFrame, headers: pd.Index) -> pd.DataFrame:
-        """Without stray spaces, empty rows, a last row of totals, and the header again where tables were pasted together."""
+        """Without stray spaces, empty rows, a last row of totals, and the headers of tables pasted below."""
         frame = pd.DataFrame({name: column.str.strip() for name, column in frame.items()})
         again = ["image", "Image", "IMAGE", *(tidy(name) for name in headers if image_rank(name, self.source.renames))]
         keep = (frame != "").any(axis=1) & ~frame["image"].isin([*again, *(f"\ufeff{name}" for name in again)])

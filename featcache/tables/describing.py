@@ -1,7 +1,10 @@
 """What was understood of a source, in a few lines, so that a wrong reading shows before any work is done."""
 
+from collections.abc import Callable
+
 import pandas as pd
 
+from featcache.archives import is_file
 from featcache.errors import FeatcacheError
 from featcache.tables.flags import flag_columns
 from featcache.tables.headers import column_option, is_label_like
@@ -12,21 +15,30 @@ from featcache.tables.table import COLUMNS, NO_LABELS, SPLITS, Table
 _TASKS = {"single": "single-label", "multi": "multi-label"}
 _LARGEST, _SMALLEST = 8, 4
 _LONGEST_NAME = 40
+_SAMPLED = 20
 
 
 def describe_table(table: Table) -> list[str]:
-    """Lines that give the task and its reason, the rows by split, the classes, the groups and the unlabelled rows."""
+    """Lines for the task and its reason, the rows, the images, the classes, the groups and the unlabelled rows."""
     frame = table.frame
     task = _TASKS.get(table.task, table.task)
     lines = {
         "Task": f"{task}, as {table.task_reason}" if table.task_reason else task,
         "Rows": f"{len(frame):,} ({_by_split(frame['split'])})",
+        "Images": _images(table),
         "Classes": _classes(table),
         "Groups": "; ".join(_groups(frame[column]) for column in subject_columns(frame, table.group))
         or "no column names one",
         "Unlabelled": _unlabelled(frame),
     }
     return [f"{title + ':':<12}{text}." for title, text in lines.items()]
+
+
+def announce(table: Table, source: object, say: Callable[[str], None]) -> None:
+    """Tell how `source` was read as `table`, or stop if that left out its labels."""
+    require_labels(table, "The data frame" if isinstance(source, pd.DataFrame) else str(source))
+    for line in describe_table(table):
+        say(line)
 
 
 def require_labels(table: Table, name: str) -> None:
@@ -53,6 +65,14 @@ def _by_split(splits: pd.Series) -> str:
     return ", ".join(
         f"{counts[split]:,} {split or 'with no split given'}" for split in (*SPLITS, "") if split in counts
     )
+
+
+def _images(table: Table) -> str:
+    sample = table.files[:: -(-len(table.files) // _SAMPLED)]
+    missing = [file for file in sample if not is_file(table.root / file)]
+    if missing:
+        return f"{len(missing)} of {len(sample)} sampled files are not there, such as {table.root / missing[0]}"
+    return f"such as {table.root / sample[0]}"
 
 
 def _classes(table: Table) -> str:

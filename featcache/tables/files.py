@@ -40,7 +40,7 @@ def read_text(path: Path, encoding: str | None = None, progress: Progress = Prog
     if not encoding and not name.lower().startswith(("ascii", "utf-8")):
         word = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text)
         check = f", which gives {word[0]!r}" if word else ""
-        progress.note(f"Reading {path} as {name}{check}; if that is wrong, name the encoding with --encoding.")
+        progress.note(f"Reading {path} as {name}{check}; if that is wrong, give --encoding, or save it as UTF-8.")
     return text
 
 

@@ -136,7 +136,7 @@ def test_mistakes_leave_the_cache_as_it_was(album, tiny_timm):
     refused("pairs only", tiny_timm, text_layer=1)
     album.table = table.drop(columns="image")
     refused("image")
-    album.table = table.assign(image="elsewhere/" + table["image"])
+    album.table = table.assign(image="elsewhere-" + table["image"])
     refused("--root")
     album.table = table
     for number in range(7):

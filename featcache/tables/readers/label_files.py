@@ -115,7 +115,7 @@ class _Folder:
         ]
         parts = list(self._parts(files, strict=not self._has_classes)) if len(files) <= _MOST_TRIED else []
         labelled = [part for part in parts if self._has_labels(part)]
-        if self._images and (not labelled or self._source.declines_labels):
+        if self._images and not labelled:
             return []
         parts = [part for part in parts if part in labelled or part.split not in {other.split for other in labelled}]
         for split in ("train", "val", "test"):
@@ -151,8 +151,8 @@ class _Folder:
         if left := set(rest) - set(others) - self._derived:
             source.progress.warn(f"Leaving out {len(left):,} images that no table lists, such as {min(left)}.")
         more = folder_cells(source, others) if others else pd.DataFrame()
-        if "label" not in more:
-            return more
+        if "label" not in more or source.declines_labels:
+            return more.drop(columns="label", errors="ignore")
         header = next((name for name in cells if header_key(name) in header_keys("label", source.renames)), None)
         if header is None or set(Names.parse(cells[header]).names).isdisjoint(more["label"]):
             raise FeatcacheError(

@@ -116,12 +116,13 @@ def _named(cells: pd.DataFrame, source: Source) -> pd.DataFrame:
         ):
             cells = cells.rename(columns={name: "text"})
     rest = [name for name in cells.columns if name not in ("split", "text")]
-    if not rest or any(name in source.renames.values() for name in rest) or source.declines_labels:
+    if not rest or any(name in source.renames.values() for name in rest):
         return cells
     if len(rest) > 1 and flag_columns(cells) == rest:
         return cells.rename(columns={name: str(at) for at, name in enumerate(rest)})
     numeric = [cells[name].str.fullmatch(_NUMBERS).all() for name in rest]
-    if len(rest) > 1 and (numeric[0] or not all(numeric[1:])):  # but a name and then a box, in Tiny ImageNet, is plain
+    is_plain = len(rest) == 1 or (all(numeric[1:]) and not numeric[0])  # Tiny ImageNet has a name and then a box
+    if not is_plain and not source.declines_labels:
         raise FeatcacheError(
             f"{source.name} has no header, and {len(rest)} values after each path; say which is the label, as in "
             f"--column label={rest[0]} for {cells[rest[0]].iloc[0][:40]!r}, or add a header."
