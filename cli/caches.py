@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from featcache.cli.options import CachePath, Columns, Device, Json, Root, assignments
+from featcache.cli.options import CachePath, Columns, Device, Encoding, Json, Root, assignments
 
 commands = typer.Typer()
 
@@ -16,12 +16,15 @@ _TASKS = {"single": "single-label", "multi": "multi-label", "pairs": "pairs"}
 CacheOption = Annotated[Path | None, Option(metavar="DIR", help="The cache's folder [default: one under cache/].")]
 TaskOption = Annotated[Any, Option(parser=str, metavar="single|multi|pairs", help="[default: follows from the data]")]
 """Reading the table checks it."""
+Uncertain = Annotated[
+    Any, Option(parser=str, metavar="positive|negative|unlabelled", help="What a label of -1 counts as.")
+]
 Replace = Annotated[bool, Option("--replace", help="Take the cache over: forget its table, splits and encoders.")]
 
 
 @commands.command()
 def extract(
-    data: Annotated[Path, Argument(help="A table, a folder of class folders, or a public data set as downloaded.")],
+    data: Annotated[Path, Argument(help="A table, a folder, a zip or tar file, or a public data set.")],
     cache: CacheOption = None,
     backbone: Annotated[
         list[str] | None,
@@ -51,11 +54,23 @@ def extract(
     root: Root = None,
     column: Columns = None,
     task: TaskOption = None,
+    encoding: Encoding = None,
+    uncertain: Uncertain = None,
     replace: Replace = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show how the data is read; write nothing.")] = False,
 ) -> None:
     """Encode pictures and texts once, into a cache."""
+    from featcache.cli.output import first_rank_progress, is_first_rank, print_line
+
+    reading: dict[str, Any] = {"root": root, "columns": assignments("--column", column), "task": task}
+    reading |= {"encoding": encoding, "uncertain": uncertain, "progress": first_rank_progress()}
+    if dry_run:
+        from featcache.tables import read_table
+        from featcache.tables.describing import announce
+
+        return announce(read_table(data, **reading), data, print_line)
+
     from featcache import extraction
-    from featcache.cli.output import first_rank_progress, is_first_rank
 
     result = extraction.extract(
         data,
@@ -67,11 +82,8 @@ def extract(
         grid=grid,
         views=views,
         text_layer=text_layer,
-        root=root,
-        columns=assignments("--column", column),
-        task=task,
         replace=replace,
-        progress=first_rank_progress(),
+        **reading,
     )
     if is_first_rank():
         _print_overview(result)
@@ -84,6 +96,8 @@ def import_(
     cache: CacheOption = None,
     column: Columns = None,
     task: TaskOption = None,
+    encoding: Encoding = None,
+    uncertain: Uncertain = None,
     replace: Replace = False,
 ) -> None:
     """Make a cache of features that were computed elsewhere."""
@@ -97,6 +111,8 @@ def import_(
             cache,
             columns=assignments("--column", column),
             task=task,
+            encoding=encoding,
+            uncertain=uncertain,
             replace=replace,
             progress=RichProgress(),
         )

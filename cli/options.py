@@ -9,6 +9,7 @@ from featcache.errors import FeatcacheError
 
 CachePath = Annotated[Path, Argument(metavar="CACHE", help="A cache's folder.")]
 Columns = Annotated[list[str] | None, Option(metavar="NAME=YOURS", help="Use your column, as in image=file.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="A text table's encoding [default: detected].")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Device = Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]")]

@@ -12,6 +12,7 @@ from featcache.cli.options import (
     Columns,
     Device,
     Download,
+    Encoding,
     Json,
     OwnHead,
     Root,
@@ -36,6 +37,7 @@ def predict(
     scores: Annotated[bool, Option("--scores", help="Add each class's probability.")] = False,
     root: Root = None,
     column: Columns = None,
+    encoding: Encoding = None,
     device: Device = "auto",
     out: Annotated[
         Path | None,
@@ -68,7 +70,7 @@ def predict(
     if data is not None:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
-        table = opened.read_table(data, root, assignments("--column", column), progress)
+        table = opened.read_table(data, root, assignments("--column", column), progress, encoding)
 
     from featcache.heads.model import load_model
 

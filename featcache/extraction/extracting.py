@@ -28,6 +28,8 @@ from featcache.store import Cache, open_cache
 from featcache.store.index import IMPORTED, Index, Kind, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing
 from featcache.tables import Table, Task, read_table
+from featcache.tables.describing import announce
+from featcache.tables.source import Uncertain
 
 if TYPE_CHECKING:
     from featcache.extraction.encoding import Encoding
@@ -47,6 +49,8 @@ def extract(
     root: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     task: Task | None = None,
+    encoding: str | None = None,
+    uncertain: Uncertain | None = None,
     replace: bool = False,
     progress: Progress = Progress(),
 ) -> Cache:
@@ -60,9 +64,13 @@ def extract(
     request = Request.parse(backbones, text, precision, grid, views, text_layer)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
-    table = (
-        data if isinstance(data, Table) else read_table(data, root=root, columns=columns, task=task, progress=progress)
-    )
+    if isinstance(data, Table):
+        table = data
+    else:
+        table = read_table(
+            data, root=root, columns=columns, task=task, encoding=encoding, uncertain=uncertain, progress=progress
+        )
+        announce(table, data, progress.note)
     if text_layer is not None and table.task != "pairs":
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
 

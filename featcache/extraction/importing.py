@@ -16,6 +16,8 @@ from featcache.store.index import IMPORTED, Index, Manifest
 from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
 from featcache.tables import Table, Task, read_table
+from featcache.tables.describing import announce
+from featcache.tables.source import Uncertain
 
 
 def import_features(
@@ -25,6 +27,8 @@ def import_features(
     *,
     columns: Mapping[str, str] | None = None,
     task: Task | None = None,
+    encoding: str | None = None,
+    uncertain: Uncertain | None = None,
     replace: bool = False,
     progress: Progress = Progress(),
 ) -> Cache:
@@ -35,7 +39,10 @@ def import_features(
     if not features or not all(features):
         raise FeatcacheError("There are no named features to import; give --features NAME=FILE.npy.")
     path = cache_folder(cache, table)
-    read = read_table(table, columns=columns, task=task, progress=progress)
+    read = read_table(
+        table, columns=columns, task=task, encoding=encoding, uncertain=uncertain, need_images=False, progress=progress
+    )
+    announce(read, table, progress.note)
     arrays = [_Array.checked(name, source, len(read.frame)) for name, source in features.items()]
     keys = {array.name: array.keys(progress) for array in arrays}
 

@@ -44,7 +44,7 @@ def with_flags_as_labels(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
     if not names:
         return frame
     flags = np.stack([_coded(frame[name]) for name in names], axis=1)
-    for at in np.flatnonzero((flags == _OTHER).any(axis=0)):
+    for at in np.flatnonzero((flags == _OTHER).any(axis=0)).tolist():
         cause = "is not a flag; write 0 or 1, or list only the columns of classes with --column label=A,B"
         source.refuse(frame[names[at]], pd.Series(flags[:, at] == _OTHER, frame.index), cause)
     unknown_rows = (flags == _BLANK).all(axis=1)

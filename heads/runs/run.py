@@ -89,12 +89,15 @@ class Run:
         root: str | Path | None = None,
         columns: Mapping[str, str] | None = None,
         progress: Progress = Progress(),
+        encoding: str | None = None,
     ) -> Table:
         """New pictures to predict for. A table's labels play no part, so it may have several a row whatever the run."""
         task = self.record.task
         if task == "single" and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
             task = "multi"
-        return read_table(data, root=Path(root) if root else None, columns=columns, task=task, progress=progress)
+        columns = columns if task == "pairs" else {"label": "none", **(columns or {})}
+        root = Path(root) if root else None
+        return read_table(data, root=root, columns=columns, task=task, encoding=encoding, progress=progress)
 
     def folder(self, result: Result) -> Path:
         return variant_folder(self.path, self.record.results.index(result))

@@ -1,6 +1,7 @@
 """`--table`: edited labels, words or splits, or a subset, joined to a cache's pictures by `image`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,15 @@ from featcache.tables import Task, assign_splits, read_table, splits_to_keep
 
 def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> tuple[pd.DataFrame, Task]:
     """The table's rows, indexed by position in the cache. A column that it lacks comes from the cache."""
-    table = read_table(source, task="pairs" if cache.task == "pairs" else None, progress=progress)
+    read = partial(read_table, source, need_images=False)
+    try:
+        table = read(task="pairs" if cache.task == "pairs" else None, progress=progress)
+    except FeatcacheError:  # there is no --task here, so the cache settles labels that have two readings
+        table = read(task=cache.task, progress=progress)
     name = "The table" if isinstance(source, pd.DataFrame) else str(source)
     task = table.task if "label" in table.given else cache.task
     if task == "pairs" != cache.task:  # yes-or-no labels beside captions, in a cache of classes
-        table = read_table(source, task="single")
+        table = read(task="single")
         task = "single"
     if task != cache.task:
         progress.note(f"The table's labels make this a {task}-label task, though the cache's do not.")
