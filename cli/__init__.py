@@ -7,9 +7,11 @@ import sys
 import typer
 
 from featcache.cli import caches, demo, finetuning, predicting, reports, training
+from featcache.cli.options import OnceEach
 from featcache.errors import FeatcacheError
 
 app = typer.Typer(
+    cls=OnceEach,
     help="Extract image and text features once, then train heads on them in seconds.",
     no_args_is_help=True,
     add_completion=False,

@@ -147,7 +147,7 @@ def inspect(
         splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())
         print_line(f"{cache}: {_TASKS[facts['task']]}, {_size(facts['bytes'])}, format {facts['format']}")
         print_line(
-            f"{facts['rows']:,} rows of {facts['pictures']:,} pictures: {splits}; "
+            f"{facts['rows']:,} rows of {facts['pictures']:,} images in {facts['groups']:,} groups: {splits}; "
             f"{facts['unlabelled']:,} unlabelled; {facts['set_aside']:,} more set aside"
         )
         if facts["imbalance"]:

@@ -1,9 +1,11 @@
 """Arguments and options that several commands have."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from featcache.errors import FeatcacheError
 
@@ -14,12 +16,25 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Device = Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]")]
 VariantOption = Annotated[
-    str | None, Option(metavar="NAME", help="[default: auto if the run has it, else the best on validation]")
+    str | None, Option(metavar="NAME", help="[default: auto, unless another is clearly better on validation]")
 ]
 OwnHead = Annotated[str | None, Option(metavar="FILE.py", help="The code of the variant's head, if it is your own.")]
 Download = Annotated[bool, Option("--download", help="Fetch the run's encoders, if this machine lacks them.")]
 Root = Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")]
 EditedTable = Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")]
+
+
+class OnceEach(TyperGroup):
+    """Refuses an option that takes one value and is given twice. Left alone, the parser would keep only the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[Any, Any, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        lenient = type(ctx)(command, parent=ctx, resilient_parsing=True)  # other mistakes get their usual messages
+        given: list[Any] = command.make_parser(lenient).parse_args(list(rest))[2] if command else []
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple and not option.is_flag:
+                raise FeatcacheError(f"{option.opts[0]} is given {times} times, but takes one value; give it once.")
+        return name, command, rest
 
 
 def assignments(option: str, values: list[str] | None) -> dict[str, str]:

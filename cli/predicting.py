@@ -30,7 +30,9 @@ def predict(
     run: RunPath,
     data: Annotated[Path | None, Argument(help="New pictures: one file, a folder or a table.")] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="Predict for this cache's rows instead.")] = None,
-    split: Annotated[str | None, Option(metavar="train|val|test", help="Only the rows of this split.")] = None,
+    split: Annotated[
+        str | None, Option(metavar="train|val|test", help="Only the rows of this split, as the run had it.")
+    ] = None,
     variant: VariantOption = None,
     head: OwnHead = None,
     download: Download = False,
@@ -84,7 +86,7 @@ def predict(
     elif sys.stdout.isatty():
         print_table(list(frame.columns), frame.round(4).to_numpy().tolist(), left=range(len(frame.columns)))
     else:
-        frame.to_csv(sys.stdout.buffer, index=False)
+        frame.to_csv(sys.stdout.buffer, index=False, lineterminator="\r\n")  # so that either character is quoted
 
 
 def _check_output(out: Path) -> None:

@@ -73,7 +73,7 @@ class Problem:
     @property
     def prior_removal(self) -> float:
         """How much of the log class prior the metric wants taken out of the scores."""
-        return {"balanced-accuracy": 1.0, "macro-f1": 0.5}.get(self.metric, 0.0) if self.task == "single" else 0.0
+        return {"accuracy": 0.0, "macro-f1": 0.5}.get(self.metric, 1.0) if self.task == "single" else 0.0
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,8 @@ class Data:
 
     problem: Problem
     train: Rows
-    val: Rows
+    val: Rows | None
+    """None when every row trains. What a head would choose on validation rows is then given to it."""
     texts: Mapping[str, TextSpace] = field(default_factory=dict)
     """By text encoder, for classifiers that use "texts"."""
     pretrained: Mapping[str, Tensor] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """The classifiers as a scikit-learn estimator on plain arrays. It trains the same heads, through the same code."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -13,22 +14,25 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from torch import Tensor
 
 from featcache.devices import choose_device
 from featcache.errors import FeatcacheError
 from featcache.heads.config import Config, WordsConfig, validated
 from featcache.heads.data import Data, Problem, Rows
-from featcache.heads.evaluating import SCORING_ROWS, Diverged, score_rows, validate
-from featcache.heads.fitting import fit_head
+from featcache.heads.evaluating import Diverged, score_rows, validate
+from featcache.heads.fitting import Choices, Fit, fit_head
 from featcache.heads.head import Head
 from featcache.heads.inputs import with_vocabulary
 from featcache.heads.metrics import Metric, metric_for
+from featcache.heads.outliers import tame
 from featcache.heads.registry import HeadName, find_head
 from featcache.store.shards import key_of
-from featcache.tables import Task, assign_folds
+from featcache.tables import Task, hold_out
+from featcache.tables.groups import linked
+from featcache.tables.table import NO_LABELS
+from featcache.turns import taking_turns
 
-PARTS = 6
-"""Where something must be chosen on validation rows, one in this many is held out for it."""
 NEVER = -1e4
 """The score of a label that no training row has."""
 
@@ -42,7 +46,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
     After `fit`, `head_` is the torch module and `threshold_` the cut on multi-label logits.
     """
 
-    __metadata_request__fit: ClassVar = {"words": True}
+    __metadata_request__fit: ClassVar = {"words": True, "groups": True}
 
     def __init__(
         self,
@@ -59,15 +63,19 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, words: Any = None) -> Self:
+    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike, words: Any = None, groups: npt.ArrayLike | None = None) -> Self:
         """`y` is [rows] labels or [rows, labels] of 0 and 1.
 
         `words` has for each row a list of strings, or one string with "|" between them, or it is a [rows, words]
-        matrix. They guide training and are not needed to predict.
+        matrix. They guide training and are not needed to predict. `groups` names each row's subject, such as a patient,
+        whose rows are then held out together.
         """
         features, targets = validate_data(self, X, y, dtype=np.float32, multi_output=True, ensure_min_samples=2)
         try:
-            self._fit(features, *self._encoded(targets), None if words is None else _cells(words, len(features)))
+            cells = None if words is None else _cells(words, len(features))
+            self._fit(
+                features, *self._encoded(targets), cells, None if groups is None else _subjects(groups, len(features))
+            )
         except (FeatcacheError, Diverged) as error:  # scikit-learn's tools and users expect this type
             raise ValueError(f"Cannot fit the head: {error}") from None
         return self
@@ -120,56 +128,73 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError("y has only one class; training needs two.")
         return "single", codes[:, None] == np.arange(len(self.classes_))
 
-    def _fit(self, features: np.ndarray, task: Task, labels: np.ndarray, words: pd.Series | None) -> None:
-        entry, metric = find_head(self.head, task), metric_for(task, self.metric)
+    @taking_turns
+    def _fit(
+        self, features: np.ndarray, task: Task, labels: np.ndarray, words: pd.Series | None, subjects: pd.Series | None
+    ) -> None:
+        entry, metric = find_head(self.head, task), metric_for(task, labels.shape[1], self.metric)
         if set(entry.kind.needs) - {"words"}:
             raise FeatcacheError(f"{entry.name} needs more than features and words; use train_heads on a cache.")
         config = validated(entry.kind.Config, self.settings or {}, "setting")
         state, device = self.random_state, choose_device(self.device)[0]
         seed = state if isinstance(state, int) else int(check_random_state(state).randint(2**31))
 
-        train, val = _parts(features, labels, task == "multi" or config.chooses_on_validation, seed)
-        self._learned = learned = labels[train].any(0)
-        problem = Problem(
-            task=task,
-            metric=metric,
-            classes=tuple(map(str, self.classes_[learned])),
-            counts=tuple(labels[train].sum(0)[learned].tolist()),
-            rows=len(train),
-            backbones=("X",),
-            widths=(features.shape[1],),
-        )
-        training, validation = (_rows(features[part], device, labels[part][:, learned]) for part in (train, val))
-        data = Data(problem, training, validation)
-        data = _with_words(data, entry.kind, config, None if words is None else words.iloc[train], seed)
-        head = fit_head(entry.kind, config, data, seed).head
-        self.head_, self.threshold_ = head, validate(problem, data.val, score_rows(head, data.val))[1]
-        self._device = device
+        copies = [key_of(row.tobytes()) for row in features]
+        groups = linked([pd.Series(copies), *([] if subjects is None else [subjects])])
+        image = torch.tensor(np.ascontiguousarray(features), device=device)
+        if len(wild := tame(image)):
+            message = f"{len(wild):,} rows of X, such as row {wild[0]}, are far out of scale, and were scaled down."
+            warnings.warn(message, stacklevel=4)
+
+        def fitted(train: np.ndarray, choices: Choices | None = None) -> tuple[Fit, np.ndarray]:
+            """A head that validates on the rows outside `train`, if any, and which classes it learned."""
+            learned = labels[train].any(0)
+            problem = Problem(
+                task=task,
+                metric=metric,
+                classes=tuple(map(str, self.classes_[learned])),
+                counts=tuple(labels[train].sum(0)[learned].tolist()),
+                rows=int(train.sum()),
+                backbones=("X",),
+                widths=(features.shape[1],),
+            )
+            training, *val = (_rows(image, part, labels[:, learned], groups) for part in (train, ~train) if part.any())
+            data = Data(problem, training, val[0] if val else None)
+            data = _with_words(data, entry.kind, config, None if words is None else words[train], seed)
+            return fit_head(entry.kind, config, data, seed, choices=choices), learned
+
+        choices, self.threshold_ = None, 0.0
+        if task == "multi" or config.chooses_on_validation:
+            cells = ["|".join(map(str, np.flatnonzero(row))) or NO_LABELS for row in labels]
+            trial = fitted(~held)[0] if (held := hold_out(cells, copies, groups, seed)).any() else None
+            if trial and trial.val:
+                choices = trial.choices
+                self.threshold_ = validate(trial.head.problem, trial.val, score_rows(trial.head, trial.val))[1]
+        fit, self._learned = fitted(np.ones(len(labels), bool), choices)
+        self.head_, self._device = fit.head, device
 
     def _logits(self, X: npt.ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         features = validate_data(self, X, dtype=np.float32, reset=False)
+        image = torch.tensor(np.ascontiguousarray(features), device=self._device)
         logits = np.full((len(features), len(self.classes_)), NEVER, np.float32)
-        logits[:, self._learned] = score_rows(self.head_, _rows(features, self._device))
+        logits[:, self._learned] = score_rows(self.head_, Rows(image, torch.arange(len(image), device=self._device)))
         return logits
 
 
-def _parts(features: np.ndarray, labels: np.ndarray, held_out: bool, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training rows and validation rows. Where nothing is chosen on the latter, every row trains."""
-    rows = np.arange(len(features))
-    if not held_out:
-        return rows, rows[:SCORING_ROWS]
-    cells = ["|".join(map(str, np.flatnonzero(row))) for row in labels]
-    keys = [key_of(row.tobytes()) for row in features]  # copies of a row stay on one side
-    val = assign_folds(cells, keys, min(PARTS, len(set(keys))), seed) == 0
-    val &= ~labels[:, ~labels[~val].any(0)].any(1)  # a rare class keeps its training rows
-    return rows[~val], rows[val] if val.any() else rows
+def _rows(image: Tensor, chosen: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Rows:
+    index, answers, numbers = (
+        torch.from_numpy(np.ascontiguousarray(array)).to(image.device)
+        for array in (np.flatnonzero(chosen), labels[chosen], pd.factorize(groups[chosen])[0])
+    )
+    return Rows(image if chosen.all() else image[index], torch.arange(len(index)).to(index), answers, groups=numbers)
 
 
-def _rows(features: np.ndarray, device: torch.device, labels: np.ndarray | None = None) -> Rows:
-    answers = None if labels is None else torch.tensor(np.ascontiguousarray(labels), device=device)
-    image = torch.tensor(np.ascontiguousarray(features), device=device)
-    return Rows(image, torch.arange(len(features), device=device), answers)
+def _subjects(groups: npt.ArrayLike, rows: int) -> pd.Series:
+    cells = pd.Series(np.asarray(groups, object).ravel())
+    if len(cells) != rows:
+        raise FeatcacheError(f"X has {rows:,} rows and groups has {len(cells):,}; give a group for each row.")
+    return cells.astype(str).where(cells.notna(), "")
 
 
 def _with_words(data: Data, kind: type[Head], config: Config, words: pd.Series | None, seed: int) -> Data:

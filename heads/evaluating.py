@@ -1,6 +1,7 @@
 """A head's logits on some rows, and how good they are on validation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,8 +16,24 @@ from featcache.products import QuickLayers
 SCORING_ROWS = 512
 
 
-class Diverged(Exception):
+class Failed(Exception):
+    """A variant cannot be trained, though others may. The message is the cause, as in "its loss is not finite"."""
+
+
+class Diverged(Failed):
     """The loss or the scores stopped being finite."""
+
+
+@contextmanager
+def failures_named() -> Iterator[None]:
+    """Turn running out of memory into `Failed`. On a CPU and on Apple's GPUs, torch raises a plain RuntimeError."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        texts = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in texts):
+            raise Failed("it ran out of memory") from None
+        raise
 
 
 @torch.no_grad()
@@ -32,7 +49,7 @@ def validate(problem: Problem, rows: Rows, logits: np.ndarray) -> tuple[float, f
     assert rows.labels is not None
     truth = rows.labels.cpu().numpy()
     threshold = choose_threshold(problem.task, problem.metric, truth, logits)
-    score = Outcome.of(problem.task, truth, logits - threshold).score(problem.task, problem.metric)[0]
+    score = Outcome.of(problem.task, truth, logits - threshold).score(problem.task, problem.metric)
     return float(np.nan_to_num(score)), threshold
 
 

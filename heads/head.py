@@ -42,6 +42,17 @@ class Head(nn.Module):
         """Logits from raw features."""
         return self(batch)
 
+    def also_uses(self, data: Data) -> tuple[str, ...]:
+        """What the head learns from beside image vectors and labels. The table shows it beside the scores."""
+        control = getattr(self.config, "words", "real")
+        words = {"real": "words", "shuffled": "shuffled words"}.get(control)
+        used = {
+            words: bool(words and self.problem.vocabulary),
+            "grid": "grid" in self.problem.sizes,
+            "views": data.train.views is not None and getattr(self.config, "views", self.problem.task != "pairs"),
+        }
+        return tuple(str(name) for name, is_used in used.items() if is_used)
+
 
 class ClosedFormHead(Head):
     """Deterministic, so a sweep fits it once whatever the seeds. `forward` gets raw features, and reads `fitted`."""
@@ -53,6 +64,15 @@ class ClosedFormHead(Head):
     def fit(self, data: Data) -> dict[str, Tensor]:
         """Return all that `forward` needs. It is stored with the run, and comes back as `fitted`."""
         raise NotImplementedError
+
+    def also_uses(self, data: Data) -> tuple[str, ...]:
+        texts = data.texts.values()
+        captions = any(text.captions is not None for text in texts)
+        return (
+            *super().also_uses(data),
+            *["captions"] * captions,
+            *["class names"] * any(t.classes.any() for t in texts),
+        )
 
 
 @dataclass(frozen=True)

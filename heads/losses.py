@@ -23,11 +23,10 @@ def class_weights(counts: Tensor, beta: float) -> Tensor:
     return (weights / weights.mean()).float()
 
 
-def row_weights(labels: Tensor, weights: Tensor, pairs: bool) -> Tensor:
-    """Each row's mean class weight. For pairs, `weights` is that of NO and of YES."""
-    if pairs:
-        return weights[labels[:, 0].long()]
-    return labels @ weights / labels.sum(1).clamp(min=1)
+def row_weights(labels: Tensor, weights: Tensor) -> Tensor:
+    """Each row's mean class weight. Rows with no label, such as NO pairs, are one more class, whose weight is last."""
+    count = labels.sum(1)
+    return labels @ weights[:-1] / count.clamp(min=1) + (1 - count).clamp(min=0) * weights[-1]
 
 
 def focal(log_p: Tensor, gamma: float) -> Tensor:
@@ -76,16 +75,16 @@ class Criterion:
         self.progress = 0.0
         """The share of training done, kept up by the training loop."""
         counts, device = torch.tensor(problem.counts), labels.device
-        pairs = problem.task == "pairs"
-        sizes = torch.cat([problem.rows - counts, counts]) if pairs else counts
-        self._weights = class_weights(sizes, config.beta).to(device)
+        negatives = 0 if problem.task == "single" else int((~labels.bool().any(1)).sum())
+        weights = class_weights(F.pad(counts, (0, int(negatives > 0)), value=negatives), config.beta)
+        self._weights = F.pad(weights, (0, int(negatives == 0))).to(device)
         self._margins = (LDAM_SCALE * LDAM_LARGEST_MARGIN * (counts.min() / counts) ** 0.25).to(device)
 
         self.sampling: Tensor | None = None
         """[rows] weights to draw rows by, unless they are simply shuffled."""
         prior = (counts / problem.rows).to(device)
         if config.sampler == "cb-resample":
-            self.sampling = row_weights(labels.float(), self._weights, pairs)
+            self.sampling = row_weights(labels.float(), self._weights)
             prior = self.sampling @ labels.float() / self.sampling.sum()  # adjust only for the imbalance that is left
         tau = problem.prior_removal if config.tau is None else config.tau
         self._offsets = tau * (prior.log() if problem.task == "single" else prior.logit(1e-6))
@@ -98,7 +97,7 @@ class Criterion:
         losses = terms.sum(1)
         weights = torch.ones_like(losses) if mask is None else mask
         if self.config.loss == "cb-reweight" or (self.config.loss == "ldam-drw" and self.progress >= DEFERRED_FROM):
-            weights = weights * row_weights(labels, self._weights, self.task == "pairs")
+            weights = weights * row_weights(labels, self._weights)
         return masked_mean(losses, weights)
 
     def terms(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
-"""Scores of predictions, equal to scikit-learn's, for many resamplings of the rows at once.
+"""Scores of predictions, equal to scikit-learn's, on all rows and with each unit of them left out in turn.
 
-Rows fall into units (pictures, or groups of them), and a resampling says how often it drew each unit. The plain
-score is the resampling that draws every unit once, so estimates and their intervals come from the same code.
+A unit is a group of rows, or a random batch of groups. Scores and their intervals so come from the same code.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
+import pandas as pd
 
 from featcache.errors import FeatcacheError
 from featcache.tables.table import Task
@@ -20,43 +20,41 @@ METRICS: dict[Task, tuple[Metric, ...]] = {
     "pairs": ("macro-f1", "accuracy", "map", "roc-auc"),
 }
 """Each task's metrics, the default first."""
-RESAMPLINGS = 1000
 CURVE_STEPS = 200
-"""When resampled, a class's precision-recall or ROC curve is read at no more thresholds than this."""
+"""When units are left out, a class's precision-recall or ROC curve is read at no more thresholds than this."""
 
 
 @dataclass(frozen=True)
-class Resampling:
+class Jackknife:
+    """Its samples are all the rows, and then the rows without each unit."""
+
     units: np.ndarray
-    """[rows] each row's unit."""
-    draws: np.ndarray
-    """[resamplings, units] how often each unit was drawn."""
+    """[rows] each row's unit, from 0."""
+    size: int
+    """How many units are left out: all of them, or none if only the plain score is wanted."""
 
     @classmethod
     def whole(cls, rows: int) -> Self:
-        return cls(np.zeros(rows, np.intp), np.ones((1, 1)))
+        return cls(np.zeros(rows, np.intp), 0)
 
     @classmethod
-    def bootstrap(cls, pictures: np.ndarray, truth: np.ndarray) -> Self:
-        """Draw pictures with replacement. Large sets are dealt into random groups first, which bounds the work.
-
-        The first resampling draws everything once, which shows what reading curves at few thresholds costs.
-        """
-        random = np.random.default_rng(0)
-        distinct, numbers = np.unique(pictures, return_inverse=True)
-        count = min(len(distinct), int(np.clip(2e6 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 2000)))
-        draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLINGS)
-        draws[0] = 1
-        return cls(random.permutation(len(distinct))[numbers] % count, draws.astype(np.float32))
+    def of(cls, groups: np.ndarray, truth: np.ndarray) -> Self:
+        """Each group is a unit. Very many groups are dealt into random batches first, which bounds the work."""
+        numbers, distinct = pd.factorize(groups)
+        size = min(len(distinct), int(np.clip(5e5 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 1000)))
+        return cls(np.random.default_rng(0).permutation(len(distinct))[numbers] % max(size, 1), size)
 
     def count(self, rows: np.ndarray, bins: np.ndarray, size: int, *, cumulative: bool = False) -> np.ndarray:
-        """[resamplings, size]: how many drawn `rows` lie in each bin, or in it and the bins before."""
-        units = self.draws.shape[1]
+        """[samples, size]: how many of `rows` lie in each bin, or in it and the bins before."""
+        units = max(self.size, 1)
         table = np.bincount(self.units[rows] * size + bins, minlength=units * size).reshape(units, size)
-        return self.draws @ (table.cumsum(1) if cumulative else table).astype(self.draws.dtype)
+        table = table.cumsum(1) if cumulative else table
+        counts = np.tile(table.sum(0, dtype=float), (1 + self.size, 1))
+        counts[1:] -= table[: self.size]
+        return counts
 
     def total(self, flags: np.ndarray) -> np.ndarray:
-        """[resamplings, classes]: the column sums of `flags` [rows, classes]."""
+        """[samples, classes]: the column sums of `flags` [rows, classes]."""
         rows, columns = np.divmod(np.flatnonzero(flags), flags.shape[1])
         return self.count(rows, columns, flags.shape[1])
 
@@ -68,7 +66,6 @@ class Outcome:
     truth: np.ndarray
     scores: np.ndarray
     decisions: np.ndarray
-    _whole: dict[Metric, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, task: Task, truth: np.ndarray, margins: np.ndarray) -> Self:
@@ -76,47 +73,71 @@ class Outcome:
         decisions = decide(task, margins)
         if task == "pairs":
             return cls(np.hstack([~truth, truth]), np.hstack([-margins, margins]), np.hstack([~decisions, decisions]))
+        if task == "single" and margins.shape[1] == 2:  # a row's rank goes by one class's lead over the other
+            return cls(truth, margins - margins[:, ::-1], decisions)
         return cls(truth, margins, decisions)
 
     def subset(self, rows: np.ndarray) -> Self:
         return type(self)(self.truth[rows], self.scores[rows], self.decisions[rows])
 
-    def by_class(self, metric: Metric, resampling: Resampling | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Each class's score and its weight in the mean, both [resamplings, classes]. An absent class weighs 0."""
-        if resampling is None:
-            if metric not in self._whole:
-                self._whole[metric] = self.by_class(metric, Resampling.whole(len(self.truth)))
-            return self._whole[metric]
-        support = resampling.total(self.truth)
+    def by_class(self, metric: Metric, jackknife: Jackknife | None = None) -> "ClassScores":
+        jackknife = jackknife or Jackknife.whole(len(self.truth))
+        support = jackknife.total(self.truth)
         if metric in ("map", "roc-auc"):
             measure = _average_precision if metric == "map" else _roc_auc
-            values = np.full(support.shape, np.nan, support.dtype)
+            values = np.full(support.shape, np.nan)
             for column, (truth, scores) in enumerate(zip(_columns(self.truth), _columns(self.scores), strict=True)):
                 if truth.any():
-                    values[:, column] = measure(_Ranking(truth, scores, resampling))
-            return np.nan_to_num(values), (support > 0) & ~np.isnan(values)
-        hits = resampling.total(self.truth & self.decisions)
+                    ranking = _Ranking(truth, scores)
+                    values[:, column] = measure(ranking.counted(jackknife))
+                    if ranking.is_coarse(jackknife):
+                        values[:, column] += measure(ranking.counted(Jackknife.whole(len(truth)))) - values[0, column]
+            return ClassScores(np.nan_to_num(values), (support > 0) & ~np.isnan(values), support)
+        hits = jackknife.total(self.truth & self.decisions)
         if metric == "macro-f1":
-            both = support + resampling.total(self.decisions)
-            return ratio(2 * hits, both), both > 0
-        return ratio(hits, support), support if metric == "accuracy" else support > 0
+            both = support + jackknife.total(self.decisions)
+            return ClassScores(ratio(2 * hits, both), both > 0, support)
+        return ClassScores(ratio(hits, support), support if metric == "accuracy" else support > 0, support)
 
-    def score(self, task: Task, metric: Metric, resampling: Resampling | None = None) -> np.ndarray:
-        """[resamplings] the metric over all classes."""
-        values, weights = self.by_class(metric, resampling)
-        ranked_pairs = task == "pairs" and metric == "map"  # precision is asked of YES alone
-        return mean_over(values, weights, np.array([1]) if ranked_pairs else slice(None))
+    def score(self, task: Task, metric: Metric) -> float:
+        """The metric over all classes; NaN if it is undefined on these rows."""
+        return float(self.by_class(metric).of(scored_classes(task, metric)).mean()[0])
 
 
-def metric_for(task: Task, asked: Metric | None) -> Metric:
-    if asked not in (None, *METRICS[task]):
-        raise FeatcacheError(f"The metric {asked} does not suit this task; choose from {', '.join(METRICS[task])}.")
-    return asked or METRICS[task][0]
+@dataclass(frozen=True)
+class ClassScores:
+    """All are [samples, classes]."""
+
+    values: np.ndarray
+    weights: np.ndarray
+    """Each class's weight in the mean: whether it is present, or for accuracy its rows."""
+    support: np.ndarray
+    """The rows that truly have the class."""
+
+    def of(self, classes: np.ndarray | slice) -> Self:
+        return type(self)(self.values[:, classes], self.weights[:, classes], self.support[:, classes])
+
+    def mean(self) -> np.ndarray:
+        """[samples] NaN where no class has rows."""
+        return ratio((self.values * self.weights).sum(1), self.weights.sum(1), np.nan)
 
 
-def mean_over(values: np.ndarray, weights: np.ndarray, classes: np.ndarray | slice) -> np.ndarray:
-    """[resamplings] the weighted mean over some classes; NaN if none of them has rows."""
-    return ratio((values * weights)[:, classes].sum(1), weights[:, classes].sum(1), np.nan)
+def scored_classes(task: Task, metric: Metric) -> slice:
+    """For pairs, precision is asked of YES alone."""
+    return slice(1, 2) if task == "pairs" and metric == "map" else slice(None)
+
+
+def metrics_of(task: Task, classes: int) -> tuple[Metric, ...]:
+    """The task's metrics, and ROC AUC if it asks one yes-or-no question."""
+    binary = (task, classes) in (("single", 2), ("multi", 1))
+    return (*METRICS[task], "roc-auc") if binary else METRICS[task]
+
+
+def metric_for(task: Task, classes: int, asked: Metric | None) -> Metric:
+    metrics = metrics_of(task, classes)
+    if asked not in (None, *metrics):
+        raise FeatcacheError(f"The metric {asked} does not suit this task; choose from {', '.join(metrics)}.")
+    return asked or metrics[0]
 
 
 def decide(task: Task, margins: np.ndarray) -> np.ndarray:
@@ -146,32 +167,44 @@ def _columns(matrix: np.ndarray) -> np.ndarray:
 class _Ranking:
     """One class's rows from the best score down, cut at each score that a positive has."""
 
-    def __init__(self, truth: np.ndarray, scores: np.ndarray, resampling: Resampling) -> None:
-        self._resampling, self._order = resampling, (-scores).argsort()
-        self._negated, self.positive = -scores[self._order], truth[self._order]
-        self._cuts = np.unique(self._negated[self.positive])
-        if len(resampling.draws) > 1 and len(self._cuts) > CURVE_STEPS:
-            self._cuts = self._cuts[np.linspace(0, len(self._cuts) - 1, CURVE_STEPS).round().astype(int)]
+    def __init__(self, truth: np.ndarray, scores: np.ndarray) -> None:
+        self.order = (-scores).argsort()
+        self.negated, self.positive = -scores[self.order], truth[self.order]
+        self._cuts = np.unique(self.negated[self.positive])
+
+    def is_coarse(self, jackknife: Jackknife) -> bool:
+        return jackknife.size > 0 and len(self._cuts) > CURVE_STEPS
+
+    def counted(self, jackknife: Jackknife) -> "_Counts":
+        steps = np.linspace(0, len(self._cuts) - 1, CURVE_STEPS).round().astype(int)
+        return _Counts(self, jackknife, self._cuts[steps] if self.is_coarse(jackknife) else self._cuts)
+
+
+class _Counts:
+    """A ranking's rows above each of some cuts, in each sample."""
+
+    def __init__(self, ranking: _Ranking, jackknife: Jackknife, cuts: np.ndarray) -> None:
+        self._ranking, self._jackknife, self._cuts, self.positive = ranking, jackknife, cuts, ranking.positive
         self.hits = self.above(self.positive)
         self.gained = np.diff(self.hits, prepend=np.zeros_like(self.hits[:, :1]))
 
     def above(self, chosen: np.ndarray | slice, *, ties: bool = True) -> np.ndarray:
-        """[resamplings, cuts]: how many drawn rows, of those `chosen` by rank, score above each cut."""
-        ends = np.searchsorted(self._negated[chosen], self._cuts, "right" if ties else "left")
+        """[samples, cuts]: how many rows, of those `chosen` by rank, score above each cut."""
+        ends = np.searchsorted(self._ranking.negated[chosen], self._cuts, "right" if ties else "left")
         bins = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
-        return self._resampling.count(self._order[chosen][: ends[-1]], bins, len(ends), cumulative=True)
+        return self._jackknife.count(self._ranking.order[chosen][: ends[-1]], bins, len(ends), cumulative=True)
 
     def total(self, chosen: np.ndarray) -> np.ndarray:
-        """[resamplings]"""
-        return self._resampling.count(self._order[chosen], np.zeros(chosen.sum(), np.intp), 1)[:, 0]
+        """[samples]"""
+        return self._jackknife.count(self._ranking.order[chosen], np.zeros(chosen.sum(), np.intp), 1)[:, 0]
 
 
-def _average_precision(ranking: _Ranking) -> np.ndarray:
-    precision = ranking.hits / ranking.above(slice(None)).clip(min=1)
-    return ratio((ranking.gained * precision).sum(1), ranking.hits[:, -1], np.nan)
+def _average_precision(counts: _Counts) -> np.ndarray:
+    precision = counts.hits / counts.above(slice(None)).clip(min=1)
+    return ratio((counts.gained * precision).sum(1), counts.hits[:, -1], np.nan)
 
 
-def _roc_auc(ranking: _Ranking) -> np.ndarray:
-    negative = ~ranking.positive
-    mistakes = (ranking.gained * (ranking.above(negative) + ranking.above(negative, ties=False)) / 2).sum(1)
-    return 1 - ratio(mistakes, ranking.hits[:, -1] * ranking.total(negative), np.nan)
+def _roc_auc(counts: _Counts) -> np.ndarray:
+    negative = ~counts.positive
+    mistakes = (counts.gained * (counts.above(negative) + counts.above(negative, ties=False)) / 2).sum(1)
+    return 1 - ratio(mistakes, counts.hits[:, -1] * counts.total(negative), np.nan)

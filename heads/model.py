@@ -1,7 +1,8 @@
 """A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,12 +19,14 @@ from featcache.heads.config import validated
 from featcache.heads.evaluating import score_rows
 from featcache.heads.head import Head
 from featcache.heads.inputs import read_rows
+from featcache.heads.listed_images import listed_images
 from featcache.heads.metrics import labels_of
 from featcache.heads.registry import HEADS, HeadName, find_head
 from featcache.heads.run_encoders import RunEncoders
+from featcache.heads.run_rows import refuse_other_imports, run_splits
 from featcache.heads.runs import Run, open_run
 from featcache.heads.runs.record import Result
-from featcache.heads.weights import load_head
+from featcache.heads.weights import changed_description, load_head
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 from featcache.tables import Table, read_table, write_musti
@@ -42,7 +45,7 @@ def load_model(
     backbones: CustomBackbone | Sequence[CustomBackbone] = (),
     download: bool = False,
 ) -> "Model":
-    """A run's `auto` head if it has one, else its best variant on validation, unless `variant` names another.
+    """A run's `variant`: by default its `auto` head, unless it has none or another is clearly better on validation.
 
     A run holds no code, so a head of your own must be given again as `head`, and a module of your own as
     `backbones`. A model that has no short name and is not on this machine is fetched only with `download`.
@@ -65,16 +68,14 @@ def load_model(
         raise FeatcacheError(
             f"{head} has changed since {result.name!r} was trained; give the file as it was then, or train again."
         )
-    kind = entry.kind
-    chosen = choose_device(device)[0]
-    return Model(
-        run,
-        result,
-        load_head(kind, validated(kind.Config, result.config, "setting"), run.folder(result), chosen),
-        chosen,
-        backbones,
-        download,
-    )
+    kind, chosen, folder = entry.kind, choose_device(device)[0], run.folder(result)
+    loaded = load_head(kind, validated(kind.Config, result.config, "setting"), folder, chosen, result.checksum)
+    # Format 1 has no checksum of head.json, but its record repeats what gives a prediction its meaning.
+    problem, own = loaded.problem, set(loaded.problem.classes)
+    recorded = task, tuple(name for name in run.record.classes if name in own), tuple(result.backbones)
+    if (problem.task, problem.classes, problem.backbones) != recorded:
+        raise changed_description(folder)
+    return Model(run, result, loaded, chosen, backbones, download)
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ class Model:
         root: str | Path | None = None,
         progress: Progress = Progress(),
     ) -> pd.DataFrame:
-        """Predict for `data` (a picture, a folder, a table or a frame) or for the rows of a `cache`.
+        """Predict for `data` or for the rows of a `cache`, whose `split` is then the one that the run trained with.
+
+        `data` is an image file, a folder, a table, a data frame, a PIL image, or a list of paths and PIL images.
 
         The rows keep their order, and have `image`, `text` for pairs, `prediction`, and with `scores` a probability
         for each class. A picture that cannot be read keeps its row, with no prediction. A fine-tuned variant encodes
@@ -116,13 +119,20 @@ class Model:
         if cache is not None:
             cache = cache if isinstance(cache, Cache) else open_cache(cache)
             self.encoders.refuse_other_task(cache)
+            if split is not None:
+                table = cache.index.table.assign(split=run_splits(self.run, cache))
+                cache = Cache(cache.path, replace(cache.index, table=table))
             if usable := self.encoders.features_in(cache):
                 return self._predict(usable, split, scores, progress)
             files = cache.index.rows["file"].tolist()
             data = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
-        elif not isinstance(data, Table):
-            data = self.run.read_table(data, root, progress=progress)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
+            if isinstance(data, str | os.PathLike | pd.DataFrame):
+                data = self.run.read_table(
+                    data if isinstance(data, pd.DataFrame) else Path(data), root, progress=progress
+                )
+            elif not isinstance(data, Table):
+                data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
             return self._predict(self.encoders.extract(data, Path(folder), split, progress), None, scores, progress)
 
     def submit(
@@ -146,18 +156,20 @@ class Model:
         return frame
 
     def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
-        self.encoders.refuse_other_features(cache)
         problem, kept = self.head.problem, self.variant.kept
-        chosen = "" if problem.task == "single" else f", with the threshold {kept.threshold:.3g} chosen on validation"
-        progress.note(
-            f"Predicting with {self.variant.name} (seed {kept.seed}, {100 * kept.val:.1f} on validation){chosen}."
-        )
+        self.encoders.refuse_other_features(cache)
+        refuse_other_imports(self.run, cache, problem.backbones)
+        facts = f"seed {kept.seed}"
+        if kept.val is not None:
+            facts += f", {100 * kept.val:.1f} on validation"
+            facts += "" if problem.task == "single" else f", where its threshold {kept.threshold:.3g} was chosen"
+        progress.note(f"Predicting with {self.variant.name} ({facts}).")
         whole = cache.index.table
         wanted = whole[whole["split"] == split] if split else whole
         places = whole.index.difference(cache.failures.index)
         usable = cache.table[places.isin(wanted.index)]
         if usable.empty:
-            raise FeatcacheError(f"The cache {cache.path} has no usable {split} rows; choose another --split.")
+            raise FeatcacheError(f"The run has no usable {split} rows in {cache.path}; choose another --split.")
         if unread := len(wanted) - len(usable):
             progress.warn(f"{unread:,} rows have no prediction, as their pictures could not be read.")
         parts = (usable.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(usable), ROWS_AT_ONCE))

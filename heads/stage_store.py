@@ -23,9 +23,23 @@ _CURVE = "/curve"
 
 
 @dataclass(frozen=True)
+class Choice:
+    """What a stage chooses on validation rows. The defaults are for a stage that never had any."""
+
+    progress: float = 1.0
+    """The share of the epochs after which its weights were best."""
+    shrinkage: float = 0.1
+    """The factor on its correction."""
+
+
+@dataclass(frozen=True)
 class Finished:
     weights: Mapping[str, Tensor]
     curve: list[Point]
+    choice: Choice = Choice()
+
+
+_Notes = tuple[list[Point], Choice]
 
 
 def serialised(weights: Mapping[str, Tensor]) -> bytes:
@@ -80,11 +94,11 @@ class StageStore:
         if checksum != digest(path.name, content).encode():
             return None
         weights = safetensors.torch.load(content)
-        return Finished(weights, TypeAdapter(list[Point]).validate_json(weights.pop(_CURVE).numpy().tobytes()))
+        return Finished(weights, *TypeAdapter(_Notes).validate_json(weights.pop(_CURVE).numpy().tobytes()))
 
     def _write(self, path: Path, finished: Finished) -> None:
-        curve = torch.frombuffer(bytearray(TypeAdapter(list[Point]).dump_json(finished.curve)), dtype=torch.uint8)
-        content = serialised({**finished.weights, _CURVE: curve})
+        notes = bytearray(TypeAdapter(_Notes).dump_json((finished.curve, finished.choice)))
+        content = serialised({**finished.weights, _CURVE: torch.frombuffer(notes, dtype=torch.uint8)})
         try:
             with published(path) as file:
                 file.write(digest(path.name, content).encode() + content)

@@ -17,6 +17,7 @@ from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.losses import Criterion
 from featcache.heads.optimizer import Adam, rate
 from featcache.heads.runs.record import Point
+from featcache.heads.stage_store import Choice
 
 CURVE_POINTS = 6
 SHRINKAGES = (0.1, 0.3, 1.0)
@@ -40,7 +41,15 @@ def mixed_precision(config: TrainingConfig, device: torch.device) -> bool:
 class StageTrainer:
     """Draws its random numbers from torch's global generator, which the caller seeds."""
 
-    def __init__(self, head: TrainedHead, stage: Stage, data: Data, config: TrainingConfig | None = None) -> None:
+    def __init__(
+        self,
+        head: TrainedHead,
+        stage: Stage,
+        data: Data,
+        config: TrainingConfig | None = None,
+        choice: Choice = Choice(),
+    ) -> None:
+        """`choice` is followed if `data` has no validation rows. Otherwise the trainer makes its own."""
         assert data.train.labels is not None
         self.head, self.stage, self.data = head, stage, data
         self.config: TrainingConfig = config or head.config
@@ -55,7 +64,8 @@ class StageTrainer:
         self.autocast = torch.autocast("cpu", enabled=False)
         if mixed_precision(self.config, self.device):
             self.autocast = torch.autocast(self.device.type, torch.bfloat16)
-        self.choosing = self.config.keep == "best" and stage.logits is not None
+        self.choosing = self.config.keep == "best" and stage.logits is not None and data.val is not None
+        self.choice = choice if data.val is None else Choice()
         self.curve: list[Point] = []
         self.best: dict[str, Tensor] | None = None
 
@@ -69,13 +79,15 @@ class StageTrainer:
         self._take = self._fresh_batch if self.stage.frozen is None else self._frozen_batches()
         if self.choosing and not self.curve:
             self._reached(Point(self.stage.name, 0, None, self._validate()))
-        for epoch in range(self.epochs_done + 1, self.epochs + 1):
+        for epoch in range(self.epochs_done + 1, round(self.choice.progress * self.epochs) + 1):
             loss = self._epoch(epoch)
             measured = self.choosing or (self.epochs - epoch) % math.ceil(self.epochs / CURVE_POINTS) == 0
             self._reached(Point(self.stage.name, epoch, loss, self._validate() if measured else None))
         del self._take  # it refers to the trainer, whose memory would then wait for the collector
         if self.best is not None:
             self.modules.load_state_dict(self.best)
+            kept = max(reversed(self.curve), key=lambda point: point.val or 0)
+            self.choice = replace(self.choice, progress=kept.epoch / self.epochs)
         if self.stage.correction is not None:
             self._shrink(self.stage.correction)
         self.head.eval()
@@ -96,7 +108,11 @@ class StageTrainer:
             layer.load_state_dict({name: factor * value for name, value in learned.items()})
             return self._validate() or 0
 
-        self.curve[-1] = replace(self.curve[-1], val=score(max(SHRINKAGES, key=score)))
+        if self.data.val is not None:
+            self.choice = replace(self.choice, shrinkage=max(SHRINKAGES, key=score))
+        reached = score(self.choice.shrinkage)
+        if self.data.val is not None:
+            self.curve[-1] = replace(self.curve[-1], val=reached)
 
     def _epoch(self, epoch: int) -> float:
         order = self._order(epoch)
@@ -155,7 +171,7 @@ class StageTrainer:
 
     @torch.no_grad()
     def _validate(self) -> float | None:
-        if self.stage.logits is None:
+        if self.stage.logits is None or self.data.val is None:
             return None
         self.head.eval()
         with self.autocast:
@@ -164,6 +180,7 @@ class StageTrainer:
 
     def _validation_logits(self) -> Iterator[Tensor]:
         assert self.stage.logits is not None
+        assert self.data.val is not None
         batches = map(self.head.standardise, self.data.val.blind().batches(SCORING_ROWS, as_stored=self.head.as_stored))
         if self.stage.frozen is None:
             return map(self.stage.logits, batches)

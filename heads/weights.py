@@ -14,6 +14,7 @@ from featcache.heads.digest import digest
 from featcache.heads.head import ClosedFormHead, Head
 from featcache.heads.runs.run import damaged
 from featcache.heads.stage_store import serialised
+from featcache.turns import TORCH_STATE
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,34 @@ class _Description:
     checksum: str
 
 
-def save_head(head: Head, folder: Path) -> None:
+def save_head(head: Head, folder: Path) -> str:
+    """Returns the checksum of `head.json`, for the run's record."""
     content = serialised(head.fitted if isinstance(head, ClosedFormHead) else head.state_dict())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "weights.safetensors").write_bytes(content)
-    (folder / "head.json").write_bytes(TypeAdapter(_Description).dump_json(_Description(head.problem, digest(content))))
+    description = TypeAdapter(_Description).dump_json(_Description(head.problem, digest(content)))
+    (folder / "head.json").write_bytes(description)
+    return digest(description)
 
 
-def load_head(kind: type[Head], config: Config, folder: Path, device: torch.device) -> Head:
+def changed_description(folder: Path) -> FeatcacheError:
+    return FeatcacheError(f"{folder / 'head.json'} has changed since training; copy the run again, or train it again.")
+
+
+def load_head(
+    kind: type[Head], config: Config, folder: Path, device: torch.device, checksum: str | None = None
+) -> Head:
     try:
-        description = TypeAdapter(_Description).validate_json((folder / "head.json").read_bytes())
+        description = TypeAdapter(_Description).validate_json(text := (folder / "head.json").read_bytes())
         content = (folder / "weights.safetensors").read_bytes()
     except (OSError, ValueError):
         raise damaged(folder) from None
+    if checksum not in (None, digest(text)):
+        raise changed_description(folder)
     if digest(content) != description.checksum:
         raise damaged(folder / "weights.safetensors")
     weights = {name: value.to(device) for name, value in safetensors.torch.load(content).items()}
-    with torch.random.fork_rng([]):
+    with TORCH_STATE, torch.random.fork_rng([]):
         head = kind(config, description.problem).to(device)
     if isinstance(head, ClosedFormHead):
         head.fitted = weights

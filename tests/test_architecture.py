@@ -9,15 +9,16 @@ ENTRANCES = {"__init__", "__main__", "heads.__init__"}
 
 # A part may import itself, and whatever is on an earlier line. Parts joined by + may import each other.
 LAYERS = """
-    errors progress
+    errors progress turns
     archives publishing pictures devices ranks copies
     products
     tables encoders
     store emoji
     extraction
-    heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config
+    heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config heads.outliers
+    heads.intervals heads.listed_images
     heads.data heads.thresholds heads.optimizer heads.runs+heads.reports
-    heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store
+    heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store heads.run_rows
     heads.head heads.inputs
     heads.classifiers heads.matchers heads.head_files heads.evaluating heads.weights heads.run_encoders
     heads.registry heads.training

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from featcache.copies import thumbnail
 from featcache.encoders.decoding import decode
 from featcache.encoders.encoder import Backbone
 from featcache.encoders.runner import Runner
@@ -51,6 +52,7 @@ class PictureBatch:
     vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [n, width]
     grids: dict[str, np.ndarray] = field(default_factory=dict)  # [n, cells, channels], row by row
     views: dict[str, np.ndarray] = field(default_factory=dict)  # [n, views, width]
+    thumbnails: list[np.ndarray] = field(default_factory=list)  # uint8, by which near copies are found
 
 
 class Outputs:
@@ -150,14 +152,17 @@ class PictureEngine:
             if stop.is_set():
                 raise CancelledError
             try:
-                for slot, pixels in self._prepare(picture, wants).items():
+                prepared, small = self._prepare(picture, wants)
+                for slot, pixels in prepared.items():
                     inputs[slot].append(pixels)
+                batch.thumbnails.append(small)
                 batch.keys.append(picture.key)
             except (BadPicture, OSError) as error:
                 batch.failures[picture.key] = getattr(error, "strerror", None) or str(error)
         return batch, inputs
 
-    def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> dict[Slot, np.ndarray]:
+    def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> tuple[dict[Slot, np.ndarray], np.ndarray]:
+        """The backbones' inputs, and the thumbnail."""
         data = picture.read()
         inputs: dict[Slot, np.ndarray] = {}
         decoded: dict[int | None, np.ndarray] = {}
@@ -174,4 +179,4 @@ class PictureEngine:
                 inputs[name, None] = preprocessing.quick_centre(pixels)
             for view in range(want.views):
                 inputs[name, view] = preprocessing.view(pixels, f"{picture.key}/{view}")
-        return inputs
+        return inputs, thumbnail(next(iter(decoded.values())))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from featcache.extraction.roster import Roster
 from featcache.extraction.scanning import read_picture
 from featcache.extraction.work import PictureWork
 from featcache.progress import Progress
-from featcache.store.index import Kind
+from featcache.store.index import THUMBNAILS, Kind
 from featcache.store.shards import EXACT, text_keys
 from featcache.store.writer import Writer, stored_bytes
 
@@ -59,7 +60,7 @@ class Encoding:
     ) -> None:
         """Encode and store pictures. `failed` hears the reasons for those that cannot be read, and may raise."""
         engine = self._engine(todo)
-        before = dict(engine.seconds)
+        before, thumbnails = dict(engine.seconds), writer.shelf(THUMBNAILS)
         with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
             for lacking, files in todo:
                 records = {name: self._roster.backbones[name] for name in lacking}
@@ -68,8 +69,12 @@ class Encoding:
                     for name, kinds in lacking.items()
                 }
                 pictures = (Picture(key, partial(read_picture, root / file, key)) for key, file in files.items())
+                new = set(compress(files, thumbnails.lacks(list(files))))
                 with closing(engine.encode(pictures, wants)) as batches:
                     for batch in batches:
+                        wanted = [key in new for key in batch.keys]
+                        small = [pixels[None] for pixels in compress(batch.thumbnails, wanted)]
+                        writer.add(THUMBNAILS, EXACT, list(compress(batch.keys, wanted)), small)
                         for name, kinds in lacking.items() if batch.keys else ():
                             for kind in kinds:
                                 made = {"vectors": batch.vectors, "grid": batch.grids, "views": batch.views}[kind][name]

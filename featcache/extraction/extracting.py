@@ -6,7 +6,7 @@ to be the only writer, computes whatever is still lacking (a dead rank's share, 
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -17,15 +17,17 @@ import pandas as pd
 
 from featcache.errors import FeatcacheError
 from featcache.extraction.leaks import refuse_learned_pictures
+from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
 from featcache.extraction.request import Names, Request
 from featcache.extraction.roster import Roster
-from featcache.extraction.rows import cache_folder, imported_keys, overlap, refuse_takeover, with_splits
+from featcache.extraction.rows import cache_folder, imported_keys, overlap, refuse_takeover
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
+from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.extraction.work import PictureWork, picture_work, text_work
 from featcache.progress import Progress
 from featcache.ranks import Share
-from featcache.store import Cache, open_cache
-from featcache.store.index import IMPORTED, Index, Kind, Manifest, strings_of
+from featcache.store import Cache, EncoderRecord, open_cache
+from featcache.store.index import COPY, IMPORTED, Index, Kind, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing
 from featcache.tables import Table, Task, read_table
 from featcache.tables.describing import announce
@@ -74,6 +76,11 @@ def extract(
     if text_layer is not None and table.task != "pairs":
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
 
+    earlier = earlier_index(path)
+    table = with_remembered_group(table, None if replace else earlier)
+    if earlier and earlier.manifest.no_text and request.text is None and not replace:
+        request = changed(request, text=[])
+        progress.note("Adding no text encoder, as this cache was made with --text none; --text NAME adds one.")
     job = _Extraction(path, table, request, device, replace, progress)
     share = Share.from_environment()
     if share.ranks > 1:
@@ -83,10 +90,11 @@ def extract(
             job.fill(writer, share)
         job.seconds["writing"] += writer.seconds
     else:
-        job.prepare(earlier_index(path))  # most mistakes show here, before any folder is made
+        job.prepare(earlier)  # most mistakes show here, before any folder is made
     with writing(path, progress) as writer:
         job.prepare(writer.earlier)
         job.fill(writer, Share())
+        job.mark_copies(writer)
         job.commit(writer)
         result = open_cache(path)
     job.seconds["writing"] += writer.seconds
@@ -101,6 +109,7 @@ class _Extraction:
         self.seconds = {"reading": 0.0, "model": 0.0, "writing": 0.0}
         self._path, self._table, self._progress = path, table, progress
         self._exact, self._device, self._replace = request.exact, device, replace
+        self._no_text = request.text == []
         self._roster = Roster(request, table, progress)
         self._strings = strings_of(table.frame, table.task)
         self._rows = pd.DataFrame()
@@ -116,6 +125,8 @@ class _Extraction:
         refuse_mostly_failed(self._rows, self._table.root)
         self._earlier = earlier = None if self._replace else earlier
         self._rows = rows = self._rows[["file", "picture", "stamp", "reason"]].copy()
+        if (copies := known_copies(rows, earlier)) is not None:
+            rows[COPY] = copies
         if earlier:
             refuse_takeover(self._path, earlier, *overlap(rows, self._table.root, earlier))
             for name in (record.name for record in earlier.manifest.backbones if not record.source):
@@ -134,9 +145,6 @@ class _Extraction:
         pictures, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
         writer.require_room(self._encoding.size(pictures, texts) * share.ranks)
         self._encode_pictures(writer, pictures)
-        if any(record.views for record in self._roster.backbones.values()):
-            # Setting rows aside can move others into training, where they need views.
-            self._encode_pictures(writer, self._work(writer, share)[0])
         for name, lacking in texts.items():
             self._encoding.texts(writer, name, lacking)
             self._encoded["strings"] += len(
@@ -144,18 +152,31 @@ class _Extraction:
             )
         writer.publish()
 
+    def mark_copies(self, writer: Writer) -> None:
+        """Find the near copies, which settles the split."""
+        store_thumbnails(writer, self._rows, self._table.root, self._progress)
+        if COPY not in self._rows:
+            self._rows[COPY] = found_copies(writer, self._rows)
+        if any(record.views for record in self._roster.backbones.values()):
+            self.fill(writer, Share())  # copies and rows set aside can move others into training, where they need views
+
     def commit(self, writer: Writer) -> None:
         backbones = tuple(
             changed(record, width=writer.shelf(record.shelf("vectors")).width) if record.source else record
             for record in self._roster.backbones.values()
         )
-        table, texts = self._table, tuple(self._roster.text_encoders.values())
-        shards = self._earlier.manifest.shards if self._earlier else ()
-        manifest = Manifest(table.task, str(table.root), table.bounds, backbones, texts, shards)
-        index = Index(manifest, with_splits(table, self._rows, self._earlier, self._progress), self._rows)
+        index = self._index(backbones, self._progress)
         refuse_learned_pictures(index)
         imported = {record.shelf("vectors") for record in backbones if not record.source}
-        writer.commit(index, manifest.shelves() - imported)
+        writer.commit(index, index.manifest.shelves() - imported)
+
+    def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
+        table, texts = self._table, tuple(self._roster.text_encoders.values())
+        shards = self._earlier.manifest.shards if self._earlier else ()
+        manifest = Manifest(
+            table.task, str(table.root), table.bounds, tuple(backbones), texts, shards, no_text=self._no_text
+        )
+        return split_index(manifest, table, self._rows, self._earlier, progress)
 
     def report(self, cache: Cache, total: float) -> None:
         self._roster.warn_of_changed_weights()
@@ -184,7 +205,7 @@ class _Extraction:
         exact, backbones = self._exact, self._roster.backbones.values()
         training = np.zeros(len(self._rows), bool)
         if any(record.views for record in backbones):
-            training = (with_splits(self._table, self._rows, self._earlier, Progress())["split"] == "train").to_numpy()
+            training = (self._index(backbones, None).table["split"] == "train").to_numpy()
         texts = {
             name: text_work(writer, record, self._strings, exact, share)
             for name, record in self._roster.text_encoders.items()

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
-from featcache.extraction.rows import by_image, cache_folder, imported_keys, refuse_takeover, with_splits
+from featcache.extraction.rows import by_image, cache_folder, imported_keys, refuse_takeover
+from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
-from featcache.store.index import IMPORTED, Index, Manifest
+from featcache.store.index import COPY, IMPORTED, Index, Manifest
 from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
 from featcache.tables import Table, Task, read_table
@@ -167,8 +168,9 @@ def _new_index(
                 raise FeatcacheError(f"The cache {cache} has a backbone {record.name!r}; import under another name.")
             if not record.source and record.name not in backbones:
                 keys = keys | {record.name: imported_keys(cache, earlier, record.name, images)}
-        if any(record.source for record in before.backbones):
-            rows = pd.DataFrame({column: by_image(earlier, column, images) for column in rows.columns})
+        if before.has_images:
+            columns = [*rows.columns, *[COPY] * (COPY in earlier.rows)]
+            rows = pd.DataFrame({column: by_image(earlier, column, images) for column in columns})
             manifest = changed(manifest, root=before.root)
             rows["stamp"] = rows["stamp"].fillna("")
             if (new := rows.isna().any(axis=1)).any():
@@ -177,7 +179,7 @@ def _new_index(
                     f"{images[new].iloc[0]!r}; run `featcache extract` on this table first, or give another --cache."
                 )
         backbones = {record.name: record for record in before.backbones} | backbones
-        manifest = changed(manifest, text_encoders=before.text_encoders, shards=before.shards)
+        manifest = changed(manifest, text_encoders=before.text_encoders, shards=before.shards, no_text=before.no_text)
     rows = rows.assign(**{IMPORTED + name: keys[name] for name in backbones if name in keys})
     manifest = changed(manifest, backbones=tuple(backbones.values()))
-    return Index(manifest, with_splits(table, rows, earlier, progress), rows)
+    return split_index(manifest, with_remembered_group(table, earlier), rows, earlier, progress)

@@ -1,18 +1,15 @@
 """How a new table takes the place of the one that a cache holds."""
 
 import re
-from dataclasses import replace
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
-from featcache.progress import Progress
 from featcache.store.index import HOME, IMPORTED, Index
 from featcache.store.shards import among
-from featcache.tables import Table, assign_splits, splits_to_keep
+from featcache.tables import Table
 
 
 def cache_folder(cache: str | Path | None, data: str | Path | pd.DataFrame | Table) -> Path:
@@ -30,8 +27,7 @@ def overlap(rows: pd.DataFrame, root: Path, earlier: Index) -> tuple[np.ndarray,
     """Which new rows the cache has, and which of its rows are still there: by content, or else by place."""
     old = earlier.rows
     known, before = among(rows["picture"], old["picture"]), among(old["picture"], rows["picture"])
-    imported = not any(record.source for record in earlier.manifest.backbones)
-    if imported or earlier.manifest.root == str(root):
+    if not earlier.manifest.has_images or earlier.manifest.root == str(root):
         known, before = known | among(rows["file"], old["file"]), before | among(old["file"], rows["file"])
     return known, before
 
@@ -65,22 +61,3 @@ def imported_keys(cache: Path, earlier: Index, name: str, images: pd.Series) -> 
             f"such as {images[keys.isna()].iloc[0]!r}; import them again for this table, or drop them with --replace."
         )
     return keys
-
-
-def with_splits(table: Table, rows: pd.DataFrame, earlier: Index | None, progress: Progress) -> pd.DataFrame:
-    """The table's frame with a split for each usable row. A row that was renamed, or whose file changed, stays put."""
-    previous: dict[str, str] = {}
-    if earlier:
-        if not rows["picture"].equals(earlier.rows["picture"]):
-            now = rows["picture"].set_axis(table.frame["image"])
-            successors = earlier.table["image"].map(now[~now.index.duplicated()]).fillna("")
-            previous = splits_to_keep(earlier.table, successors.tolist())
-        previous |= splits_to_keep(earlier.table, earlier.rows["picture"].tolist())
-
-    usable = (rows["reason"] == "").to_numpy()
-    part = replace(table, frame=table.frame[usable].reset_index(drop=True), files=list(compress(table.files, usable)))
-    assigned = assign_splits(part, rows["picture"][usable].tolist(), previous=previous, progress=progress)
-    given = table.frame["split"][~usable]
-    remembered = [previous.get(key, "") for key in rows["picture"][~usable]]  # for the day that the file is back
-    splits = [assigned.frame["split"].set_axis(np.flatnonzero(usable)), given.where(given != "", remembered)]
-    return table.frame.assign(split=pd.concat(splits).sort_index())

@@ -13,6 +13,7 @@ import pandas as pd
 import xxhash
 
 from featcache.errors import FeatcacheError, unknown
+from featcache.store.grouping import image_groups, row_groups
 from featcache.store.index import INDEX, SHARDS, EncoderRecord, Index, Kind, is_cache, packed, read_index
 from featcache.store.sealed import Damaged
 from featcache.store.shards import Shard, Shelf, text_keys
@@ -78,6 +79,16 @@ class Cache:
     def pictures(self) -> np.ndarray:
         """A key for each row of `table`; equal keys mean the same picture."""
         return self.index.rows["picture"][self._usable].to_numpy(object)
+
+    @cached_property
+    def copies(self) -> np.ndarray:
+        """A number for each row of `table`, equal for an image and its near copies, or for equal imported features."""
+        return image_groups(self.index.manifest, self.index.rows[self._usable])
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each row of `table`, equal where rows share an image, a near copy or a subject."""
+        return row_groups(self.copies, self.table, self.index.manifest.group)
 
     @cached_property
     def files(self) -> list[str]:

@@ -18,10 +18,12 @@ from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
 from featcache.tables.names import count_names
 from featcache.tables.table import Task
 
-FORMAT = 1
+FORMAT = 2
 HOME = Path("cache")
 MARKER, INDEX, SHARDS, LOCKS = "featcache.json", "index.h5", "shards", "locks"
-IMPORTED = "imported:"
+IMPORTED, COPY = "imported:", "copy"
+THUMBNAILS = f"thumbnails-{xxhash.xxh3_64_hexdigest(b'1/')}"
+"""The shelf of the small images by which near copies are found. It belongs to no encoder."""
 
 Kind = Literal["vectors", "grid", "views", "words", "classes", "texts", "tokens", "layers"]
 _STRING_KINDS: tuple[Kind, ...] = ("words", "classes", "texts")
@@ -86,13 +88,29 @@ class Manifest:
     backbones: tuple[EncoderRecord, ...]
     text_encoders: tuple[EncoderRecord, ...]
     shards: tuple[str, ...] = ()
+    group: str | None = None
+    """What `--column group=` was given: a column of the table, or "none"."""
+    no_text: bool = False
+    """Whether `--text none` was given."""
+    val_from_train: bool = True
+    """Whether the stored validation rows may be ones that the user marked as train, as in any cache of format 1."""
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any features were extracted from image files, rather than all imported."""
+        return any(record.source for record in self.backbones)
 
     def shelves(self) -> set[str]:
         pictures = {record.shelf(kind) for record in self.backbones for kind in record.picture_kinds}
+        pictures |= {THUMBNAILS} if self.has_images else set()
         return pictures | {record.shelf(kind) for record in self.text_encoders for kind in record.text_items({})}
 
     def shards_of(self, shelf: str) -> list[str]:
         return [name for name in self.shards if name.startswith(shelf)]
+
+
+def no_former() -> pd.DataFrame:
+    return pd.DataFrame(columns=["picture", "image", "split"], dtype=str)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,12 +118,15 @@ class Index:
     """`table` and `rows` hold strings, and have a row for each of the user's, set aside or not.
 
     The columns of `rows` are `file`; `picture`, the key of its content; `stamp`, which spares reading the file again;
-    `reason`, empty unless the row is set aside; and `imported:NAME`, the key of the row's imported vector.
+    `reason`, empty unless the row is set aside; `imported:NAME`, the key of the row's imported vector; and
+    `copy`, equal for near copies, if those were looked for.
     """
 
     manifest: Manifest
     table: pd.DataFrame
     rows: pd.DataFrame
+    former: pd.DataFrame = field(default_factory=no_former)
+    """The `picture`, `image` and `split` of labelled rows that have left the table, for the day that they return."""
 
     def keys(self, record: EncoderRecord) -> pd.Series:
         """Each row's key on a backbone's shelves."""
@@ -113,7 +134,7 @@ class Index:
 
     def sealed(self) -> tuple[str, memoryview]:
         meta, arrays = asdict(self.manifest), {}
-        for part, frame in (("table", self.table), ("rows", self.rows)):
+        for part, frame in (("table", self.table), ("rows", self.rows), ("former", self.former)):
             meta[part] = list(frame.columns)
             for number, column in enumerate(frame.columns):
                 arrays[f"{part}.{number}.offsets"], arrays[f"{part}.{number}.utf8"] = packed(frame[column])
@@ -139,12 +160,14 @@ def read_index(cache: Path) -> Index | None:
         return None
     with unsealed(cache / INDEX, mapped=False) as file:  # a mapped file could not be replaced on Windows
         manifest = TypeAdapter(Manifest).validate_python(file.meta)
-        index = Index(manifest, _frame(file, "table"), _frame(file, "rows"))
+        former = _frame(file, "former") if "former" in file.meta else no_former()
+        index = Index(manifest, _frame(file, "table"), _frame(file, "rows"), former)
         if not (
             len(index.table) == len(index.rows)
             and {"image", "label", "words", "text", "split"} <= set(index.table)
             and {"file", "picture", "stamp", "reason", *(index.keys(b).name for b in manifest.backbones)}
             <= set(index.rows)
+            and list(former) == list(no_former())
             and all(map(SHARD_NAME.fullmatch, manifest.shards))
         ):
             raise ValueError(cache)
@@ -155,7 +178,8 @@ def is_cache(folder: Path) -> bool:
     return (folder / MARKER).is_file() or ((folder / INDEX).is_file() and (folder / SHARDS).is_dir())
 
 
-def check_format(cache: Path) -> None:
+def check_format(cache: Path) -> int:
+    """The cache's format, unless it is one that this release cannot read."""
     for name in (MARKER, INDEX, SHARDS, LOCKS):
         refuse_link(cache / name)
     try:
@@ -166,6 +190,7 @@ def check_format(cache: Path) -> None:
         raise FeatcacheError(
             f"The cache {cache} has format {version}, and this featcache reads up to {FORMAT}; upgrade featcache."
         )
+    return version
 
 
 def packed(strings: Strings) -> tuple[np.ndarray, np.ndarray]:

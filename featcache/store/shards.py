@@ -66,6 +66,8 @@ def widened(values: np.ndarray) -> np.ndarray:
 
 def narrowed(values: np.ndarray) -> np.ndarray:
     """`values` as float16 if none overflows and they are not all so small that they would lose their digits."""
+    if values.dtype == np.uint8:
+        return values
     with np.errstate(over="ignore"):
         largest = np.float32(max(values.max(initial=0), -values.min(initial=0)))
         fits = np.isfinite(largest.astype(np.float16)) and not 0 < largest < 2**-10
@@ -90,7 +92,7 @@ class Shard:
                 raise Damaged(path, "holds another shard than its name says")
             keys, offsets, (length, _) = file["keys"], file["offsets"].astype(np.int64), file["values"].shape
             in_order = offsets[0] == 0 and offsets[-1] == length and (np.diff(offsets) > 0).all()
-            if offsets.shape != (len(keys) + 1,) or not in_order or file["values"].dtype.kind != "f":
+            if offsets.shape != (len(keys) + 1,) or not in_order or file["values"].dtype.kind not in "fu":
                 raise ValueError(path)
             strings = pa.array(keys, pa.binary()).cast(pa.large_string())
             return cls(path, str(file.meta["precision"]), strings, offsets, file.extents["values"], _stamp(path))
@@ -143,7 +145,7 @@ class Shelf:
     def read(self, positions: np.ndarray, dtype: npt.DTypeLike | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The items at `positions`, end to end [total, width], and their offsets [n + 1]."""
         if dtype is None:
-            dtype = np.result_type(np.float16, *(shard.extent.dtype for shard in self.shards))
+            dtype = np.result_type(*[shard.extent.dtype for shard in self.shards] or [np.dtype("f2")])
         offsets = offsets_of(self.sizes[positions])
         result = np.empty((offsets[-1], self.width), dtype)
         order = np.argsort(positions, kind="stable")

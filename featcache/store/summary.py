@@ -7,7 +7,7 @@ import pandas as pd
 
 from featcache.errors import FeatcacheError
 from featcache.store.cache import Cache, open_cache
-from featcache.store.index import FORMAT, INDEX, SHARDS, EncoderRecord, Kind, is_cache
+from featcache.store.index import INDEX, SHARDS, EncoderRecord, Kind, check_format, is_cache
 from featcache.store.reclaiming import shard_bytes
 from featcache.store.sealed import Damaged
 from featcache.store.shards import Shard
@@ -63,8 +63,9 @@ def summary(cache: Cache) -> dict[str, Any]:
 
     trained = classes["train"][classes["train"] > 0]
     return overview(cache) | {
-        "format": FORMAT,
+        "format": check_format(cache.path),
         "pictures": int(cache.index.rows["picture"][cache.index.rows["reason"] == ""].nunique()),
+        "groups": int(cache.groups.max(initial=-1) + 1),
         "unlabelled": int((table["label"] == "").sum()),
         "splits": {split: int((table["split"] == split).sum()) for split in SPLITS},
         "classes": classes.reset_index().to_dict("records"),

@@ -113,7 +113,7 @@ class Writer:
             )
 
     def add(self, shelf: str, precision: str, keys: Sequence[str], items: Sequence[np.ndarray] | np.ndarray) -> None:
-        """Queue a float32 matrix [k, width] for each key, and publish if enough time or data has gone by."""
+        """Queue a matrix [k, width] for each key, and publish if enough time or data has gone by."""
         for key, item in zip(keys, items, strict=True):
             self._pending[shelf, precision].append((key, item))
             self._pending_bytes += stored_bytes(1, item.size)
@@ -175,6 +175,8 @@ class Writer:
             with path.open("rb") as old:
                 if old.read(64) == content[:64]:
                     return
+        if check_format(self.cache) < FORMAT:  # first, or an earlier release could misread the new index
+            _mark(self.cache)
         with published(path) as file:
             file.write(content)
 
@@ -214,6 +216,10 @@ def _lay_out(cache: Path) -> None:
     except Damaged:
         (cache / MARKER).unlink()
     if not (cache / MARKER).exists():
-        with published(cache / MARKER) as file:
-            file.write(json.dumps({"format": FORMAT}).encode() + b"\n")
+        _mark(cache)
     (cache / SHARDS).mkdir(exist_ok=True)
+
+
+def _mark(cache: Path) -> None:
+    with published(cache / MARKER) as file:
+        file.write(json.dumps({"format": FORMAT}).encode() + b"\n")

@@ -2,7 +2,7 @@
 
 from featcache.tables.describing import describe_table
 from featcache.tables.reading import read_table
-from featcache.tables.splits import assign_folds, assign_splits, splits_to_keep
+from featcache.tables.splits import assign_folds, assign_splits, hold_out, splits_to_keep
 from featcache.tables.table import COLUMNS, Table, Task
 from featcache.tables.writing import write_musti, write_table
 
@@ -13,6 +13,7 @@ __all__ = [
     "assign_folds",
     "assign_splits",
     "describe_table",
+    "hold_out",
     "read_table",
     "splits_to_keep",
     "write_musti",

@@ -59,7 +59,7 @@ def joined_by_text(groups: np.ndarray, texts: pd.Series) -> np.ndarray:
 
 def _numbered(keys: npt.ArrayLike | pd.Series) -> np.ndarray:
     """Numbers from 0, with one of its own for each empty string."""
-    column = pd.Series(keys)  # type: ignore[arg-type]
+    column = pd.Series(keys)
     numbers = pd.factorize(column)[0]
     if pd.api.types.is_numeric_dtype(column) or not (empty := (column == "").to_numpy()).any():
         return numbers

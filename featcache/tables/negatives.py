@@ -52,4 +52,4 @@ def _has_answers(labels: pd.Series, splits: pd.Series) -> pd.Series:
     """False for all rows of a table without labels, and for those of a val or test part that has none."""
     named = labels != ""
     blind = [part for part in ("val", "test") if not named[splits == part].any()]
-    return ~splits.isin(blind) & named.any()
+    return ~splits.isin(blind) & bool(named.any())

@@ -21,6 +21,9 @@ class ZeroShot(ClosedFormHead):
         aligned = {text.backbone: text.classes for text in data.texts.values() if text.backbone is not None}
         return {str(backbone): F.normalize(vectors.float()) for backbone, vectors in aligned.items()}
 
+    def also_uses(self, data: Data) -> tuple[str, ...]:
+        return ("class names",)
+
     def forward(self, batch: Batch) -> Tensor:
         images = batch.image.split(list(self.problem.widths), 1)
         cosines = [dots(F.normalize(images[int(backbone)]), names) for backbone, names in sorted(self.fitted.items())]

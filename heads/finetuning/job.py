@@ -6,12 +6,13 @@ The saved encoders go through `extract`, so later stages, the run's table and `p
 import copy
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
 from featcache.errors import FeatcacheError
@@ -21,30 +22,40 @@ from featcache.heads.encoding import cached_table, extract_for, texts_read
 from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.encoders import Sources, live_encoders, save_tuned
 from featcache.heads.finetuning.live import LiveEncoders
-from featcache.heads.finetuning.pictures import Pictures, require_pictures
+from featcache.heads.finetuning.pictures import Pictures
 from featcache.heads.finetuning.ranks import joined
 from featcache.heads.finetuning.settings import TuningConfig
 from featcache.heads.finetuning.start import carried_over
 from featcache.heads.finetuning.trainer import Live, LiveTrainer
-from featcache.heads.fitting import Fit, fit_head, our_source, seeded, start_stage, train_stage, unfitted
+from featcache.heads.fitting import Choices, Fit, fit_head, our_source, seeded, start_stage, train_stage, unfitted
 from featcache.heads.head import TrainedHead
 from featcache.heads.inputs import read_rows
 from featcache.heads.model import Model
-from featcache.heads.runs.record import Encoder, Point, Tuning
-from featcache.heads.stage_store import StageStore
+from featcache.heads.runs.record import Encoder, Tuning
+from featcache.heads.stage_store import Choice, StageStore
 from featcache.heads.sweep.recording import described_encoder
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant
+from featcache.heads.training import mixed_precision
 from featcache.progress import Progress
 
 
 class Job:
+    """On one fold of a study. Without validation rows, each step follows the `choices` of a job that had some."""
+
     def __init__(
-        self, study: Study, variant: Variant, tuning: TuningConfig, sources: Sources, root: Path, progress: Progress
+        self,
+        study: Study,
+        fold: int,
+        variant: Variant,
+        tuning: TuningConfig,
+        sources: Sources,
+        root: Path,
+        progress: Progress,
     ) -> None:
         self.study, self.variant, self.tuning, self.sources = study, variant, tuning, sources
         self.root, self.progress = root, progress
-        self.data, key = study.data(variant.head.kind, variant.config, variant.backbones, 0, tuning.seed)
+        self.data, key = study.data(variant.head.kind, variant.config, variant.backbones, fold, tuning.seed)
         self.key = key + str(variant.head.source)
         self.store = StageStore(None) if variant.head.source is None else StageStore.beside(study.cache.path, progress)
         self.checkpoint, self._origin, self._started = Checkpoint(None), "fresh", 0.0
@@ -53,17 +64,19 @@ class Job:
             {name: sources.of(study.cache.encoder(name)) for name in problem.backbones},
             {name: sources.of(study.cache.text_encoder(name)) for name in texts_read(problem)},
         )
-        self.frame = pd.concat([study.training, study.validation, study.test])
-        require_pictures(study.cache, self.frame, root, progress)
+        self.training, self.validation = study.parts(fold)
+        self._is_final = fold == study.final
+        self.frame = study.as_given(pd.concat([self.training, self.validation, *[study.test] * self._is_final]))
 
-    def fit_frozen(self, start: Model | None) -> Fit:
-        if start is not None and (fit := carried_over(start, self.variant, self.data, self.progress)):
+    def fit_frozen(self, start: Model | None, choices: Choices) -> Fit:
+        if start and self._is_final and (fit := carried_over(start, self.variant, self.data, self.progress)):
             self._origin = digest(fit.head.state_dict())
             return fit
         self._origin = "fitted"
-        return fit_head(self.variant.head.kind, self.variant.config, self.data, self.tuning.seed, self.store, self.key)
+        kind, config = self.variant.head.kind, self.variant.config
+        return fit_head(kind, config, self.data, self.tuning.seed, self.store, self.key, choices)
 
-    def train(self, frozen: Fit | None) -> tuple[TrainedHead, LiveEncoders, list[Point]]:
+    def train(self, frozen: Fit | None, choices: Choices) -> tuple[Fit, LiveEncoders]:
         """The first stage, on every rank."""
         self._started, study, tuning = time.perf_counter(), self.study, self.tuning
         head = self._unfitted(self.variant.config) if frozen is None else copy.deepcopy(frozen.head)
@@ -73,30 +86,40 @@ class Job:
         if frozen is None:
             with seeded(study.device, tuning.seed, "start stage"):
                 start_stage(head.stages()[0], self.data)
+        name = head.stages()[0].name
+        choice = choices.get(name, Choice())
         exact = tuning.precision == "fp32"
-        train, val = (Pictures(study.cache, frame, self.root, exact) for frame in (study.training, study.validation))
+        train, val = (Pictures(study.cache, frame, self.root, exact) for frame in (self.training, self.validation))
         encoders = live_encoders(head, self.sources, train, tuning, self.progress)
         # Nothing of the machine, the ranks or `accumulate` is in the key, so that a restart may change them.
         settings = self.variant.config.model_dump(), tuning.model_dump(exclude={"accumulate"})
-        key = digest(self.key, our_source(), type(head).__name__, settings, self._origin)
+        key = digest(self.key, our_source(), type(head).__name__, settings, self._origin, astuple(choice))
         self.checkpoint = Checkpoint(self.store.folder and self.store.folder / f"checkpoint-{key}", self.progress)
         with joined(study.device) as share:
             live = Live(encoders, train, val, share)
-            trainer = LiveTrainer(head, self.data, live, self.checkpoint, self.progress)
+            trainer = LiveTrainer(head, self.data, live, self.checkpoint, self.progress, choice)
             count = sum(parameter.numel() for parameter in trainer.optimizer.parameters)
             ranks = f", shared by {share.ranks} ranks" if share.ranks > 1 else ""
             self.progress.note(
                 f"Fine-tuning {self.variant.head.name} on {' and '.join(self.variant.backbones)}: {count:,} weights, "
                 f"for {tuning.epochs} epochs in batches of {tuning.batch_size}{ranks}."
             )
-            return head, encoders, trainer.run()
+            curve = trainer.run()
+        values = {
+            "batch_size": trainer.batch_size,
+            "epochs": {name: round(trainer.choice.progress * trainer.epochs)},
+            "precision": "bf16" if mixed_precision(trainer.config, study.device) else "fp32",
+            "threads": torch.get_num_threads(),
+            "views": 0,
+        }
+        return Fit(head, None, curve, 0, {name: trainer.choice}, values), encoders
 
     def finish(
-        self, head: TrainedHead, encoders: LiveEncoders, curve: list[Point], run: Path
+        self, first: Fit, encoders: LiveEncoders, choices: Choices, run: Path
     ) -> tuple[Fit, Rows | None, Tuning]:
         """Save the encoders, and train any later stages on their features. The rows are those of the test."""
-        study, problem = self.study, head.problem
-        folders = save_tuned(encoders, run, set(study.cache.pictures[study.training.index]))
+        study, problem = self.study, first.head.problem
+        folders = save_tuned(encoders, run, set(study.cache.pictures[self.training.index]))
         backbones, texts = (
             origins | {name: str(run / folder) for name, folder in saved.items()}
             for origins, saved in zip(self.origins, folders, strict=True)
@@ -109,18 +132,16 @@ class Job:
             )
             if cache.pictures.tolist() != study.cache.pictures[self.frame.index].tolist():
                 raise FeatcacheError(f"Pictures in {self.root} changed during training; put them back, and run again.")
-            ends = len(study.training), len(study.training) + len(study.validation)
+            ends = len(self.training), len(self.training) + len(self.validation)
             frames = cache.table[: ends[0]], cache.table[ends[0] : ends[1]], cache.table[ends[1] :]
             train, val, test = (
                 read_rows(cache, frame, problem.backbones, problem.sizes, study.device) if len(frame) else None
                 for frame in frames
             )
         assert train is not None
-        assert val is not None
         train = replace(train, labels=self.data.train.labels, words=self.data.train.words)
-        data = replace(self.data, train=train, val=replace(val, labels=self.data.val.labels))
-        head, later = self._later_stages(head, data)
-        fit = Fit(head, data.val, curve + later, time.perf_counter() - self._started)
+        val = replace(val, labels=self.data.val.labels) if val and self.data.val else None
+        fit = self._later_stages(first, replace(self.data, train=train, val=val), choices)
 
         def within_run(encoder: Encoder, saved: Mapping[str, str]) -> Encoder:
             return replace(encoder, source=saved[encoder.name])
@@ -133,12 +154,18 @@ class Job:
         )
         return fit, test, described
 
-    def _later_stages(self, tuned: TrainedHead, data: Data) -> tuple[TrainedHead, list[Point]]:
+    def _later_stages(self, tuned: Fit, data: Data, choices: Choices) -> Fit:
         """They start afresh: what they learned on the cache was of other features."""
-        head = self._unfitted(tuned.config.model_copy(update={"keep": self.tuning.keep}))
+        assert isinstance(tuned.head, TrainedHead)
+        head = self._unfitted(tuned.head.config.model_copy(update={"keep": self.tuning.keep}))
         first, *later = head.stages()
-        nn.ModuleList(first.modules).load_state_dict(nn.ModuleList(tuned.stages()[0].modules).state_dict())
-        return head, [point for stage in later for point in train_stage(head, stage, data, self.tuning.seed).curve]
+        nn.ModuleList(first.modules).load_state_dict(nn.ModuleList(tuned.head.stages()[0].modules).state_dict())
+        curve, made = list(tuned.curve), dict(tuned.choices)
+        for stage in later:
+            finished = train_stage(head, stage, data, self.tuning.seed, choices.get(stage.name, Choice()))
+            curve, made[stage.name] = curve + finished.curve, finished.choice
+        seconds = time.perf_counter() - self._started
+        return Fit(head, data.val, curve, seconds, made, tuned.resolved, head.also_uses(data))
 
     def _unfitted(self, config: Any) -> TrainedHead:
         head = unfitted(self.variant.head.kind, config, self.data, self.tuning.seed)

@@ -1,20 +1,23 @@
 """`finetune`: train a head's first stage with its encoders, then finish and score it as any run is."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
-import torch
 
 from featcache.errors import FeatcacheError
-from featcache.heads.evaluating import Diverged
+from featcache.heads.evaluating import Diverged, Failed, failures_named
 from featcache.heads.finetuning.encoders import Sources
 from featcache.heads.finetuning.job import Job
+from featcache.heads.finetuning.pictures import require_pictures
+from featcache.heads.finetuning.ranks import joined
 from featcache.heads.finetuning.settings import tuning_config
 from featcache.heads.finetuning.start import chosen_variant, starting_model
+from featcache.heads.fitting import Choices, Fit
 from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run, open_run
 from featcache.heads.sweep.plan import listed, make_plan
@@ -24,12 +27,14 @@ from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache
+from featcache.turns import taking_turns
 
 WISER = "wrn50", {"slices": 320}
 INHERITED = ("metric", "bounds", "by", "hold_out")
 """The options of the starting run that say what is learned and how it is scored."""
 
 
+@taking_turns
 def finetune(
     cache: str | Path | Cache,
     head: HeadName | None = None,
@@ -72,36 +77,63 @@ def finetune(
     frozen = chosen_variant(study, model, head, sources.backbones, settings, plan)
     refuse_learned_pictures(study, [frozen])
     tuning = tuning_config(settings, frozen.head.kind, plan.recipe == "paper", study.task, len(study.training))
-    job = Job(study, frozen, tuning, sources, study.cache.root if root is None else Path(root).absolute(), progress)
+    root = study.cache.root if root is None else Path(root).absolute()
+    folds = dict.fromkeys([*study.folds, study.final])
+    jobs = {fold: Job(study, fold, frozen, tuning, sources, root, progress) for fold in folds}
+    require_pictures(study.cache, jobs[study.final].frame, root, progress)
+    if len(jobs) > 1:
+        progress.note("There are no validation rows, so a first pass chooses the epoch on held-out training rows.")
     tuned = replace(frozen, name=f"{frozen.head.name}-tuned")
     fresh = plan.recipe == "paper" and model is None  # the papers start from random heads
+    starts: dict[int, Fit | None] = dict.fromkeys(jobs)
+    choices: Choices = {}
+
+    def fit_frozen() -> Iterator[tuple[int, Fit]]:
+        made: Choices = {}
+        for fold, job in () if fresh else jobs.items():
+            starts[fold] = fit = job.fit_frozen(model, made)
+            made = fit.choices
+            yield fold, fit
 
     if Share.from_environment().rank:
         with _failures_explained():
-            job.train(None if fresh else job.fit_frozen(model))
+            list(fit_frozen())
+            with joined(study.device):
+                for fold, job in jobs.items():
+                    choices = job.train(starts[fold], choices)[0].choices
         return None
     recorder = Recorder(study, plan, [tuned] if fresh else [frozen, tuned])
-    with drafting(out, f"{study.cache.path.name}-tuned") as draft, _failures_explained():
-        first = None if fresh else job.fit_frozen(model)
-        if first is not None:
-            recorder.add(first, model.variant.kept.seed if model and first.head is model.head else tuning.seed, 0)
+    with drafting(out, f"{study.cache.path.name}-tuned") as draft, _failures_explained(), ExitStack() as ranks:
+        if fits := dict(fit_frozen()):
+            seed = model.variant.kept.seed if model and fits[study.final].head is model.head else tuning.seed
+            for fold, fit in fits.items():
+                recorder.add(fit, seed, fold)
             recorder.finish(frozen, draft.folder)
-        fit, test, described = job.finish(*job.train(first), draft.folder)
-        recorder.add(fit, tuning.seed, 0, test)
+        ranks.enter_context(joined(study.device))
+        for fold, job in jobs.items():
+            trained = job.train(starts[fold], choices)
+            if fold == study.final:
+                ranks.close()
+            with nullcontext(draft.folder) if fold == study.final else TemporaryDirectory(dir=draft.folder) as folder:
+                fit, test, described = job.finish(*trained, choices, Path(folder))
+            recorder.add(fit, tuning.seed, fold, test)
+            choices = fit.choices
         recorder.finish(tuned, draft.folder, described)
         record = recorder.write(draft.folder)
-    job.checkpoint.delete()
-    progress.note(f"Fine-tuned in {fit.seconds:.1f} s.")
+    for job in jobs.values():
+        job.checkpoint.delete()
+    progress.note(f"Fine-tuned in {record.results[-1].kept.seconds:.1f} s.")
     return Run(draft.path, record)
 
 
 @contextmanager
 def _failures_explained() -> Iterator[None]:
     try:
-        yield
+        with failures_named():
+            yield
     except Diverged as cause:
         raise FeatcacheError(f"Training diverged: {cause}; try a lower --set backbone_lr or lr.") from None
-    except torch.OutOfMemoryError:
+    except Failed:
         raise FeatcacheError(
             "The device ran out of memory; take each batch in more parts, as with --set accumulate=4, "
             "or train fewer layers with --unfreeze."

@@ -84,6 +84,7 @@ def carried_over(start: Model, variant: Variant, data: Data, progress: Progress)
     elif head.problem != data.problem or not torch.allclose(head.mean * scale, mean * scale, atol=1e-3):
         reason = "other rows or features"
     else:
-        return Fit(head, data.val, start.variant.kept.curve, start.variant.kept.seconds)
+        kept = start.variant.kept
+        return Fit(head, data.val, kept.curve, kept.seconds, {}, start.variant.resolved, head.also_uses(data))
     progress.note(f"Fitting {start.variant.name} on the cache again, as the run's weights come from {reason}.")
     return None

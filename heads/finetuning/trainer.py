@@ -21,6 +21,7 @@ from featcache.heads.finetuning.ranks import SharedLoss, follow_first, summed
 from featcache.heads.fitting import seeded
 from featcache.heads.head import TrainedHead
 from featcache.heads.runs.record import Point
+from featcache.heads.stage_store import Choice
 from featcache.heads.training import StageTrainer
 from featcache.progress import Progress
 from featcache.ranks import Share
@@ -40,7 +41,13 @@ class LiveTrainer(StageTrainer):
     """Trains a head's first stage together with the encoders."""
 
     def __init__(
-        self, head: TrainedHead, data: Data, live: Live, checkpoint: Checkpoint, progress: Progress = Progress()
+        self,
+        head: TrainedHead,
+        data: Data,
+        live: Live,
+        checkpoint: Checkpoint,
+        progress: Progress = Progress(),
+        choice: Choice = Choice(),
     ) -> None:
         self.live, self.tuning, self.share = live, live.encoders.tuning, live.share
         self._checkpoint, self._progress = checkpoint, progress
@@ -50,12 +57,12 @@ class LiveTrainer(StageTrainer):
         stage = head.stages()[0]
         stage = replace(stage, modules=[*stage.modules, live.encoders], rates={**stage.rates, **live.encoders.rates})
         with seeded(data.train.device, self.tuning.seed, "noise"):
-            super().__init__(head, stage, data, self.tuning.over(head.config))
+            super().__init__(head, stage, data, self.tuning.over(head.config), choice)
         self._shared = SharedLoss(self.modules, self.loss, self.share)
 
     def run(self) -> list[Point]:
         self._resume()
-        rows = len(self.data.train) * (self.epochs - self.epochs_done)
+        rows = len(self.data.train) * (round(self.choice.progress * self.epochs) - self.epochs_done)
         repeatable = torch.backends.cudnn.flags(
             enabled=True, deterministic=True, allow_tf32=self.config.precision != "fp32"
         )
@@ -96,6 +103,7 @@ class LiveTrainer(StageTrainer):
     def _validation_logits(self) -> Iterator[Tensor]:
         """Each rank scores its share of the rows, in parts as large as those that it trains on."""
         assert self.stage.logits is not None
+        assert self.data.val is not None
         val, share, encoders = self.data.val.blind(), self.share, self.live.encoders.eval()
         size = math.ceil(self.batch_size / share.ranks / self.tuning.accumulate)
         parts = torch.arange(len(val), device=self.device).split(size)[share.rank :: share.ranks]

@@ -25,11 +25,13 @@ class Finding:
 
 def findings(evidence: Evidence) -> list[Finding]:
     """The winner first; then what the controls say of the words, or of the two sides of a pair."""
+    if not evidence.record.rows[evidence.record.split]:
+        return [Finding(f"{evidence.winner.name} is trained, but not scored", "No row is left to score it on.")]
     return [_winner(evidence), *(_sides(evidence) if evidence.record.task == "pairs" else _words(evidence))]
 
 
 def verdict(gain: Gain | None) -> Verdict:
-    if gain is None:
+    if gain is None or gain.low is None or gain.high is None:
         return "open"
     return "better" if min(gain.low, gain.mean) > 0 else "worse" if max(gain.high, gain.mean) < 0 else "open"
 
@@ -38,7 +40,9 @@ def difference(gain: Gain | None, other: str) -> str:
     if gain is None:
         return f"not comparable with {other}"
     side = "above" if gain.mean >= 0 else "below"
-    interval = f"95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
+    interval = "no interval"
+    if gain.low is not None and gain.high is not None:
+        interval = f"95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
     return f"{100 * abs(gain.mean):.1f} points {side} {other} ({interval})"
 
 
@@ -67,22 +71,33 @@ def _winner(evidence: Evidence) -> Finding:
     gain = winner.over(rival)
     role = "the baseline" if rival.name == record.baseline else "the runner-up"
     grounds = [
-        f"{winner.name} is the best of {len(evidence.ranked):,} variants on validation. On {scored_rows(record)} it "
-        f"{score}, {difference(gain, f'{role}, {rival.name}')}."
+        f"{_why_chosen(evidence)} On {scored_rows(record)} it {score}, {difference(gain, f'{role}, {rival.name}')}."
     ]
-    if verdict(gain) == "open":
+    if gain is not None and gain.low is None:
+        grounds.append("The scored rows form too few independent groups to tell a real difference from chance.")
+    elif verdict(gain) == "open":
         grounds.append("The interval includes zero, so the difference may be chance.")
-    others = [contender for contender in evidence.ranked[1:] if contender is not rival]
-    if closest := max(others, key=lambda contender: contender.score, default=None):
+    others = [contender for contender in evidence.ranked if contender not in (winner, rival)]
+    if others and record.validation != "none":
+        closest = others[0]
         lead = winner.over(closest)
         doubt = ", which may be chance" * (verdict(lead) == "open")
-        grounds.append(f"It is {difference(lead, f'the best of the rest, {closest.name}')}{doubt}.")
+        grounds.append(f"It is {difference(lead, f'the best of the rest on validation, {closest.name}')}{doubt}.")
         if verdict(gain) != "better" and verdict(other := closest.over(rival)) == "better":
-            grounds.append(f"Though validation did not choose it, {closest.name} is {difference(other, rival.name)}.")
+            grounds.append(f"Though it was not chosen, {closest.name} is {difference(other, rival.name)}.")
     if record.split == "val":
         claim = contest(winner.name, rival.name, gain) + " on the validation rows"
         return Finding(claim, " ".join([*grounds, "The same rows chose the winner, which flatters its lead."]))
     return Finding(contest(winner.name, rival.name, gain), " ".join(grounds), verdict(gain))
+
+
+def _why_chosen(evidence: Evidence) -> str:
+    winner, count = evidence.winner.name, len(evidence.ranked)
+    if evidence.record.validation == "none":
+        return f"There are no validation rows to choose among the {count:,} variants, so predict uses {winner}."
+    if evidence.winner is evidence.ranked[0]:
+        return f"{winner} is the best of {count:,} variants on validation, and predict uses it."
+    return f"None of the {count:,} variants is clearly better on validation than {winner}, so predict uses it."
 
 
 def _words(evidence: Evidence) -> Iterator[Finding]:
@@ -119,7 +134,7 @@ def _words(evidence: Evidence) -> Iterator[Finding]:
 
 def _sides(evidence: Evidence) -> Iterator[Finding]:
     controls = evidence.ours(ONE_SIDED)
-    matcher = next((contender for contender in evidence.ranked if contender not in controls), None)
+    matcher = next((contender for contender in (evidence.winner, *evidence.ranked) if contender not in controls), None)
     if matcher is None:
         return
     if not {"text-only", "image-only"} <= {control.result.head for control in controls}:
@@ -129,11 +144,11 @@ def _sides(evidence: Evidence) -> Iterator[Finding]:
             command="featcache train-heads CACHE --head auto --head text-only --head image-only --head always-no",
         )
         return
-    strongest = max(controls, key=lambda control: control.score)
+    strongest = controls[0]
     gain = matcher.over(strongest)
     sure = all(verdict(matcher.over(control)) == "better" for control in controls)
     claim = "does better than" if sure else "is not shown to do better than"
-    what = f"the strongest control, {ONE_SIDED[strongest.result.head]}"
+    what = f"the strongest control on validation, {ONE_SIDED[strongest.result.head]}"
     yield Finding(
         f"{matcher.name} {claim} either side alone",
         f"It is {difference(gain, what)}.",

@@ -63,10 +63,12 @@ class Comparison:
         winner, record = self.runs[name].winner, self.runs[name].record
         gain = winner.over(self.runs[first].winner)
         grounds = (
-            f"Each run is represented by its best variant on validation. On the same {answer.scored_rows(record)}, "
+            f"Each run is represented by the variant that predict uses. On the same {answer.scored_rows(record)}, "
             f"{self._title(name)} scores {100 * winner.score:.1f}% {answer.metric_name(record)}, "
             f"{answer.difference(gain, self._title(first))}."
         )
+        if gain is not None and gain.low is None:
+            grounds += " An interval needs enough groups of rows, and both runs must have grouped them alike."
         return Finding(answer.contest(self._title(name), self._title(first), gain), grounds, answer.verdict(gain))
 
     def _section(self, group: list[str]) -> Section:

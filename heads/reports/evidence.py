@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from safetensors import SafetensorError, safe_open
 
+from featcache.heads.intervals import Estimate
 from featcache.heads.metrics import decide
 from featcache.heads.runs.record import Gain, Result
 from featcache.heads.runs.run import PREDICTIONS, Run, damaged
@@ -22,8 +23,10 @@ class Evidence:
         trained = [result for result in run.record.results if result.failure is None]
         self.ranked = [Contender(self, result) for result in sorted(trained, key=on_validation, reverse=True)]
         """The trained variants, the best on validation first. Test scores never choose anything."""
-        self.winner = self.ranked[0]
-        others = self.ranked[1:]
+        chosen = run.variant()
+        self.winner = next(contender for contender in self.ranked if contender.result is chosen)
+        """The variant that `predict` uses."""
+        others = [contender for contender in self.ranked if contender is not self.winner]
         self.rival = next((c for c in others if c.name == run.record.baseline), others[0] if others else None)
         """What the winner is measured against: the baseline, or the runner-up if the baseline won."""
 
@@ -77,8 +80,16 @@ class Contender:
             raise damaged(file) from None
 
     def over(self, other: "Contender") -> Gain | None:
-        """The lead over a variant that was scored on the same rows, and so on the same resamplings of them."""
-        return Gain.of(self.score - other.score, self._array("draws") - other._array("draws"))
+        """The lead over a variant that was scored on the same rows, with an interval if they were grouped alike."""
+        lead, formats = self.score - other.score, {self.evidence.record.format, other.evidence.record.format}
+        if np.isnan(lead):
+            return None
+        if formats == {1}:  # it holds bootstrap draws, from which its table's intervals come
+            draws = self._array("draws") - other._array("draws")
+            return Gain(lead) if np.isnan(draws).all() else Gain(lead, *np.nanpercentile(draws, [2.5, 97.5]).round(6))
+        if 1 in formats or not np.array_equal(self._array("units"), other._array("units")):
+            return Gain(lead)
+        return Gain.of(*(Estimate(**{f.name: c._array(f.name) for f in fields(Estimate)}) for c in (self, other)))
 
     def _array(self, name: str) -> np.ndarray:
         file = self.evidence.run.folder(self.result) / "margins.safetensors"

@@ -16,7 +16,7 @@ CURVE_POINTS = 200
 
 def class_measure(evidence: Evidence) -> str:
     """What the run's metric is for a single class."""
-    return {"map": "average precision", "macro-f1": "F1"}.get(evidence.record.metric, "recall")
+    return {"map": "average precision", "macro-f1": "F1", "roc-auc": "ROC AUC"}.get(evidence.record.metric, "recall")
 
 
 def class_scores(contender: Contender) -> np.ndarray:

@@ -123,6 +123,9 @@ def _settings(record: Record) -> TextTable:
     rows = []
     for result in record.results:
         settings = [*result.config.items(), *(result.tuning.settings.items() if result.tuning else ())]
-        listed = ", ".join(f"{key}={value}" for key, value in settings if value is not None)
-        rows.append([result.name, result.head, "+".join(result.backbones), listed])
-    return TextTable(["Variant", "Head", "Backbones", "Settings"], rows, 4)
+        listed = [
+            ", ".join(f"{key}={value}" for key, value in values if value is not None)
+            for values in (settings, result.resolved.items())
+        ]
+        rows.append([result.name, result.head, "+".join(result.backbones), *listed])
+    return TextTable(["Variant", "Head", "Backbones", "Settings", "As resolved"], rows, 5)

@@ -3,37 +3,37 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-import numpy as np
-
+from featcache.heads.intervals import Estimate
 from featcache.heads.metrics import Metric
 from featcache.tables.table import Task
 
-FORMAT = 1
+FORMAT = 2
+
+Validation = Literal["given", "hold-out", "folds", "none"]
+"""Where the validation rows come from. After a hold-out or folds, the heads are fitted on all rows outside test."""
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A score between 0 and 1 over repeats: seeds, and folds if there are any."""
+    """A score between 0 and 1 over the seeds, with its 95% interval if there are enough groups for one."""
 
     mean: float
     std: float | None
+    low: float | None = None
+    high: float | None = None
 
 
 @dataclass(frozen=True)
 class Gain:
-    """A difference from the baseline, with its 95% paired bootstrap interval."""
+    """A difference from the baseline, with its paired 95% interval if there are enough groups for one."""
 
     mean: float
-    low: float
-    high: float
+    low: float | None = None
+    high: float | None = None
 
     @classmethod
-    def of(cls, mean: float, differences: np.ndarray) -> Self | None:
-        """`differences` [resamplings] are between two variants' scores on the same resamplings."""
-        if np.isnan(differences).all():
-            return None
-        low, high = np.nanpercentile(differences, [2.5, 97.5]).round(6)  # rounding error must not pass for a gain
-        return cls(mean, float(low), float(high))
+    def of(cls, estimate: Estimate, baseline: Estimate) -> Self:
+        return cls(estimate.mean - baseline.mean, *estimate.over(baseline) or ())
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,11 @@ class Point:
 
 @dataclass(frozen=True)
 class Repeat:
+    """One seed's head. In format 1, each of its folds had a head too."""
+
     seed: int
     fold: int
-    val: float
+    val: float | None
     threshold: float
     """The cut on the logits, for multi-label and pairs."""
     seconds: float
@@ -96,11 +98,17 @@ class Result:
     tuning: Tuning | None = None
     head_file: str | None = None
     """A digest of the file that a user's head came from."""
+    checksum: str | None = None
+    """Of the variant's `head.json`."""
+    resolved: dict[str, Any] = field(default_factory=dict)
+    """The values that were chosen from the data and the machine, such as the batch size."""
+    uses: list[str] = field(default_factory=list)
+    """What the head learned from beside image vectors and labels, such as "class names"."""
 
     @property
     def kept(self) -> Repeat:
         """The repeat whose weights and predictions the run holds: the first of those best on validation."""
-        return max(self.repeats, key=lambda repeat: repeat.val)
+        return max(self.repeats, key=lambda repeat: repeat.val or 0)
 
 
 @dataclass(frozen=True)
@@ -117,7 +125,8 @@ class Record:
     split: Literal["test", "val"]
     """The rows that were scored."""
     rows: dict[str, int]
-    """How many were in "train", "val" and "test", were "set aside", and were scored though "seen" in training."""
+    """How many were in "train", "val" and "test", were "set aside", and were scored though "seen" in training; and
+    how many "groups" the scored rows form."""
     classes: list[str]
     counts: list[int]
     groups: list[str]
@@ -128,3 +137,6 @@ class Record:
     baseline: str
     results: list[Result]
     notes: list[str]
+    chosen: str | None = None
+    """The variant that `predict` uses, and that the report is about."""
+    validation: Validation = "given"

@@ -1,8 +1,9 @@
 """Reading a run. Nothing in it is executed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -71,12 +72,12 @@ class Run:
             raise damaged(self.path / PREDICTIONS) from None
 
     def variant(self, name: str | None = None) -> Result:
-        """By default the run's `auto` head if it has one, else the variant that is best on validation."""
+        """By default the run's `auto` head, unless it has none or another variant is clearly better on validation."""
         results = {result.name: result for result in self.record.results}
-        if name is None:
-            trained = [result for result in results.values() if result.failure is None]
-            automatic = [result for result in trained if result.head == "auto" and not result.own_head]
-            return tables.best(automatic or trained)
+        if name is None and self.record.chosen is None:
+            return choose(self.record.results, partial(_is_far_ahead, self.record.rows["val"]))
+        name = self.record.chosen if name is None else name
+        assert name is not None
         if name not in results:
             raise unknown(f"variant in {self.path} called", name, results)
         if results[name].failure:
@@ -101,6 +102,20 @@ class Run:
 
     def folder(self, result: Result) -> Path:
         return variant_folder(self.path, self.record.results.index(result))
+
+
+def choose(results: Iterable[Result], is_clearly_better: Callable[[Result, Result], bool]) -> Result:
+    """The variant to predict with. Among many, the best on validation is often only the luckiest, so `auto` is kept
+    unless that one is clearly better."""
+    trained = [result for result in results if result.failure is None]
+    best = tables.best(trained)
+    automatic = [result for result in trained if result.head == "auto" and not result.own_head]
+    return best if not automatic or is_clearly_better(best, tables.best(automatic)) else tables.best(automatic)
+
+
+def _is_far_ahead(rows: int, result: Result, other: Result) -> bool:
+    """Format 1 holds no predictions for the validation rows. Two scores on them differ by chance by at most this."""
+    return tables.on_validation(result) - tables.on_validation(other) > 1.96 * (0.5 / rows) ** 0.5
 
 
 def variant_folder(run: Path, position: int) -> Path:

@@ -1,7 +1,7 @@
 """A run's results as tables: for the terminal, Markdown, LaTeX and pandas. Users' text stays text in each."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -59,24 +59,44 @@ def score_columns(record: Record) -> tuple[list[str], dict[str, str]]:
     """The scores that a table shows, and the title of any score."""
     if record.task == "pairs":
         return ["macro-f1", "f1-no", "f1-yes", "accuracy", "map", "roc-auc"], TITLES | {"map": "AP"}
-    return ["all", "head", "medium", "tail"], TITLES
+    binary = record.metric != "roc-auc" and any("roc-auc" in result.scores for result in record.results)
+    return ["all", *["roc-auc"] * binary, "head", "medium", "tail"], TITLES
 
 
 def text_tables(record: Record) -> list[TextTable]:
     """The main table, then the breakdown by a column if there is one."""
-    columns, titles = score_columns(record)
+    (columns, titles), results = score_columns(record), record.results
     main = ["val"] * (record.split == "test") + columns + ["unseen"] * (record.rows["seen"] > 0)
-    header = ["Variant", *(titles[column] for column in main)]
-    rows = [[r.name, *(["diverged"] * len(main) if r.failure else cells(r.scores, main))] for r in record.results]
-    if len(rows) > 1:
-        header.append("Gain [95% interval]")
-        for row, result in zip(rows, record.results, strict=True):
-            row.append("baseline" if result.name == record.baseline else gain_text(result.gain))
-    tables = [TextTable(header, rows)]
+    names = [("Variant", [result.name for result in results]), *_differences(results)]
+    numbers = []
+    for column in main:
+        numbers.append((titles[column], ["failed" if r.failure else cells(r.scores, [column])[0] for r in results]))
+        if column in ("all", record.metric) and record.format > 1:
+            numbers.append(("95% interval", [_range(result.scores.get(column)) for result in results]))
+    if len(results) > 1:
+        gains = ["baseline" if result.name == record.baseline else gain_text(result.gain) for result in results]
+        numbers.append(("Gain [95% interval]", gains))
+    header, contents = zip(*names, *numbers, strict=True)
+    tables = [TextTable(list(header), [list(row) for row in zip(*contents, strict=True)], len(names))]
     if record.by is not None:
         rows = [[r.name, value, *cells(s, columns)] for r in record.results for value, s in r.by_group.items()]
         tables.append(TextTable(["Variant", record.by, *(titles[column] for column in columns)], rows, 2))
     return tables
+
+
+def _differences(results: list[Result]) -> Iterator[tuple[str, list[str]]]:
+    """Columns for what could make a comparison unfair: another loss, or more to learn from."""
+    losses = [str(result.config.get("loss", "")) for result in results]
+    if len(set(losses) - {""}) > 1:
+        yield "Loss", losses
+    if any(result.uses for result in results):
+        yield "Also uses", [", ".join(result.uses) for result in results]
+
+
+def _range(spread: Spread | None) -> str:
+    if spread is None or spread.low is None or spread.high is None:
+        return "n/a"
+    return f"[{100 * spread.low:.1f}, {100 * spread.high:.1f}]"
 
 
 def caption(record: Record) -> str:
@@ -88,7 +108,8 @@ def caption(record: Record) -> str:
         )
     if max(len(result.repeats) for result in record.results) > 1:
         seeds, folds = record.plan["seeds"], record.plan["folds"]
-        over = [f"{seeds} seeds"] * (seeds > 1) + [f"{folds} folds"] * bool(folds and record.split == "test")
+        by_fold = record.split == "test" and any(repeat.fold for r in record.results for repeat in r.repeats)
+        over = [f"{seeds} seeds"] * (seeds > 1) + [f"{folds} folds"] * by_fold
         text += f"; mean ± standard deviation over {' and '.join(over)}" * bool(over)
     if record.task != "pairs":
         low, high = record.bounds
@@ -97,7 +118,9 @@ def caption(record: Record) -> str:
 
 
 def gain_text(gain: Gain | None) -> str:
-    return "n/a" if gain is None else f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]"
+    if gain is None or gain.low is None or gain.high is None:
+        return "n/a" if gain is None else f"{100 * gain.mean:+.1f} [n/a]"
+    return f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]"
 
 
 def markdown(record: Record) -> str:
@@ -131,13 +154,13 @@ def latex(record: Record) -> str:
 def results_frame(record: Record) -> pd.DataFrame:
     rows = []
     for result in record.results:
-        row: dict[str, object] = {}
-        for name, spread in result.scores.items():
-            row |= {name: 100 * spread.mean, f"{name} std": None if spread.std is None else 100 * spread.std}
+        row: dict[str, float | None] = {}
+        for name, score in result.scores.items():
+            row |= {name: score.mean, f"{name} std": score.std, f"{name} low": score.low, f"{name} high": score.high}
         if gain := result.gain:
-            row |= {"gain": 100 * gain.mean, "gain low": 100 * gain.low, "gain high": 100 * gain.high}
+            row |= {"gain": gain.mean, "gain low": gain.low, "gain high": gain.high}
         rows.append(row)
-    return pd.DataFrame(rows, pd.Index([result.name for result in record.results], name="variant"), dtype=float)
+    return 100 * pd.DataFrame(rows, pd.Index([result.name for result in record.results], name="variant"), dtype=float)
 
 
 def class_frame(record: Record) -> pd.DataFrame:

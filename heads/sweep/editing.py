@@ -10,7 +10,9 @@ import pandas as pd
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.store import Cache
+from featcache.store.grouping import row_groups
 from featcache.tables import Task, assign_splits, read_table, splits_to_keep
+from featcache.tables.groups import joined_by_text
 
 
 def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> tuple[pd.DataFrame, Task]:
@@ -74,7 +76,9 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     positions = np.asarray(first.index)[pd.Index(first).get_indexer(pd.Index(frame["image"]))]
     table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
     previous = splits_to_keep(cache.table, list(cache.pictures))
-    table = assign_splits(table, list(cache.pictures[positions]), previous=previous, progress=progress)
+    groups = row_groups(cache.copies[positions], table.frame, cache.index.manifest.group)
+    groups = joined_by_text(groups, table.frame["text"]) if task == "pairs" else groups
+    table = assign_splits(table, list(cache.pictures[positions]), groups, previous=previous, progress=progress)
     return table.frame.set_axis(positions), task
 
 

@@ -13,11 +13,11 @@ from torch import nn
 
 from featcache.heads import cores
 from featcache.heads.data import Data
-from featcache.heads.evaluating import Diverged
-from featcache.heads.fitting import Fit, fit_head, unfitted
+from featcache.heads.evaluating import Failed, failures_named
+from featcache.heads.fitting import Choices, Fit, agreed, fit_head, unfitted
 from featcache.heads.head import ClosedFormHead, TrainedHead
 from featcache.heads.stage_store import StageStore
-from featcache.heads.sweep.study import Study
+from featcache.heads.sweep.study import ALL_ROWS, Study
 from featcache.heads.sweep.variants import Variant
 from featcache.heads.training import batch_size
 from featcache.progress import Progress
@@ -34,26 +34,34 @@ class Fitter:
     def __init__(self, study: Study, variants: Sequence[Variant], seeds: int, progress: Progress) -> None:
         self._study, self._seeds, self._variants = study, seeds, {variant.name: variant for variant in variants}
         self._seconds_ahead: dict[Job, float] = {}
+        self._choices: dict[Job, Choices] = {}
         self._small = {variant.name for variant in variants if self._is_small(variant)}
         self.store = StageStore.beside(study.cache.path, progress)
         self.jobs = [job for variant in variants for job in self.jobs_of(variant)]
 
     def jobs_of(self, variant: Variant) -> list[Job]:
+        """Those with validation rows come first, as the final fits follow their choices."""
         seeds = 1 if issubclass(variant.head.kind, ClosedFormHead) else self._seeds
-        return [Job(variant.name, seed, fold) for fold in range(self._study.folds) for seed in range(seeds)]
+        folds = dict.fromkeys([*self._study.folds, self._study.final])
+        return [Job(variant.name, seed, fold) for fold in folds for seed in range(seeds)]
 
     def fit(self, job: Job, advance: Callable[[int], None] = lambda count: None) -> Fit:
-        variant, (data, key) = self._variants[job.variant], self._data(job)
-        store = None if variant.head.source is None else self.store
+        variant = self._variants[job.variant]
+        guided = job.fold == ALL_ROWS and issubclass(variant.head.kind, TrainedHead)
+        earlier = [job._replace(fold=fold) for fold in self._study.folds if guided]
+        choices = agreed([self._choices.get(each) or self.fit(each).choices for each in earlier])
+        data, key = self._data(job)
+        store, key = None if variant.head.source is None else self.store, key + str(variant.head.source)
         with cores.one_thread() if job.variant in self._small else nullcontext():
-            fit = fit_head(variant.head.kind, variant.config, data, job.seed, store, key + str(variant.head.source))
+            fit = fit_head(variant.head.kind, variant.config, data, job.seed, store, key, choices)
+        self._choices[job] = fit.choices
         advance(job not in self._seconds_ahead)
         return replace(fit, seconds=self._seconds_ahead.get(job, fit.seconds))
 
     def fit_share(self, share: Share) -> None:
         for job in self.jobs[share.rank :: share.ranks]:
             if self._variants[job.variant].head.source is not None:
-                with suppress(Diverged):
+                with suppress(Failed), failures_named():
                     self.fit(job)
 
     def fit_small(self, advance: Callable[[int], None]) -> None:
@@ -75,15 +83,20 @@ class Fitter:
                 advance(1)
 
     def _is_small(self, variant: Variant) -> bool:
-        """Whether it trains on one thread. No other variant plays a part, so its numbers do not depend on them."""
-        study, rows = self._study, int((self._study.fold_of != 0).sum())
+        """Whether it trains on one thread. No other variant or seed plays a part, so its numbers depend on none."""
+        study, rows = self._study, len(self._study.training)
         if not cores.FORKS or study.device.type != "cpu" or study.task == "pairs" or rows > cores.SMALL_ROWS:
             return False
-        if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead) or len(self.jobs_of(variant)) < 2:
+        if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead):
             return False
         if "grid" in (*variant.head.kind.needs, *variant.head.kind.uses):
             return False
-        head = unfitted(variant.head.kind, variant.config, self._data(Job(variant.name, 0, 0))[0], 0)
+        try:
+            with failures_named():
+                data = self._data(Job(variant.name, 0, self.jobs_of(variant)[0].fold))[0]
+                head = unfitted(variant.head.kind, variant.config, data, 0)
+        except Failed:  # it will fail again in its turn, and be reported then
+            return False
         assert isinstance(head, TrainedHead)
         weights = max(sum(p.numel() for p in nn.ModuleList(stage.modules).parameters()) for stage in head.stages())
         return weights * batch_size(head.config, rows) <= cores.SMALL_STEP

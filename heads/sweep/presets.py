@@ -21,12 +21,16 @@ class Row:
 
 
 def comparison(backbones: Sequence[str]) -> list[Row]:
-    """The CMLTNet paper's Table 2, with logit adjustment and asymmetric loss beside its long-tailed methods."""
-    losses = ("focal", "cb-reweight", "ldam-drw", "logit-adjusted", "asymmetric")
+    """The CMLTNet paper's Table 2, with logit adjustment and asymmetric loss beside its long-tailed methods.
+
+    A row that is named after a head has that head's own settings, so the baseline shares the cross-modal heads' loss.
+    """
+    losses = ("ce", "focal", "cb-reweight", "ldam-drw", "logit-adjusted", "asymmetric")
     cross_modal = ("atnet", "arch-d", "cmrr", "cmfl", "cmltnet", "zero-shot", "auto")
     return [
-        Row("linear", "linear", {"loss": "ce"}),
-        Row("mlp", "mlp", {"loss": "ce"}),
+        Row("linear", "linear"),
+        Row("mlp", "mlp"),
+        Row("mlp-ce", "mlp", {"loss": "ce"}),
         Row("cb-resample", "linear", {"loss": "ce", "sampler": "cb-resample"}),
         *(Row(loss, "linear", {"loss": loss}) for loss in losses),
         *(Row(head, head, optional=True) for head in cross_modal),
@@ -59,7 +63,7 @@ def igfe_ablation(backbones: Sequence[str]) -> list[Row]:
 
     subsets = (subset for size in range(1, len(backbones)) for subset in itertools.combinations(backbones, size))
     return [
-        row("igfe"),
+        row("paper-model"),
         row("no-instructor", instructor=False),
         *(row(f"only-{'+'.join(subset)}", subset) for subset in subsets),
         *([row("equal-voting", voting="equal")] if len(backbones) > 1 else []),

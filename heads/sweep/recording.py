@@ -3,7 +3,7 @@
 import platform
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,18 +14,21 @@ import safetensors.numpy
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.data import Rows
 from featcache.heads.digest import digest
-from featcache.heads.evaluating import score_rows, validate
+from featcache.heads.evaluating import score_rows
 from featcache.heads.fitting import Fit
-from featcache.heads.head import Head
-from featcache.heads.metrics import labels_of
+from featcache.heads.intervals import Estimate
+from featcache.heads.metrics import Outcome, labels_of
+from featcache.heads.outliers import WILD
+from featcache.heads.run_rows import save_rows
 from featcache.heads.runs import tables
-from featcache.heads.runs.record import FORMAT, Encoder, Record, Repeat, Result, Tuning
-from featcache.heads.runs.run import variant_folder
+from featcache.heads.runs.record import FORMAT, Encoder, Gain, Point, Record, Repeat, Result, Tuning
+from featcache.heads.runs.run import choose, variant_folder
 from featcache.heads.sweep.plan import Plan
-from featcache.heads.sweep.scoring import Scorer, Scores, gain
+from featcache.heads.sweep.scoring import Scorer
 from featcache.heads.sweep.study import Study
 from featcache.heads.sweep.variants import Variant
 from featcache.heads.sweep.writing import write_results
+from featcache.heads.thresholds import choose_threshold
 from featcache.heads.weights import save_head
 from featcache.store import EncoderRecord
 
@@ -33,7 +36,7 @@ LIBRARIES = ("featcache", "torch", "numpy", "pandas", "h5py", "safetensors")
 
 
 class Recorder:
-    """Call `add` for each repeat of a variant, then `finish` or `fail`; after the last variant, `write`."""
+    """Call `add` for each fit of a variant, the final ones last, then `finish` or `fail`; at the end, `write`."""
 
     def __init__(self, study: Study, plan: Plan, variants: Sequence[Variant]) -> None:
         if plan.baseline is not None and plan.baseline not in (names := [variant.name for variant in variants]):
@@ -41,61 +44,97 @@ class Recorder:
         self._study, self._plan, self._variants = study, plan, variants
         self._scorer = Scorer(study, plan.bounds or study.cache.bounds, plan.by)
         self._results: list[Result] = []
-        self._scores: dict[str, Scores] = {}
+        self._estimates: dict[str, dict[str, Estimate]] = {}
         self._predictions: dict[str, list[str]] = {}
         self._begin()
 
     def _begin(self) -> None:
         self._repeats: list[Repeat] = []
-        self._kept: tuple[Head, np.ndarray] | None = None
+        self._kept: tuple[Fit, np.ndarray] | None = None
         self._test: list[np.ndarray] = []
         shape = len(self._study.validation), len(self._scorer.classes)
         self._val: dict[int, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
         """By seed. With folds, each fold's head fills in the rows that it did not train on."""
+        self._curves: dict[int, list[Point]] = {}
+        self._seconds: dict[int, float] = defaultdict(float)
 
     def add(self, fit: Fit, seed: int, fold: int, test: Rows | None = None) -> None:
         """`test` stands in for the cache's features of the test rows."""
-        study, problem = self._study, fit.head.problem
-        logits = score_rows(fit.head, fit.val)
-        val, threshold = validate(problem, fit.val, logits)
+        study, scorer, problem = self._study, self._scorer, fit.head.problem
+        self._curves.setdefault(seed, fit.curve)
+        self._seconds[seed] += fit.seconds
+        if fit.val is not None:
+            rows = study.fold_of[study.fold_of >= 0] == fold
+            self._val[seed][rows] = scorer.widen(score_rows(fit.head, fit.val), problem.classes)
+        if fold != study.final:
+            return
+        val, threshold = self._validated(self._val[seed]) if study.folds else (None, 0.0)
         margins = self._val[seed]
-        margins[study.fold_of[study.fold_of >= 0] == fold] = self._scorer.widen(logits - threshold, problem.classes)
+        margins -= threshold
         if len(study.test):
-            margins = self._scorer.widen(
-                score_rows(fit.head, test or study.test_rows(problem)) - threshold, problem.classes
-            )
-            self._test.append(margins)
-        if all(val > repeat.val for repeat in self._repeats):
-            self._kept = fit.head, margins
-        self._repeats.append(Repeat(seed, fold, val, threshold, round(fit.seconds, 3), fit.curve))
+            logits = score_rows(fit.head, test or study.test_rows(problem))
+            self._test.append(margins := scorer.widen(logits - threshold, problem.classes))
+        if all((val or 0) > (repeat.val or 0) for repeat in self._repeats):
+            self._kept = replace(fit, val=None), margins
+        self._repeats.append(Repeat(seed, 0, val, threshold, round(self._seconds[seed], 3), self._curves[seed]))
+
+    def _validated(self, logits: np.ndarray) -> tuple[float, float]:
+        """The score on the validation rows, and the threshold that is chosen on them."""
+        study, truth, trained = self._study, self._scorer.val_truth, self._scorer.counts > 0
+        lowest = logits.min(where=np.isfinite(logits), initial=0)  # for a class that some fold did not train on
+        threshold = choose_threshold(study.task, study.metric, truth[:, trained], logits[:, trained].clip(lowest))
+        score = Outcome.of(study.task, truth, logits - threshold).score(study.task, study.metric)
+        return float(np.nan_to_num(score)), threshold
 
     def finish(self, variant: Variant, run: Path, tuning: Tuning | None = None) -> None:
         assert self._kept is not None
-        (head, margins), folder, val = self._kept, variant_folder(run, len(self._results)), list(self._val.values())
-        save_head(head, folder)
-        self._predictions[f"prediction:{variant.name}"] = labels_of(self._study.task, margins, self._scorer.classes)
-        self._scores[variant.name] = scores = self._scorer.score(val, self._test or val)
-        arrays = {"margins": margins, "draws": scores.draws}  # the draws let a report compare any two variants
+        (fit, margins), folder, scorer = self._kept, variant_folder(run, len(self._results)), self._scorer
+        val = list(self._val.values()) if self._study.folds else []
+        scores, checksum = scorer.score(val, self._test or val), save_head(fit.head, folder)
+        arrays = {"margins": margins, "units": scorer.jackknife.units}
+        if estimate := scores.estimates.get("all"):  # with it, a report can compare any two variants
+            arrays |= asdict(estimate)
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
-        measured = {"scores": scores.overall, "by_group": scores.by_group, "by_class": scores.by_class}
-        self._results.append(replace(_described(variant), repeats=self._repeats, tuning=tuning, **measured))  # type: ignore[arg-type]
+        self._predictions[f"prediction:{variant.name}"] = labels_of(self._study.task, margins, scorer.classes)
+        self._estimates[variant.name] = scores.estimates
+        result = replace(
+            _described(variant),
+            repeats=self._repeats,
+            scores=scores.overall,
+            by_group=scores.by_group,
+            by_class=scores.by_class,
+            tuning=tuning,
+            checksum=checksum,
+            resolved=dict(fit.resolved),
+            uses=list(fit.uses),
+        )
+        self._results.append(result)
         self._begin()
 
     def fail(self, variant: Variant, cause: str) -> None:
         self._results.append(replace(_described(variant), failure=cause))
         self._begin()
 
+    def _gain(self, name: str, other: str, score: str) -> Gain | None:
+        estimates = [self._estimates.get(each, {}).get(score) for each in (name, other)]
+        return Gain.of(estimates[0], estimates[1]) if estimates[0] and estimates[1] and name != other else None
+
+    def _is_clearly_better(self, result: Result, other: Result) -> bool:
+        gain = self._gain(result.name, other.name, "val")
+        return gain is not None and gain.low is not None and gain.low > 0
+
     def write(self, run: Path) -> Record:
         study, scorer, cache = self._study, self._scorer, self._study.cache
-        if not self._scores:
+        if not self._estimates:
             first = self._results[0]
-            raise FeatcacheError(f"Every variant diverged ({first.name}: {first.failure}); try a lower --set lr.")
-        baseline = self._plan.baseline if self._plan.baseline in self._scores else next(iter(self._scores))
-        gains = {
-            name: gain(scores, self._scores[baseline]) for name, scores in self._scores.items() if name != baseline
-        }
-        self._results = [replace(result, gain=gains.get(result.name)) for result in self._results]
+            fix = "a smaller batch_size or width" if "memory" in str(first.failure) else "a lower --set lr"
+            raise FeatcacheError(f"Every variant failed ({first.name}: {first.failure}); try {fix}.")
+        baseline = self._plan.baseline if self._plan.baseline in self._estimates else next(iter(self._estimates))
+        self._results = [replace(result, gain=self._gain(result.name, baseline, "all")) for result in self._results]
+        tuned = [result for result in self._results if result.tuning and not study.folds]
+        chosen = choose(tuned or self._results, self._is_clearly_better).name
         rows = {"train": len(study.training), "val": len(study.validation), "test": len(study.test)}
+        rows |= {"set aside": len(cache.failures), "seen": int((~scorer.unseen).sum())}
         used = pd.concat([study.development, study.test])[["label", "words", "text", "split"]]
         record = Record(
             format=FORMAT,
@@ -107,7 +146,7 @@ class Recorder:
             task=study.task,
             metric=study.metric,
             split="test" if len(study.test) else "val",
-            rows=rows | {"set aside": len(cache.failures), "seen": int((~scorer.unseen).sum())},
+            rows=rows | {"groups": int(scorer.row_groups.max(initial=-1) + 1)},
             classes=scorer.classes,
             counts=scorer.counts.tolist(),
             groups=scorer.groups.tolist(),
@@ -117,22 +156,64 @@ class Recorder:
             text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
             baseline=baseline,
             results=self._results,
-            notes=list(self._notes()),
+            notes=list(self._notes(chosen)),
+            chosen=chosen,
+            validation=study.validated_on,
         )
         scored = scorer.frame.drop(columns="words").reset_index(drop=True)
-        write_results(run, record, pd.concat([scored, pd.DataFrame(self._predictions)], axis=1))
+        save_rows(run, cache, study.frame.index.to_numpy(), study.frame["text"], self._splits())
+        write_results(run, record, pd.concat([scored, pd.DataFrame(self._predictions, dtype=str)], axis=1))
         return record
 
-    def _notes(self) -> Iterator[str]:
+    def _splits(self) -> pd.Series:
+        """For each row of the study, the part that it played: none, if `--hold-out` kept it from playing any."""
+        study = self._study
+        splits = study.frame["split"]
+        splits = splits.mask(splits == "val", "train") if study.validated_on == "folds" else splits
+        for column, value in self._plan.hold_out.items():
+            splits = splits.mask((study.frame[column] == value) & (study.frame["split"] != "test"), "")
+        return splits
+
+    def _notes(self, chosen: str) -> Iterator[str]:
         study, scorer = self._study, self._scorer
-        if len(self._scores) > 1:
-            yield f"Best on validation: {tables.best(self._results).name}."
-        yield from (f"{result.name} diverged: {result.failure}." for result in self._results if result.failure)
-        yield from _edges(self._variants, self._results)
-        if not len(study.test):
+        if len(self._estimates) > 1 and study.folds:
+            best = tables.best(self._results).name
+            if best == chosen:
+                yield f"Best on validation, and used by predict: {best}."
+            else:
+                yield f"Best on validation: {best}. It is not clearly ahead of {chosen}, which predict uses."
+        yield from (f"{result.name} failed: {result.failure}." for result in self._results if result.failure)
+        yield from _edges(self._variants, self._results) if study.folds else ()
+        refit = f"the heads were then fitted on all {len(study.training):,} training rows"
+        if study.validated_on == "hold-out":
+            yield f"There are no validation rows, so Val comes from {len(study.validation):,} held-out rows; {refit}."
+        elif study.validated_on == "folds":
+            yield f"Val comes from {len(study.folds)} folds of the train and val rows; {refit}."
+        elif study.validated_on == "none":
+            yield "There are no validation rows, and no training row can stand in for one, so nothing was chosen."
+        if not len(scorer.frame):
+            yield "No test row has a label either, so nothing was scored."
+        elif not len(study.test):
             yield "No test row has a label, so these scores come from the rows that choices are made on."
+        if all(result.scores["all"].low is None for result in self._results if "all" in result.scores):
+            groups = f"{scorer.row_groups.max(initial=-1) + 1:,} in all"
+            few = f"The scored rows form too few independent groups ({groups}, or in some class) for any interval."
+            yield from [few] * bool(len(scorer.frame))
         if seen := (~scorer.unseen).sum():
-            yield f"{seen:,} scored rows show a picture that was learned from; Unseen leaves them out."
+            shared = (
+                "an image, a near copy, a subject or a text"
+                if study.task == "pairs"
+                else "an image, a near copy or a subject"
+            )
+            yield (
+                f"{seen:,} of the {len(scorer.frame):,} scored rows share {shared} with a row that was learned from, "
+                "which flatters the scores; Unseen leaves them out."
+            )
+        if study.tamed:
+            yield (
+                f"The features of {len(study.tamed):,} training rows, such as {next(iter(study.tamed))}, are over "
+                f"{WILD} times as far out as the others', and were scaled down for training; check how they were made."
+            )
         if aside := len(study.cache.failures):
             yield f"{aside:,} rows were set aside at extraction and are in no score; `featcache inspect` lists them."
         if untrained := [name for name, count in zip(scorer.classes, scorer.counts, strict=True) if not count]:

@@ -10,8 +10,7 @@ import pandas as pd
 from featcache.devices import choose_device, has_fast_bf16
 from featcache.errors import FeatcacheError
 from featcache.extraction.leaks import learned_by
-from featcache.heads.evaluating import Diverged
-from featcache.heads.metrics import metric_for
+from featcache.heads.evaluating import Failed, failures_named
 from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run
 from featcache.heads.sweep.editing import edited_rows
@@ -24,8 +23,10 @@ from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, open_cache
+from featcache.turns import taking_turns
 
 
+@taking_turns
 def train_heads(
     cache: str | Path | Cache,
     heads: HeadName | Sequence[HeadName] | None = None,
@@ -72,10 +73,11 @@ def train_heads(
             fitter.fit_small(advance)
         for variant in variants:
             try:
-                for job in fitter.jobs_of(variant):
-                    recorder.add(fitter.fit(job, advance), job.seed, job.fold)
-                recorder.finish(variant, draft.folder)
-            except Diverged as cause:
+                with failures_named():
+                    for job in fitter.jobs_of(variant):
+                        recorder.add(fitter.fit(job, advance), job.seed, job.fold)
+                    recorder.finish(variant, draft.folder)
+            except Failed as cause:
                 recorder.fail(variant, str(cause))
         record = recorder.write(draft.folder)
     seconds, store = time.perf_counter() - started, fitter.store
@@ -88,11 +90,14 @@ def open_study(
 ) -> Study:
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
     frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
-    metric, (chosen, reason) = metric_for(task, plan.metric), choose_device(device)
-    study = Study(cache, frame, task, metric, chosen, plan.folds, plan.hold_out, table is not None)
+    (chosen, reason), manifest = choose_device(device), cache.index.manifest
+    named = {part for name in plan.backbones for part in (name, *name.split("+"))} or set(cache.backbones)
+    read = [record for record in manifest.backbones if record.name in named]
+    learned = set().union(*map(learned_by, [*read, *(manifest.text_encoders if task == "pairs" else ())]))
+    study = Study(cache, frame, task, plan.metric, chosen, plan.folds, plan.hold_out, table is not None, learned)
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
-    if task != "single":
+    if task != "single" and study.folds:
         aim = "accuracy" if study.metric == "accuracy" else "macro-F1"
         progress.note(f"Each head gets the one threshold with the best {aim} on the validation rows.")
     return study

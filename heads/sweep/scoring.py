@@ -1,15 +1,15 @@
 """From a variant's predictions to its row of the table. Test labels are read here and nowhere else."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from featcache.errors import unknown
-from featcache.heads.metrics import METRICS, Outcome, Resampling, mean_over
-from featcache.heads.runs.record import Gain, Spread
+from featcache.heads.intervals import Estimate
+from featcache.heads.metrics import Jackknife, Metric, Outcome, metrics_of, scored_classes
+from featcache.heads.runs.record import Spread
 from featcache.heads.sweep.study import Study
 from featcache.tables.names import count_names, multi_hot
 
@@ -21,8 +21,8 @@ class Scores:
     overall: dict[str, Spread]
     by_group: dict[str, dict[str, Spread]]
     by_class: list[float | None]
-    draws: np.ndarray
-    """[resamplings] the mean over resampled repeats of the metric on resampled pictures."""
+    estimates: dict[str, Estimate]
+    """Of "val" and "all", by which variants are compared. One that is undefined on its rows is left out."""
 
 
 class Scorer:
@@ -30,17 +30,21 @@ class Scorer:
 
     def __init__(self, study: Study, bounds: tuple[int, int] | None, by: str | None) -> None:
         self.task, self.metric, self.classes = study.task, study.metric, study.classes
-        self.frame = study.test if len(study.test) else study.validation
-        self.truth = multi_hot(self.frame["label"], self.classes)
-        self._val_truth = multi_hot(study.validation["label"], self.classes)
+        rows = study.test if len(study.test) else study.validation
+        self.frame, self.truth = study.as_given(rows), multi_hot(rows["label"], self.classes)
+        self.val_truth = multi_hot(study.validation["label"], self.classes)
         self.counts = count_names(study.training["label"]).reindex(self.classes, fill_value=0).to_numpy()
         self.bounds = low, high = bounds or _thirds(self.counts)
         self.groups = np.where(self.counts > high, "head", np.where(self.counts < low, "tail", "medium"))
 
-        pictures = pd.Index(study.cache.pictures[self.frame.index])
-        learned = study.development if len(study.test) else study.development[study.fold_of < 0]
-        self.unseen = ~pictures.isin(study.cache.pictures[learned.index])
-        self._resampling = Resampling.bootstrap(pd.factorize(pictures)[0], self.truth)
+        self.unseen = np.ones(len(rows), bool)
+        if len(study.test):
+            self.unseen = ~study.seen(rows, study.development)
+        for fold in () if len(study.test) else study.folds:
+            self.unseen[study.fold_of[study.fold_of >= 0] == fold] = ~study.seen(*study.parts(fold)[::-1])
+        self.row_groups = study.groups(rows)
+        self.jackknife = Jackknife.of(self.row_groups, self.truth)
+        self._val_jackknife = Jackknife.of(study.groups(study.validation), self.val_truth)
 
         if by is None and self.task == "pairs" and "language" in self.frame and self.frame["language"].nunique() > 1:
             by = "language"
@@ -59,54 +63,56 @@ class Scorer:
         return wide
 
     def score(self, val: Sequence[np.ndarray], scored: Sequence[np.ndarray]) -> Scores:
-        """Summarise margins on the validation rows and on the scored rows, an array for each repeat."""
+        """Summarise margins on the validation rows and on the scored rows, an array for each seed."""
+        if not len(self.truth):
+            return Scores({}, {}, [None] * len(self.classes), {})
+        on_val = [Outcome.of(self.task, self.val_truth, margins) for margins in val]
+        estimates = {"val": self._estimate(on_val, self.metric, self._val_jackknife)} if on_val else {}
         outcomes = [Outcome.of(self.task, self.truth, margins) for margins in scored]
-        on_val = (Outcome.of(self.task, self._val_truth, margins).score(self.task, self.metric)[0] for margins in val)
-        overall = _spreads([{"val": score} for score in on_val]) | _spreads([self._measures(o) for o in outcomes])
+        measures, values = self._measures(outcomes, self.jackknife)
+        estimates |= measures
         if not self.unseen.all() and self.unseen.any():
-            overall |= _spreads([{"unseen": o.subset(self.unseen).score(self.task, self.metric)[0]} for o in outcomes])
-        by_group = {
-            value: _spreads([self._measures(outcome.subset(rows)) for outcome in outcomes])
-            for value, rows in self._parts.items()
-        }
-        values = np.mean([outcome.by_class(self.metric)[0][0] for outcome in outcomes], 0)[-len(self.classes) :]
+            unseen, jackknife = self._subset(outcomes, self.unseen)
+            estimates["unseen"] = self._estimate(unseen, self.metric, jackknife)
+        parts = {value: self._measures(*self._subset(outcomes, rows))[0] for value, rows in self._parts.items()}
         by_class = [float(value) if rows else None for value, rows in zip(values, self.truth.sum(0), strict=True)]
-        draws = np.array([outcome.score(self.task, self.metric, self._resampling) for outcome in outcomes])
-        draws = draws[:, 1:] - draws[:, :1] + [outcome.score(self.task, self.metric) for outcome in outcomes]
-        repeats = np.random.default_rng(0).integers(len(draws), size=draws.shape)
-        return Scores(overall, by_group, by_class, np.take_along_axis(draws, repeats, 0).mean(0))
+        overall = _spreads(estimates)
+        compared = {name: estimates[name] for name in overall.keys() & {"val", "all"}}
+        return Scores(overall, {value: _spreads(part) for value, part in parts.items()}, by_class, compared)
 
-    def _measures(self, outcome: Outcome) -> dict[str, float]:
-        measures = {str(metric): outcome.score(self.task, metric)[0] for metric in METRICS[self.task]}
-        values, weights = outcome.by_class("macro-f1" if self.task == "pairs" else self.metric)
+    def _subset(self, outcomes: Sequence[Outcome], rows: np.ndarray) -> tuple[list[Outcome], Jackknife]:
+        return [outcome.subset(rows) for outcome in outcomes], Jackknife.of(self.row_groups[rows], self.truth[rows])
+
+    def _estimate(self, outcomes: Sequence[Outcome], metric: Metric, jackknife: Jackknife) -> Estimate:
+        return Estimate.of([o.by_class(metric, jackknife).of(scored_classes(self.task, metric)) for o in outcomes])
+
+    def _measures(self, outcomes: Sequence[Outcome], jackknife: Jackknife) -> tuple[dict[str, Estimate], np.ndarray]:
+        """Every score by name, and each class's value of the run's metric."""
         if self.task == "pairs":
-            parts = {"f1-no": np.array([0]), "f1-yes": np.array([1])}
+            divided, parts = "macro-f1", {"f1-no": np.array([0]), "f1-yes": np.array([1])}
         else:
-            parts = {group: self.groups == group for group in ("head", "medium", "tail")}
-        by_part = {name: mean_over(values, weights, classes)[0] for name, classes in parts.items()}
-        return {"all": measures[self.metric], **by_part, **measures}
-
-
-def gain(scores: Scores, baseline: Scores) -> Gain | None:
-    """The difference from the baseline, with a 95% interval from the same resamplings of both."""
-    if "all" not in scores.overall:  # as for ROC AUC, when the scored pairs are all NO
-        return None
-    return Gain.of(scores.overall["all"].mean - baseline.overall["all"].mean, scores.draws - baseline.draws)
+            divided, parts = self.metric, {group: self.groups == group for group in ("head", "medium", "tail")}
+        measures, by_part = {}, {}
+        for metric in metrics_of(self.task, len(self.classes)):
+            seeds = [outcome.by_class(metric, jackknife) for outcome in outcomes]
+            measures[str(metric)] = Estimate.of([seed.of(scored_classes(self.task, metric)) for seed in seeds])
+            if metric == divided:
+                by_part = {name: Estimate.of([seed.of(some) for seed in seeds]) for name, some in parts.items()}
+            if metric == self.metric:
+                values = np.mean([seed.values[0] for seed in seeds], 0)[-len(self.classes) :]
+        return {"all": measures[self.metric], **by_part, **measures}, values
 
 
 def _thirds(counts: np.ndarray) -> tuple[int, int]:
     """Bounds that leave about a third of the trained classes in each group. Equal counts are never parted."""
-    ordered = np.sort(counts[counts > 0])
+    ordered = np.sort(counts[counts > 0] if counts.any() else [0])
     return int(ordered[len(ordered) // 3]), int(ordered[-1 - len(ordered) // 3])
 
 
-def _spreads(repeats: Sequence[Mapping[str, float]]) -> dict[str, Spread]:
-    """Mean and standard deviation by name. A measure that is undefined, as for an empty group, is left out."""
-    columns = defaultdict(list)
-    for repeat in repeats:
-        for name, value in repeat.items():
-            if not np.isnan(value):
-                columns[name].append(value)
+def _spreads(estimates: dict[str, Estimate]) -> dict[str, Spread]:
+    """A score that is undefined, as for a group without classes, is left out."""
     return {
-        name: Spread(float(np.mean(v)), float(np.std(v, ddof=1)) if len(v) > 1 else None) for name, v in columns.items()
+        name: Spread(e.mean, float(e.scores.std(ddof=1)) if len(e.scores) > 1 else None, *e.interval() or ())
+        for name, e in estimates.items()
+        if not np.isnan(e.mean)
     }

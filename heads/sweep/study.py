@@ -3,7 +3,7 @@
 Classes, the vocabulary and every statistic come from training rows. Test rows are only ever read without answers.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
@@ -19,54 +19,100 @@ from featcache.heads.data import Data, Need, Problem, Rows, TextSpace
 from featcache.heads.digest import digest
 from featcache.heads.head import Head
 from featcache.heads.inputs import lacking, read_rows, read_views, with_vocabulary
-from featcache.heads.metrics import Metric
+from featcache.heads.metrics import Metric, metric_for
+from featcache.heads.outliers import tame
 from featcache.heads.pair_inputs import read_layers, text_inputs, towers
+from featcache.heads.runs.record import Validation
 from featcache.store import Cache, EncoderRecord
+from featcache.store.grouping import row_groups
+from featcache.store.shards import among
 from featcache.tables import Task, assign_folds
+from featcache.tables import hold_out as hold_out_rows
+from featcache.tables.groups import joined_by_text
 from featcache.tables.names import count_names, multi_hot
 
 T = TypeVar("T")
+_GROUP = " group"
+"""The study's own column. No header of a user's starts with a space."""
 HELD_TEST_BYTES = 2**29
 """Larger test features are read again for each head, which leaves their memory to training."""
+ALL_ROWS = -2
+"""In place of a fold's number: every development row trains, and none validates."""
 
 
 class Study:
-    """`frame` is indexed by position in the cache. Folds share out the training and validation rows."""
+    """`frame` is indexed by position in the cache. Its development rows are the labelled ones outside test.
+
+    Choices are made on the table's validation rows. Where it has none, or `folds` are asked for, they are made on a
+    hold-out or on folds of the development rows, and the final heads are then fitted on all of those.
+    """
 
     def __init__(
         self,
         cache: Cache,
         frame: pd.DataFrame,
         task: Task,
-        metric: Metric,
+        metric: Metric | None,
         device: torch.device,
         folds: int | None = None,
         hold_out: Mapping[str, str] | None = None,
         edited: bool = False,
+        learned: Collection[str] = (),
     ) -> None:
-        self.cache, self.task, self.metric, self.device = cache, task, metric, device
-        self.edited = edited
-        """Whether `frame` is from a table other than the cache's."""
-        frame = frame[frame["label"] != ""]
-        self.test = frame[frame["split"] == "test"]
-        self.development = _without(frame[frame["split"] != "test"], hold_out or {})
-        self.folds = folds or 1
-        self.fold_of = np.where(self.development["split"] == "val", 0, -1)
-        """For each development row, the fold in which it validates."""
-        if folds is not None and len(self.development):
-            pictures = cache.pictures[self.development.index]
-            self.fold_of = assign_folds(self.development["label"].tolist(), pictures.tolist(), folds)
-        self.training = self.development if folds else self.development[self.fold_of < 0]
-        self.validation = self.development[self.fold_of >= 0]
-        for part, rows in (("training", self.training), ("validation", self.validation)):
-            if rows.empty:
-                raise FeatcacheError(
-                    f"There are no labelled {part} rows to go with {cache.path}; add labelled rows, "
-                    "or give the table a `split` column with both train and val."
-                )
-        self.classes = ["YES"] if task == "pairs" else count_names(frame["label"]).index.tolist()
+        """`learned` are the images on which an encoder was fine-tuned. No hold-out takes them."""
+        self.cache, self.task, self.device, self.edited = cache, task, device, edited
+        groups = row_groups(cache.copies[frame.index], frame, cache.index.manifest.group)
+        self.frame = frame.assign(**{_GROUP: groups})
+        labelled = self.frame[frame["label"] != ""]
+        self.test = labelled[labelled["split"] == "test"]
+        self.development = _without(labelled[labelled["split"] != "test"], hold_out or {})
+        self.classes = ["YES"] if task == "pairs" else count_names(labelled["label"]).index.tolist()
         """Those that are scored, whether or not training has them."""
+        self.metric = metric_for(task, len(self.classes), metric)
+        if not (folds and len(self.development)) and not (self.development["split"] == "train").any():
+            raise FeatcacheError(
+                f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
+                "or mark some of them as train in the table's `split` column."
+            )
+        self.fold_of, self.validated_on = self._folds(folds, learned)
+        """For each development row, the fold in which it validates, or -1; and where those rows come from."""
+        self.folds = list(range(self.fold_of.max() + 1))
+        self.final = 0 if self.validated_on == "given" else ALL_ROWS
+        """The fold whose heads are scored and kept."""
+        self.training, self.validation = self.parts(self.final)[0], self.development[self.fold_of >= 0]
+        self.tamed: dict[str, None] = {}
+        """The images whose imported features were scaled down for training."""
         self._latest: dict[str, tuple[Hashable, Any]] = {}
+
+    def _folds(self, folds: int | None, learned: Collection[str]) -> tuple[np.ndarray, Validation]:
+        rows = self.development
+        if not folds and (given := (rows["split"] == "val").to_numpy()).any():
+            return given.astype(int) - 1, "given"
+        pictures, groups = self.cache.pictures[rows.index], self.groups(rows)
+        if folds:
+            return assign_folds(rows["label"].tolist(), pictures.tolist(), groups, folds), "folds"
+        held = hold_out_rows(rows["label"].tolist(), pictures.tolist(), groups)
+        held &= ~np.isin(groups, groups[pd.Index(pictures).isin(learned)])
+        return held.astype(int) - 1, "hold-out" if held.any() else "none"
+
+    def parts(self, fold: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """A fold's training rows and validation rows."""
+        return self.development[self.fold_of != fold], self.development[self.fold_of == fold]
+
+    @staticmethod
+    def as_given(rows: pd.DataFrame) -> pd.DataFrame:
+        """Some of `frame`'s rows with the table's columns only."""
+        return rows.drop(columns=_GROUP)
+
+    def groups(self, rows: pd.DataFrame) -> np.ndarray:
+        """[rows] group numbers from 0, for some of `frame`'s rows."""
+        groups = pd.factorize(rows[_GROUP])[0]
+        return joined_by_text(groups, rows["text"]) if self.task == "pairs" and len(rows) else groups
+
+    def seen(self, rows: pd.DataFrame, learned: pd.DataFrame) -> np.ndarray:
+        """Which `rows` share a group with one of the `learned` rows, or for pairs a text."""
+        seen = rows[_GROUP].isin(learned[_GROUP]).to_numpy()
+        return seen | among(rows["text"], learned["text"]) if self.task == "pairs" else seen
 
     def lacks(self, kind: type[Head], backbones: Sequence[str]) -> str | None:
         """Why a head cannot train here, with the fix; None if it can."""
@@ -118,8 +164,8 @@ class Study:
         if need == "words":
             if (self.training["words"] == "").all():
                 return "words, which no training row has; add a `words` or `text` column to the table"
-            if self.folds > 1 and len(set(self.fold_of[self.development["words"] != ""])) == 1:
-                return "words, which all lie in one fold; give more rows words, or drop --folds"
+            if len(holders := set(self.fold_of[self.development["words"] != ""])) == 1 and holders != {-1}:
+                return "words, which all lie in rows that are held out together; give more rows words"
         if need == "tower" and self.task != "pairs":
             names = count_names(self.training["label"]).index
             for tower in towers(self.cache, backbones):
@@ -132,7 +178,7 @@ class Study:
     ) -> tuple[Data, str]:
         extra = tuple(need for need in wanted if need == "grid")
         data, key = self._remember("pictures", (backbones, fold, extra), self._pictures)
-        frame = self.development[self.fold_of != fold]
+        frame = self.parts(fold)[0]
         control, size, seed = words
         if control == "shuffled":  # captions carry the same knowledge as words, so they move too
             order = np.random.default_rng(seed).permutation(len(frame))
@@ -159,24 +205,32 @@ class Study:
         for encoder in problem.encoders("tokens"):
             layers, weights = read_layers(self.cache, encoder)
             problem = replace(problem, text_layers=layers)
-        english = torch.tensor(in_english(self.development[self.fold_of != fold]).to_numpy(), device=self.device)
+        english = torch.tensor(in_english(self.parts(fold)[0]).to_numpy(), device=self.device)
         data = replace(data, problem=problem, pretrained=weights, english=english)
         return data, digest(key, astuple(problem), weights, english, data.train.texts)
 
     def _pictures(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
-        frames = self.development[self.fold_of != fold], self.development[self.fold_of == fold]
+        frames = self.parts(fold)
         counts = count_names(frames[0]["label"])
+        if counts.empty:
+            raise FeatcacheError("No training row has any of the labels; add rows that do.")
         if len(counts) < 2 and self.task != "multi":
             raise FeatcacheError(f"Every training row is labelled {counts.index[0]!r}; training needs two classes.")
         counts = counts[["YES"]] if self.task == "pairs" else counts
-        train, val = (
+        train, *val = (
             replace(
                 read_rows(self.cache, frame, backbones, extra, self.device),
                 labels=torch.from_numpy(multi_hot(frame["label"], counts.index.tolist())).to(self.device),
             )
             for frame in frames
+            if len(frame)
         )
-        train = replace(train, views=read_views(self.cache, frames[0].index.to_numpy(), backbones, train.image))
+        widths = tuple(self.cache.encoder(name).width for name in backbones)
+        for name, part in zip(backbones, train.image.split(widths, 1), strict=True):
+            if self.cache.encoder(name).source is None:
+                self.tamed |= dict.fromkeys(frames[0]["image"].iloc[tame(part)])
+        views = read_views(self.cache, frames[0].index.to_numpy(), backbones, train.image)
+        train = replace(train, views=views, groups=torch.from_numpy(self.groups(frames[0])).to(self.device))
         sample = train.take(torch.zeros(1, dtype=torch.long, device=self.device))
         problem = Problem(
             task=self.task,
@@ -185,14 +239,14 @@ class Study:
             counts=tuple(counts.tolist()),
             rows=len(train),
             backbones=backbones,
-            widths=tuple(self.cache.encoder(name).width for name in backbones),
+            widths=widths,
             sizes={name: value.shape[-1] for name, value in sample.extra.items() if name == "grid"},
         )
         contents = [
             (rows.image, rows.pictures, rows.labels, rows.views, {name: vars(c) for name, c in rows.extra.items()})
-            for rows in (train, val)
+            for rows in (train, *val)
         ]
-        return Data(problem, train, val), digest(contents)
+        return Data(problem, train, val[0] if val else None), digest(contents, train.groups)
 
     def _text_space(self, name: str, problem: Problem, captions: list[str] | None) -> TextSpace:
         def tensor(found: tuple[np.ndarray, np.ndarray]) -> torch.Tensor:

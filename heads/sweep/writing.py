@@ -3,12 +3,14 @@
 import itertools
 import logging
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
+from filelock import FileLock
 from pydantic import TypeAdapter
 
 from featcache.errors import FeatcacheError
@@ -20,6 +22,9 @@ from featcache.heads.runs.run import PREDICTIONS, RECORD, REPORT, Run
 from featcache.tables import write_table
 
 HOME = Path("runs")
+UNFINISHED = ".unfinished-"
+ABANDONED_SECONDS = 7 * 24 * 3600
+"""A draft without a lock file may be that of a process which cannot lock, so it is cleared only at this age."""
 
 
 class Draft:
@@ -28,7 +33,7 @@ class Draft:
     def __init__(self, out: Path | None, name: str) -> None:
         self._places = [out] if out else (HOME / f"{name}-{number}" for number in itertools.count(1))
         self.path = out or HOME / name
-        self.folder = self.path.absolute().with_name(f".unfinished-{uuid.uuid4().hex}")
+        self.folder = self.path.absolute().with_name(UNFINISHED + uuid.uuid4().hex)
 
     def publish(self) -> None:
         for place in filter(_free, self._places):
@@ -46,13 +51,42 @@ def drafting(out: str | Path | None, name: str) -> Iterator[Draft]:
         raise FeatcacheError(f"{out} already exists, and a run is never overwritten; give --out a new folder.")
     draft = Draft(None if out is None else Path(out), name)
     try:
-        draft.folder.mkdir(parents=True)
-        yield draft
-        draft.publish()
+        draft.folder.parent.mkdir(parents=True, exist_ok=True)
+        _clear_abandoned(draft.folder.parent)
+        with _claimed(draft.folder):
+            draft.folder.mkdir()
+            yield draft
+            draft.publish()
     except OSError as error:
         raise FeatcacheError(f"Cannot write the run {draft.path} ({error}); give --out another place.") from error
     finally:
         shutil.rmtree(draft.folder, ignore_errors=True)
+
+
+@contextmanager
+def _claimed(draft: Path) -> Iterator[None]:
+    """Hold a lock beside the draft. The system lets go of it when the process ends, however that happens."""
+    lock = draft.with_name(f"{draft.name}.lock")
+    with ExitStack() as held:
+        held.callback(lock.unlink, missing_ok=True)
+        try:
+            held.enter_context(FileLock(lock, timeout=0))
+        except (OSError, NotImplementedError):  # a file system without locks
+            lock.unlink(missing_ok=True)
+        yield
+
+
+def _clear_abandoned(home: Path) -> None:
+    """Delete the drafts of runs that were killed."""
+    for draft in home.glob(UNFINISHED + "[0-9a-f]" * 32):
+        lock = draft.with_name(f"{draft.name}.lock")
+        with suppress(OSError, NotImplementedError):  # its run is still going, or it is someone else's
+            if lock.is_symlink() or draft.is_symlink():
+                continue
+            if lock.exists() or time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
+                with FileLock(lock, timeout=0):
+                    shutil.rmtree(draft)
+                lock.unlink(missing_ok=True)
 
 
 def write_results(folder: Path, record: Record, predictions: pd.DataFrame) -> None:

@@ -160,11 +160,11 @@ def test_another_table_needs_replace(album, tiny_timm, tiny_hf_clip, assert_fres
     assert (cache.backbones, len(album.encoded)) == (["tiny_timm"], 12)
     assert_fresh(cache, tiny_timm)
     reclaim(album.cache)
-    assert len(list(album.cache.glob("shards/*"))) == 1
+    assert len(list(album.cache.glob("shards/vectors-*"))) == 1
 
 
 def test_fewer_options_drop_nothing(album, tiny_timm, tiny_hf_clip, assert_fresh):
-    album.extract(tiny_timm, grid=True, views=2, **EXACT)
+    album.extract(tiny_timm, grid=True, views=2, precision="fp32")
     album.extract(tiny_hf_clip, precision="fp32")
     assert {name for _, name in album.encoded} == {"tiny_hf_clip"}
     album.add(3)

@@ -25,6 +25,8 @@ def launch(album, tiny_timm, monkeypatch):
 
     def mortal_add(self, shelf, precision, keys, items):
         add(self, shelf, precision, keys, items)
+        if shelf.startswith("thumbnails"):
+            return
         here.stored += keys
         if here.dies:
             raise Died
@@ -69,7 +71,7 @@ def test_five_rows_over_two_ranks(album, launch, tiny_timm, assert_fresh):
     assert all(stored)
     assert_each_once(album, *stored)
     assert_fresh(open_cache(album.cache), tiny_timm)
-    assert len(list(album.cache.glob("shards/*"))) == 1
+    assert len(list(album.cache.glob("shards/vectors-*"))) == 1
 
 
 def test_a_survivor_finishes_a_dead_ranks_share(album, launch, tiny_timm, assert_fresh):

@@ -91,7 +91,8 @@ def test_words_get_mbert_only_without_a_tower(album, tiny_timm, short_names):
     assert album.extract(tiny_timm).text_encoders == []
     album.table["words"] = "fur"
     assert album.extract(tiny_timm, text="none").text_encoders == []
-    assert album.extract(tiny_timm).text_encoders == ["mbert"]
+    assert album.extract(tiny_timm).text_encoders == []  # `none` is remembered
+    assert album.extract(tiny_timm, replace=True).text_encoders == ["mbert"]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_a_tuned_text_encoder_is_not_scored_on_the_pairs_that_it_learned(paired,
     with pytest.raises(FeatcacheError, match="tuned-tiny_bert was fine-tuned on rows that would be scored"):
         featcache.train_heads(cache, "auto", folds=2, out=tmp_path / "folds")
     options = {"settings": {"text": "tiny_bert", "epochs": 1}, "seeds": 1, "folds": 2}
-    assert len(featcache.train_heads(cache, "igfe", out=tmp_path / "other", **options).variant().repeats) == 2
+    assert len(featcache.train_heads(cache, "igfe", out=tmp_path / "other", **options).variant().repeats) == 1
 
 
 def test_a_backbone_cached_in_int8_is_tuned_in_float_from_wherever_its_weights_are(album, tiny_hf_vit, tmp_path):

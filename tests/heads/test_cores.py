@@ -47,10 +47,10 @@ def test_forked_fits_equal_those_of_one_process_and_are_counted_alike(make_cache
     assert not here
     monkeypatch.setattr(Fitter, "fit_small", lambda *_: None)
     alone = train_heads(make_cache(name="other"), ["mlp", "cmltnet", "auto"], progress=notes[1], **QUICK)
-    assert len(here) == 2 * 2 * (1 + 4)
+    assert len(here) == 2 * 3 * (1 + 4)
     assert weights(forked) == weights(alone)
     assert forked.results.equals(alone.results)
-    assert {note.last.partition(" in ")[0] for note in notes} == {"Trained 22 stages and reused 0"}
+    assert {note.last.partition(" in ")[0] for note in notes} == {"Trained 33 stages and reused 0"}
 
 
 def test_the_fits_of_processes_that_die_are_done_again(make_cache, monkeypatch):
@@ -60,7 +60,7 @@ def test_the_fits_of_processes_that_die_are_done_again(make_cache, monkeypatch):
 
 
 def test_a_failure_is_told_once_by_the_first_process(make_cache, capfd):
-    with pytest.raises(FeatcacheError, match="diverged"):
+    with pytest.raises(FeatcacheError, match="not finite"):
         train_heads(make_cache(), "mlp", settings={"lr": 1e30}, device="cpu")
     assert capfd.readouterr().err == ""
 
@@ -78,7 +78,7 @@ def test_a_full_disk_is_told_once_and_the_stages_are_counted_once(make_cache, mo
 
     monkeypatch.setattr(stage_store, "published", full)
     train_heads(make_cache(), "mlp", progress=(notes := Notes()), **QUICK)
-    assert notes.last.startswith("Trained 4 stages and reused 0")
+    assert notes.last.startswith("Trained 6 stages and reused 0")
     assert (len(notes.warnings), capfd.readouterr().err) == (1, "")
 
 

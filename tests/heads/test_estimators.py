@@ -10,6 +10,7 @@ from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from featcache import HeadClassifier, load_model, train_heads
+from featcache.heads import estimators
 
 SMALL = {"epochs": 3, "width": 16}
 
@@ -36,9 +37,13 @@ def test_it_is_the_head_that_train_heads_fits(single, head, settings):
     assert fitted.predict(test).tolist() == expected["prediction"].tolist()
 
 
-def test_cmltnet_scales_its_fusion_on_rows_that_it_did_not_train_on(single):
-    X, y, words = arrays(single)
-    assert HeadClassifier("cmltnet", settings=SMALL).fit(X, y, words=words).head_.problem.rows == len(X) * 5 // 6
+def test_cmltnet_scales_its_fusion_on_rows_that_it_did_not_train_on_and_then_trains_on_all(single, monkeypatch):
+    (X, y, words), given, fit = arrays(single), [], estimators.fit_head
+    monkeypatch.setattr(estimators, "fit_head", lambda *args, **more: given.append(args[2]) or fit(*args, **more))
+    HeadClassifier("cmltnet", settings=SMALL).fit(X, y, words=words, groups=np.arange(len(X)) // 2)
+    trial, final = given
+    assert (len(trial.train) + len(trial.val), len(final.train), final.val) == (len(X), len(X), None)
+    assert trial.val.groups.bincount().tolist() == [2] * (len(trial.val) // 2)
 
 
 def test_words_may_be_strings_lists_or_a_matrix(single):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from featcache.heads.metrics import Outcome, Resampling
+from featcache.heads.metrics import Jackknife, Outcome, scored_classes
 from featcache.heads.thresholds import choose_threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -42,16 +42,16 @@ CASES = {
 
 
 @pytest.mark.parametrize(("task", "metric"), [(task, metric) for task in CASES for metric in CASES[task]])
-def test_scores_equal_scikit_learns_on_all_rows_and_on_resampled_pictures(task, metric):
+def test_scores_equal_scikit_learns_on_all_rows_and_with_a_group_left_out(task, metric):
     truth, margins = sample(task)
     outcome = Outcome.of(task, truth, margins)
-    assert outcome.score(task, metric)[0] == pytest.approx(expected(task, metric, truth, margins, 1))
+    assert outcome.score(task, metric) == pytest.approx(expected(task, metric, truth, margins, 1))
 
-    resampling = Resampling.bootstrap(np.arange(200) // 2, truth)
-    assert (resampling.units[::2] == resampling.units[1::2]).all()
-    for score, draw in list(zip(outcome.score(task, metric, resampling), resampling.draws, strict=True))[:3]:
-        weights = draw[resampling.units].astype(int)
-        assert score == pytest.approx(expected(task, metric, truth, margins, weights), abs=1e-5)
+    jackknife = Jackknife.of(np.arange(200) // 2, truth)
+    assert (jackknife.units[::2] == jackknife.units[1::2]).all()
+    scores = outcome.by_class(metric, jackknife).of(scored_classes(task, metric)).mean()
+    for unit in range(3):
+        assert scores[1 + unit] == pytest.approx(expected(task, metric, truth, margins, 1 * (jackknife.units != unit)))
 
 
 def test_the_threshold_parts_classes_that_can_be_parted():

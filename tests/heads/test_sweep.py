@@ -12,8 +12,6 @@ from featcache import FeatcacheError, load_model, train_heads
 from featcache.heads import fitting
 from featcache.heads.sweep.fitter import Fitter
 from featcache.heads.sweep.plan import Plan
-from featcache.heads.sweep.running import open_study
-from featcache.heads.sweep.scoring import Scorer, gain
 from featcache.heads.sweep.variants import expand
 from featcache.progress import Progress
 
@@ -135,9 +133,9 @@ def test_stages_are_never_written_through_a_link(single, tmp_path, monkeypatch):
 def test_a_diverging_variant_is_reported_and_the_rest_finish(single):
     run = quick(single, "mlp", {"lr": [1e30, 0.02]})
     assert [result.failure is None for result in run.record.results] == [False, True]
-    assert "diverged" in (run.path / "results.md").read_text("utf-8")
+    assert "not finite" in (run.path / "results.md").read_text("utf-8")
     assert load_model(run).variant.name == run.record.baseline == "mlp:lr=0.02"
-    with pytest.raises(FeatcacheError, match="Every variant diverged"):
+    with pytest.raises(FeatcacheError, match="Every variant failed"):
         quick(single, "mlp", {"lr": 1e30})
 
 
@@ -183,9 +181,8 @@ def test_classes_without_training_or_validation_rows_shift_nothing(single):
 
 def test_folds_validate_on_every_development_row_and_leave_test_rows_alone(single):
     run = quick(single, "mlp", seeds=2, folds=3)
-    assert sorted((r.seed, r.fold) for r in run.record.results[0].repeats) == [
-        (s, f) for s in (0, 1) for f in (0, 1, 2)
-    ]
+    assert [repeat.seed for repeat in run.record.results[0].repeats] == [0, 1]  # folds are no further evidence
+    assert load_model(run).head.problem.rows == 117
     assert (run.record.rows["val"], run.record.rows["test"]) == (117, 39)
 
 
@@ -297,14 +294,3 @@ def test_a_mistake_is_refused_before_anything_trains(options, message, single, t
     with pytest.raises(FeatcacheError, match=message):
         train_heads(single, **options)
     assert trained == []
-
-
-def test_a_lead_of_one_row_is_not_significant(single):
-    study = open_study(single, None, Plan(), "cpu", Progress())
-    scorer = Scorer(study, None, None)
-    val = [np.zeros((len(study.validation), len(study.classes)), np.float32)]
-    for row in range(len(scorer.truth)):
-        right = np.float32(scorer.truth)
-        one_wrong = np.where(np.arange(len(right))[:, None] == row, 1 - right, right)
-        lead = gain(scorer.score(val, [right]), scorer.score(val, [one_wrong]))
-        assert lead.low == 0 < lead.mean < lead.high

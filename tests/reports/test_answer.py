@@ -12,7 +12,7 @@ from featcache.heads.reports.evidence import Evidence
 from featcache.heads.runs import Run
 from featcache.heads.runs.record import Spread
 
-NOISE = np.random.default_rng(0).normal(0, 0.01, (4, 1000))
+NOISE = np.random.default_rng(0).normal(0, 0.01 / 1000**0.5, (4, 1, 1000))
 
 
 @pytest.fixture
@@ -28,8 +28,9 @@ def said(run):
             results.append(replace(model, name=name, head=head or name, config=config, scores=scores))
             (folder := run.path / "variants" / str(place)).mkdir(exist_ok=True)
             (folder / "head.json").write_bytes(description)
-            (folder / "margins.safetensors").write_bytes(safetensors.numpy.save({"draws": test + NOISE[place]}))
-        record = replace(run.record, results=results, baseline=variants[0][0], **changes)
+            estimate = {"scores": np.array([test]), "effects": NOISE[place], "shares": np.full(1000, 0.001)}
+            (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(estimate | {"units": np.arange(1000)}))
+        record = replace(run.record, results=results, baseline=variants[0][0], chosen=None, **changes)
         return findings(Evidence(Run(run.path, record)))
 
     return say
@@ -55,14 +56,15 @@ def test_the_winner_is_chosen_on_validation_and_judged_on_test(said, second, cla
 
 
 def test_a_lucky_test_score_does_not_win(said):
-    [finding] = said(("a", 0.5, 0.5, None), ("b", 0.7, 0.6, None), ("lucky", 0.6, 0.7, None))
+    [finding] = said(("a", 0.5, 0.5, None), ("b", 0.7, 0.6, None), ("c", 0.6, 0.5, None), ("lucky", 0.4, 0.7, None))
     assert finding.claim.startswith("b beats a")
-    assert "10.0 points below the best of the rest, lucky" in finding.grounds
+    assert "10.0 points above the best of the rest on validation, c" in finding.grounds
+    assert "lucky" not in finding.grounds
 
 
 def test_a_sure_gain_is_told_even_if_validation_chose_another(said):
     [finding] = said(("a", 0.5, 0.5, None), ("b", 0.7, 0.5, None), ("c", 0.6, 0.6, None))
-    assert "Though validation did not choose it, c is 10.0 points above a" in finding.grounds
+    assert "Though it was not chosen, c is 10.0 points above a" in finding.grounds
 
 
 def test_a_lead_on_the_rows_that_chose_it_is_not_called_sure(said):
@@ -107,7 +109,7 @@ def test_runs_are_compared_only_on_the_same_rows(run, cache):
 
     same = other("same")
     compared = report(run, same)
-    lead = run.results["all"][run.results["val"].idxmax()] - same.results["all"]["linear"]
+    lead = run.results["all"][run.variant().name] - same.results["all"]["linear"]
     assert f"{abs(lead):.1f} points" in compared.findings[0].grounds
     assert compared.path.name == "comparison-1.html"
 

@@ -193,7 +193,7 @@ def test_unusual_runs_get_a_whole_page(cache, tmp_path, case):
 
 def test_runs_and_caches_show_as_escaped_tables_in_a_notebook(trained, cache, script, tmp_path):
     shown = open_run(trained.path)._repr_html_()
-    assert re.findall(r"<tr><td>(\w+)</td><td>\d", shown) == ["linear", "cmltnet", "auto"]
+    assert re.findall(r"<tr><td>(\w+)</td>", shown)[:3] == ["linear", "cmltnet", "auto"]
     assert "104 train" in cache._repr_html_()
     named = train_heads(cache, "auto", table=cache.table.assign(site=script), by="site", out=tmp_path / "run")
     assert "&lt;script&gt;" in named._repr_html_()

@@ -188,10 +188,10 @@ def test_a_read_only_cache_reads_and_refuses_writes(imported, cache, contents, m
 
 def test_a_newer_format_is_neither_read_nor_repaired(imported, cache, contents):
     imported(20)
-    (cache / "featcache.json").write_text('{"format": 2}')
+    (cache / "featcache.json").write_text('{"format": 99}')
     before = contents(cache)
     for action in (lambda: open_cache(cache), lambda: imported(30), lambda: reclaim(cache)):
-        with pytest.raises(FeatcacheError, match=r"format 2.*upgrade"):
+        with pytest.raises(FeatcacheError, match=r"format 99.*upgrade"):
             action()
     assert contents(cache) == before
 

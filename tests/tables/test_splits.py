@@ -8,15 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from featcache import FeatcacheError
-from featcache.tables import Table, assign_folds, assign_splits, splits_to_keep
+from featcache.tables import Table, assign_folds, assign_splits, hold_out, splits_to_keep
 
 LONG_TAIL = ["a"] * 100 + ["b"] * 20 + ["c"] * 4 + ["d"] * 2 + ["e"]
 
 
-def split(labels, splits="", pictures=None, **options):
+def numbers(keys):
+    return pd.factorize(np.array(keys))[0]
+
+
+def split(labels, splits="", pictures=None, groups=None, **options):
     pictures = pictures or [f"p{n}" for n in range(len(labels))]
     frame = pd.DataFrame({"image": pictures, "label": labels, "split": splits})
-    return assign_splits(Table(frame, "multi", Path(), pictures), pictures, **options).frame
+    return assign_splits(
+        Table(frame, "multi", Path(), pictures), pictures, numbers(groups or pictures), **options
+    ).frame
 
 
 def kept(frame):
@@ -42,12 +48,41 @@ def test_a_whole_split_is_left_alone():
     assert split(list("aaab"), splits, ["p", "p", "q", "r"])["split"].tolist() == splits
 
 
-def test_validation_comes_from_train_whatever_the_test_labels():
-    labels, splits = [*LONG_TAIL, *["a|b"] * 30], ["train"] * 157 + ["test"] * 200
-    frames = [split(labels + [test] * 200, splits) for test in ("", "b", "e|z")]
+def test_the_users_training_rows_all_stay_and_their_test_labels_change_nothing():
+    labels = [*LONG_TAIL, *["a|b"] * 30]
+    assert set(split([*labels, "a"], ["train"] * 100 + [""] * 57 + ["test"])["split"][:157]) == {"train"}
+    frames = [split(labels + [test] * 200, [""] * 157 + ["test"] * 200) for test in ("", "b", "e|z")]
     assert frames[0]["split"].tolist() == frames[1]["split"].tolist() == frames[2]["split"].tolist()
-    assert counts(frames[0]).loc["a"].tolist() == [85, 15, 0]
-    assert (frames[0]["split"][157:] == "test").all()
+    assert set(frames[0]["split"][:157]) == {"train", "val"}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_groups_of_very_uneven_sizes_stay_whole_and_the_rows_keep_their_shares(seed):
+    groups = np.arange(120).repeat([400, 300, *np.random.default_rng(seed).integers(1, 30, 118)]).tolist()
+    frame = split(["ab"[group % 2] for group in groups], groups=groups, seed=seed)
+    assert frame.groupby(groups)["split"].nunique().max() == 1
+    assert np.allclose(counts(frame).apply(lambda row: row / row.sum(), axis=1), [0.7, 0.15, 0.15], atol=0.13)
+
+
+@pytest.mark.parametrize(("sites", "expected"), [(2, [1, 0, 1]), (3, [1, 1, 1]), (12, [8, 2, 2])])
+def test_a_few_sites_that_each_have_many_classes_still_give_a_test_part(sites, expected):
+    labels = [name for site in range(sites) for name in [*"a" * 20, *"b" * 10, f"only at {site}" * (sites < 9) or "c"]]
+    groups = np.arange(sites).repeat(31).tolist()
+    parts = split(labels, groups=groups).groupby(groups)["split"].agg(set)
+    assert [(parts == {part}).sum() for part in ("train", "val", "test")] == expected
+
+
+def test_a_new_row_joins_its_group_and_a_stored_one_stays_although_its_group_is_elsewhere():
+    previous = {"p0": "test", "p1": "train", "p2": "val", "p3": "train"}
+    frame = split(["a"] * 5, groups=list("xxyzy"), previous=previous)
+    assert frame["split"].tolist() == ["test", "train", "val", "train", "val"]
+
+
+def test_a_hold_out_takes_the_second_row_of_a_class_but_never_the_last():
+    pictures = [str(n) for n in range(127)]
+    held = hold_out(LONG_TAIL, pictures, numbers(pictures))
+    assert Counter(np.array(LONG_TAIL)[held]) == {"a": 15, "b": 3, "c": 1, "d": 1}
+    assert not hold_out(list("aabb"), list("pqrs"), numbers(list("xxyy"))).any()
 
 
 def test_empty_cells_follow_their_picture_and_add_nothing_to_the_users_parts():
@@ -67,7 +102,7 @@ def test_rows_added_one_by_one_move_nobody_and_keep_the_shares(stated):
     for size in range(11, 41):
         before, frame = frame, split(["a"] * size, stated, previous=kept(frame))
         assert frame["split"][:-1].tolist() == before["split"].tolist()
-    assert counts(frame).loc["a"].tolist() == ([34, 6, 0] if stated else [28, 6, 6])
+    assert counts(frame).loc["a"].tolist() == ([40, 0, 0] if stated else [28, 6, 6])
 
 
 def test_the_users_new_split_beats_the_stored_one():
@@ -102,10 +137,10 @@ def test_no_picture_crosses_parts_and_every_class_trains(rows):
 
 def test_folds_spread_classes_and_keep_pictures_whole():
     pictures = [str(n) for n in range(127)]
-    folds = assign_folds(LONG_TAIL * 2, pictures * 2, 5)
+    folds = assign_folds(LONG_TAIL * 2, pictures * 2, numbers(pictures * 2), 5)
     assert (folds[:127] == folds[127:]).all()
     assert Counter(folds[:100]) == dict.fromkeys(range(5), 20)
     assert len(set(folds[120:124])) == 4
-    assert (folds != assign_folds(LONG_TAIL * 2, pictures * 2, 5, seed=1)).any()
-    with pytest.raises(FeatcacheError, match="3 folds of 2 pictures"):
-        assign_folds(["a", "a", "b"], ["p", "p", "q"], 3)
+    assert (folds != assign_folds(LONG_TAIL * 2, pictures * 2, numbers(pictures * 2), 5, seed=1)).any()
+    with pytest.raises(FeatcacheError, match="3 folds of 2 groups"):
+        assign_folds(["a", "a", "b"], ["p", "p", "q"], numbers(list("ppq")), 3)

@@ -1,0 +1,25 @@
+"""Which rows of a cache are one group."""
+
+import numpy as np
+import pandas as pd
+
+from featcache.store.index import COPY, IMPORTED, Manifest
+from featcache.tables.groups import linked
+from featcache.tables.subjects import subject_columns, subjects
+
+FEWEST_VECTORS = 10
+"""Imported features with fewer different vectors than this are categories, and equal ones are no copies."""
+
+
+def image_groups(manifest: Manifest, rows: pd.DataFrame) -> np.ndarray:
+    """[rows] numbers, equal for one image and its near copies. Without images, rows with equal features are copies."""
+    keys = [rows[COPY if COPY in rows else "picture"]]
+    if manifest.backbones and not manifest.has_images:
+        vectors = rows.groupby([IMPORTED + record.name for record in manifest.backbones], sort=False).ngroup()
+        keys += [vectors] * bool(vectors.max() + 1 >= FEWEST_VECTORS)
+    return linked(keys)
+
+
+def row_groups(images: np.ndarray, frame: pd.DataFrame, stated: str | None) -> np.ndarray:
+    """[rows] numbers: the groups of `images`, joined by the subjects that the rows of `frame` name."""
+    return linked([images, *(subjects(frame[column]) for column in subject_columns(frame, stated))])
