@@ -31,7 +31,7 @@ MAX_MEMBERS = 2_000_000
 MAX_MEMBER_BYTES = 500 * 10**6
 MAX_GROWTH, HARMLESS_BYTES = 100, 10**9
 """An archive may unpack to this many times its size, or to this many bytes if that is more."""
-HELD_BYTES = 256 * 10**6
+HELD_BYTES = 128 * 10**6
 """The most that is kept of decoded Parquet rows, over all files."""
 
 ZIP = (".zip",)

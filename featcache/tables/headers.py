@@ -16,7 +16,7 @@ _PATHS = r"(?:(?:image|img|picture|photo)(?:file|path|filename|filepath|url)?|fi
 _IDS = (r"(?:image|img|picture|photo|file)(?:name|id|index)", r"id(?:code)?")
 _LABEL = re.compile(
     r"(?:^|.*[\W_])(?:label|class(?:es|ification)?|categor(?:y|ies)|target|species|breed|diagnosis|dx|disease|finding"
-    r"|choice|taxon|folder)s?(?:[\W_]?(?:name|id|index|idx)s?)?"
+    r"|choice|tag|taxon|folder)s?(?:[\W_]?(?:name|id|index|idx)s?)?"
 )
 _NEAR_MISSES = {
     "words": ("tags", "keywords"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,8 +94,8 @@ def refuse_measurements(cells: pd.Series, source: Source) -> None:
 def with_spaces_as_joins(cells: pd.Series, source: Source) -> pd.Series:
     """Split cells such as "haze primary water" where the column is plainly made of combinations.
 
-    That is so if most of the words are labels on their own, or if they are all numbers, or if there are more different
-    cells than words, in three or more lengths. A name such as "barn owl" meets none of these.
+    That is so if most of the words are labels on their own, or if they are all numbers, or if most of them recur in
+    many cells of several lengths. Names such as "barn owl" have many words that no other name has.
     """
     values = pd.Series(cells.unique())
     if not values.str.contains(" ", regex=False).any() or values.str.contains(r"[|,;]|^\[.+\]$").any():
@@ -104,10 +105,13 @@ def with_spaces_as_joins(cells: pd.Series, source: Source) -> pd.Series:
     parts = {word for words in joined for word in words}
     if not joined or {word.lower() for word in parts - alone} & (STOP_WORDS | {"&", "-", "/"}):
         return cells
-    recombined = len({frozenset(words) for words in lists}) > len(parts | alone)
+    uses = Counter(word for words in lists for word in words)
+    recur = sum(uses[word] > 1 for word in parts) >= 0.6 * len(parts)
+    outnumber = len({frozenset(words) for words in lists}) > len(uses)
     lengths, known = len(set(map(len, lists))), len(parts & alone) / len(parts)
-    plain = (known >= 0.8 and len(joined) > 1) or (recombined and lengths > 2) or all(map(str.isdecimal, parts))
-    doubtful = (recombined and lengths > 1) or 2 * sum(alone.issuperset(words) for words in joined) > len(joined)
+    variety = (lengths + outnumber) * recur
+    plain = (known >= 0.8 and len(joined) > 1) or variety > 3 or all(map(str.isdecimal, parts))
+    doubtful = variety > 2 or 2 * sum(alone.issuperset(words) for words in joined) > len(joined)
     if not plain and not doubtful:
         return cells
     if not plain and source.task is None:
@@ -115,7 +119,7 @@ def with_spaces_as_joins(cells: pd.Series, source: Source) -> pd.Series:
         source.refuse(cells, cells.str.contains(" ", regex=False), cause)
     source.progress.note(
         f"Splitting the labels of {source.name} at spaces, as its {len(lists):,} different cells combine "
-        f"{len(parts | alone):,} names; --task single keeps each cell as one class."
+        f"{len(uses):,} names; --task single keeps each cell as one class."
     )
     return cells.str.replace(r"\s+", "|", regex=True)
 

@@ -37,7 +37,9 @@ def is_archive(file: str) -> bool:
 
 def split_named(name: str) -> str | None:
     """Our name for a split in any of its usual spellings, such as "Training set" and "val2017"; else None."""
-    return _SPLITS.get(re.sub(r"(set|data|split|images|20\d\d)$", "", re.sub(r"[\W_]", "", name.casefold())))
+    return _SPLITS.get(
+        re.sub(r"(set|data|split|images|jpg|png|tif|20\d\d)$", "", re.sub(r"[\W_]", "", name.casefold()))
+    )
 
 
 def split_within(path: str) -> str:

@@ -39,14 +39,16 @@ class Locator:
         self.root = source.root or home
         """The folder that the files start from. `locate` may move it, unless the user gave it."""
         self._source, self._most = source, SEARCHED + 20 * rows
+        self._may_move = not source.root and home != source.path
 
     def locate(self, images: pd.Series, splits: pd.Series, folder: str = "") -> pd.Series:
         """A file for each cell. `folder` is that of the table below the root, and `splits` settle ties."""
         paths = self._spelt(images.str.replace("\\", "/", regex=False))
         if folder and any(self._exists(posixpath.join(folder, path)) for path in _sample(paths)):
             return paths.where(paths.str.contains(_FOREIGN), f"{folder}/" + paths)
-        if all(map(self._exists, _sample(paths))):
+        if all(there := [self._exists(path) for path in _sample(paths)]):
             return paths
+        self._may_move &= not any(there)
         if self._source.need_images:
             several = paths.isin([path for path in paths[paths.str.contains(_SEVERAL)] if not self._exists(path)])
             cause = "lists several files, but a cell names one image; give each its own row, and a shared `group`"
@@ -104,8 +106,8 @@ class Locator:
     def _images(self) -> tuple[Path, list[str]]:
         """The folder to search and the images in it. Tables in a folder such as `annotations` have theirs beside it."""
         folders = [self.root]
-        if not self._source.root and self.root != self._source.path and TABLE_FOLDERS.fullmatch(self.root.name):
-            folders.append(self.root.parent)
+        if self._may_move and TABLE_FOLDERS.fullmatch(self.root.name):
+            folders.insert(0, self.root.parent)
         for folder in folders:
             with suppress(OSError, FeatcacheError):  # a table's images need not exist
                 chosen = self._source.root or folder == self._source.path
@@ -186,13 +188,13 @@ class _Tails:
 
 
 def _preferred(files: list[str], path: str, split: str, folder: str) -> list[str]:
-    """Narrow down several files to those beside the table, of the row's split, no masks, and spelt exactly so."""
+    """Narrow down several files to those that are no masks, beside the table, of the row's split, and spelt so."""
     if len(files) < 2:
         return files
     name = posixpath.basename(path)
+    files = [file for file in files if not _DERIVED.search(file)] or files
     files = [file for file in files if file.startswith(f"{folder}/")] or files
     files = [file for file in files if split and split_within(posixpath.dirname(file)) == split] or files
-    files = [file for file in files if not _DERIVED.search(file)] or files
     files = [file for file in files if name in (posixpath.basename(file), Path(file).stem)] or files
     # Folders that differ only in case are one folder on Windows and macOS, and Kaggle's HAM10000 has both.
     return list({(_folders(file), posixpath.basename(file)): file for file in files}.values())

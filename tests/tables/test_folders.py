@@ -110,6 +110,8 @@ TRAIN = {"train/cat/a.jpg": ("cat", "train"), "train/dog/b.jpg": ("dog", "train"
         {"control/a.jpg": ("control", ""), "test/b.jpg": ("test", "")},
         TRAIN | {"val/images/c.jpg": ("", "val"), "test/test/d.jpg": ("", "test"), "unlabeled/e.jpg": NONE},
         TRAIN | {"test/unknown/c.jpg": ("", "test"), "ground_truth/cat/a.png": None},
+        PETS | {"cat/masks/other.png": None},
+        {"train/a.jpg": ("", "train"), "test1/b.jpg": ("", "test")},
         {"images/train/a.jpg": ("", "train"), "images/val/b.jpg": ("", "val")},
     ],
 )

@@ -30,6 +30,10 @@ def test_combinations_are_split_at_spaces(cells):
     "cells",
     [
         ["barn owl", "snowy owl", "owl", "blue tit"],
+        [
+            *(f"{kind} {bird}" for kind in ("great", "little", "grey") for bird in ("owl", "tit", "gull", "tern")),
+            *("kiwi", "great crested grebe", "little ringed plover", "pied wagtail"),
+        ],
         ["dog", "hot dog", "orange", "orange juice"],
         [f"{colour} {fruit}" for colour in ("red", "green", "pale") for fruit in ("apple", "pear", "plum")],
         ["joker", *(f"{rank} of {suit}" for rank in "23456789" for suit in ("hearts", "spades", "clubs"))],

@@ -63,6 +63,10 @@ def test_the_tables_name_and_place_help(locate):
     assert locate(["1"], ["train/1.jpg", "test/1.jpg"], "annotations/train.csv") == ["train/1.jpg"]
 
 
+def test_masks_beside_a_table_are_not_its_images(locate):
+    assert locate(["a"], ["images/a.jpg", "annotations/trimaps/a.png"], "annotations/list.csv") == ["images/a.jpg"]
+
+
 def test_a_large_folder_is_searched_only_as_the_root(locate, monkeypatch, tmp_path):
     monkeypatch.setattr(locating, "SEARCHED", 0)
     files = [f"pics/{n}.jpg" for n in range(30)]

@@ -145,8 +145,8 @@ class _Folder:
 
     def _unlisted(self, parts: list[_Part], cells: pd.DataFrame, files: pd.Series) -> pd.DataFrame:
         """The cells of the split folders that no table covers. Other images that no table lists are left out."""
-        source, listed, covered = self._source, set(files.tolist()), {part.split for part in parts}
-        rest = [image for image in self._images if image not in listed]
+        source, listed, covered = self._source, set(files.str.lower().tolist()), {part.split for part in parts}
+        rest = [image for image in self._images if image.lower() not in listed]
         others = [] if "" in covered else [i for i in rest if split_named(i.partition("/")[0]) not in (None, *covered)]
         if left := set(rest) - set(others) - self._derived:
             source.progress.warn(f"Leaving out {len(left):,} images that no table lists, such as {min(left)}.")

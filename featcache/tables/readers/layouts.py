@@ -44,6 +44,8 @@ def derived_images(images: list[str]) -> set[str]:
             return True
         if not _DERIVED_FOLDER.fullmatch(name):
             return False
+        if parent and parent in stems and not split_named(parent):  # inside a class, beside its images
+            return True
         siblings = {other for other in below[parent] if other and not _DERIVED_FOLDER.fullmatch(other)}
         if siblings and (only_hold_files(siblings) or all(map(split_named, siblings)) or below[folder] & siblings):
             return True
@@ -76,6 +78,8 @@ def meanings(folders: set[str], name: str) -> dict[str, tuple[str, str]]:
     splits = {top for top in tops if split_named(top)}
     if splits == tops:
         return found | _within_splits(paths)
+    if len(splits) == 1 and len(tops) == 2 and re.fullmatch(r"(?i)test\d", numbered := min(tops - splits)):
+        return found | _within_splits({f: ["test", *p[1:]] if p[0] == numbered else p for f, p in paths.items()})
     nested = {parts[0] for parts in paths.values() if parts[1:] and not only_hold_files(parts[1:2])}
     if len(splits) > 1 or splits & nested:
         raise FeatcacheError(
