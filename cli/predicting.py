@@ -92,7 +92,7 @@ def predict(
 def _check_output(out: Path) -> None:
     """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
     from featcache.tables import read_table
-    from featcache.tables.readers.musti import read_musti
+    from featcache.tables.readers.musti import pairs_in, read_musti
     from featcache.tables.writing import table_suffix
 
     is_submission = out.suffix.lower() == ".json"
@@ -101,7 +101,7 @@ def _check_output(out: Path) -> None:
     with suppress(FeatcacheError, OSError):
         if not out.exists() or (out.is_file() and not out.stat().st_size):
             return
-        if is_submission and read_musti(out)[1]:
+        if is_submission and pairs_in(read_musti(out)[0]):
             return
         if not is_submission and out.is_file():
             frame = read_table(out, task="multi", need_images=False).frame

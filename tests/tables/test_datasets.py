@@ -109,6 +109,11 @@ def test_musti_finds_files_by_last_part_and_names_the_missing(musti, write, capl
     assert "http://x.example/1/gone.jpg" in caplog.text
 
 
+def test_any_bare_list_of_pairs_has_a_submission(write, tmp_path):
+    write_musti(write("t.json", '[{"image": "a.jpg", "text": "t"}]'), ["NO"], tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == [{"image": "a.jpg", "text": "t", "subtask1_label": "NO"}]
+
+
 def test_a_pair_with_both_labels_is_kept_and_counted(musti, caplog):
     assert len(read_table(musti(["http://x.example/a.jpg"] * 2, ["YES", "NO"])).frame) == 2
     assert "1 pairs are labelled both YES and NO" in caplog.text
