@@ -203,6 +203,13 @@ def measure_recall(files, rng):
         print(f"  {name}: {found.mean():.0%} of {len(found)}")
 
 
+def measure_bursts(files, rng):
+    for frames, count in (4, 100), (12, 50), (50, 20):
+        shots = (frame for image in opened(rng.permutation(files)[:count]) for frame in burst(image, rng, frames))
+        groups = find_copies(thumbnails_of(shots)).reshape(-1, frames)
+        print(f"  Bursts of {frames}: {(groups == groups[:, :1]).all(1).mean():.0%} of {len(groups)} are whole")
+
+
 def measure_time(files, sizes, rng):
     """Blends of two images make up the number. A tenth of each set are copies, made by all the edits in turn."""
     images = [image.resize((64, 64)) for image in opened(rng.permutation(files)[: max(sizes)])]
@@ -238,6 +245,7 @@ def main():
         for folder, files in folders.items():
             print(folder)
             measure_recall(files, np.random.default_rng(1))
+            measure_bursts(files, np.random.default_rng(1))
     if options.invented:
         for name, draw in LOOK_ALIKES.items():
             for count in 60, 1000:

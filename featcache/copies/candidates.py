@@ -19,8 +19,17 @@ PAIR = np.dtype([("moving", np.int64), ("fixed", np.int64), ("warp", np.float32,
 
 WINDOW = 0.82
 FREQUENCIES = 8
+SHIFTS = {
+    (1, 1): (0, -0.11, 0.11, -0.22, 0.22),
+    **dict.fromkeys([(0.88, 0.88), (0.76, 0.76), (0.96, 0.8), (0.8, 0.96)], (0, -0.1, 0.1)),
+}
+"""For each scale of a window's width and height, its shifts along either axis."""
 VIEWS = np.array(
-    [[[scale, 0, x], [0, scale, y], [0, 0, 1]] for scale, x, y in product((1, 0.88, 0.76), *[(0, -0.1, 0.1)] * 2)],
+    [
+        [[width, 0, x], [0, height, y], [0, 0, 1]]
+        for (width, height), shifts in SHIFTS.items()
+        for x, y in product(shifts, shifts)
+    ],
     np.float32,
 )
 """The warps that place the windows. The first leaves the window in the middle."""

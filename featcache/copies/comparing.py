@@ -1,4 +1,4 @@
-"""The distance between two aligned images: about 0.01 for copies, and 0.4 or more for unrelated images.
+"""The distance between two aligned images: about 0.02 for copies, and 0.5 or more for unrelated images.
 
 It is one minus the correlation of their fine detail, plus penalties for what that correlation overlooks. Most penalties
 are bounded. They stop a pair from being taken for copies on sight, but the pair can still be grouped if nothing else in
@@ -13,7 +13,7 @@ from featcache.copies.filters import blurred, centred, correlation, detail, rms,
 from featcache.copies.thumbnails import COLOUR_SIDE, colours, greys
 
 COMPARED_SIDE = 28
-LEAST_AGREEMENT = 0.65
+LEAST_AGREEMENT = 0.7
 """Pairs whose aligned sketches correlate less are not worth the full comparison."""
 MOST_MOTION = 1.6
 
@@ -78,15 +78,17 @@ def compared(moving: np.ndarray, fixed: np.ndarray, warps: np.ndarray) -> np.nda
     outline_penalty = ramp(shaded, 0.3, 0.1) * np.minimum(2 * mismatch, 0.04)
     # Flat images and gradients hold no evidence. The margin is left out because a blur bends a gradient there.
     blank_penalty = ramp(np.maximum(*(rms(images[:, 3:-3, 3:-3]) for images in details)), 0.12, 0)
-    return (
+    distance = (
         mismatch
         + outline_penalty
         + blank_penalty
         + spot_penalty(first, second)
         + colour_penalty(chroma(moving, warps @ window), chroma(fixed, window))
-        + ramp(shaded, 0.025, 0) * silhouette_penalty(first, second, warps)
+        + ramp(shaded, 0.012, 0) * silhouette_penalty(first, second, warps)
         + (motion(warps) > MOST_MOTION)
     )
+    # Very short distances are mostly resampling error. Ranking them by motion links a video's frames in their order.
+    return np.maximum(distance, 0.02 + 0.005 * motion(warps))
 
 
 def distances(thumbnails: np.ndarray, sketched: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -62,10 +62,13 @@ def correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def warped(images: np.ndarray, warps: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Samples each image bilinearly at its warp of the grid. Also says which of the samples lie inside the image."""
+    """Samples each image bilinearly at its warp of the grid, and says which of the samples lie inside it.
+
+    The outermost pixels count as outside, because filters distort them and a shifted copy may have a border there.
+    """
     count, size = images.shape[:2]
     places = warps[:, :2].transpose(1, 0, 2) @ grid(side)
-    inside = (np.abs(places) < 1).all(0)
+    inside = (np.abs(places) < 1 - 2 / size).all(0)
     places = np.clip(places * (size / 2) + (size - 1) / 2, 0, size - 1.001)
     corner = np.floor(places)
     across, down = places - corner

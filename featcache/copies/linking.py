@@ -22,15 +22,25 @@ LARGEST_GROUP = 64
 class Cluster:
     rows: list[int]
     longest: float = 0
-    total: float = 0
+    squares: float = 0
+    weight: int = 0
+    """For the links' root mean square. Each counts once for every image on its smaller side, so that the short links
+    within several bursts do not hide the long links between them."""
     crowded: bool = False
     """It has met more look-alikes than a group can hold, so it grows no further."""
+
+    def absorb(self, other: "Cluster", link: float) -> None:
+        weight = min(len(self.rows), len(other.rows))
+        self.squares += other.squares + weight * link**2
+        self.weight += other.weight + weight
+        self.rows += other.rows
+        self.longest = link
 
     def is_group(self, next_link: float) -> bool:
         if self.longest < CERTAIN:
             return True
         # A small class can stand apart too, so the more images a cluster has, the closer they must be.
-        tight = self.total / (len(self.rows) - 1) < FARTHEST * (2.8 / len(self.rows)) ** 0.45
+        tight = (self.squares / self.weight) ** 0.5 < FARTHEST * (2.8 / len(self.rows)) ** 0.43
         return tight and self.longest < min(FARTHEST, next_link / GAP)
 
 
@@ -54,8 +64,7 @@ def linked(count: int, first: np.ndarray, second: np.ndarray, distances: np.ndar
             # Certain links go on filling other clusters, so that a long video is cut into pieces.
             kept.crowded = joining.crowded = distance >= CERTAIN
             continue
-        kept.rows += joining.rows
-        kept.longest, kept.total = distance, kept.total + joining.total + distance
+        kept.absorb(joining, distance)
         for member in joining.rows:
             clusters[member] = kept
     for row, cluster in enumerate(clusters):

@@ -28,3 +28,8 @@ def test_a_large_cluster_must_be_tighter_than_a_small_one():
 def test_no_group_has_over_64_images_or_half_of_the_set():
     assert np.unique(chain(*[0.01] * 149), return_counts=True)[1].tolist() == [64, 64, 22]
     assert np.unique(chain(*[0.01] * 39, count=40), return_counts=True)[1].tolist() == [20, 20]
+
+
+def test_short_links_within_bursts_do_not_hide_long_links_between_them():
+    assert chain(*[0.02, 0.02, 0.02, 0.18] * 9, 0.02, 0.02, 0.02) == np.arange(0, 40, 4).repeat(4).tolist()
+    assert len(set(chain(*[0.02] * 38, 0.18))) == 1
