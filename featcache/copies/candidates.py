@@ -34,8 +34,8 @@ VIEWS = np.array(
 )
 """The warps that place the windows. The first leaves the window in the middle."""
 MIRRORS = np.array([np.eye(3), np.diag([-1, 1, 1])], np.float32)
-CANDIDATES = 4
-LEAST_LIKENESS = 0.6
+CANDIDATES = 6
+LEAST_LIKENESS = 0.68
 CELL_SIZE = 600
 """The least mean size of a cell. In large sets, both the size and the number of cells grow as a square root."""
 
