@@ -9,6 +9,13 @@ from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Batch, Problem
 
 SLACK = 1 << 17
+NARROW = 128
+"""Features of a lower width have little redundancy: dropping one of two columns leaves half of the answer."""
+
+
+def strength(problem: Problem) -> float:
+    """The factor on `noise`, `dropout` and `mixup`, which fade in proportion to a narrow width."""
+    return min(1.0, problem.width / NARROW)
 
 
 class Augmenter:
@@ -18,12 +25,13 @@ class Augmenter:
     """
 
     def __init__(self, config: TrainingConfig, problem: Problem, rows: int, device: torch.device) -> None:
-        self._mixup = 0.0 if problem.task == "pairs" else config.mixup
+        noise, dropout, mixup = (strength(problem) * value for value in (config.noise, config.dropout, config.mixup))
+        self._mixup = 0.0 if problem.task == "pairs" else mixup
         self._draws: tuple[Tensor, ...] = ()
-        if config.noise or config.dropout:
+        if noise or dropout:
             size = rows * problem.width + SLACK
-            keep = (torch.rand(size, device=device) >= config.dropout) / (1 - config.dropout)
-            self._draws = torch.randn(size, device=device) * config.noise * keep, keep
+            keep = (torch.rand(size, device=device) >= dropout) / (1 - dropout)
+            self._draws = torch.randn(size, device=device) * noise * keep, keep
         self.active = bool(self._mixup or self._draws)
 
     def __call__(self, batch: Batch) -> Batch:

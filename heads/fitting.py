@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from featcache import devices, products
+from featcache.heads.augmenting import strength
 from featcache.heads.config import Config
 from featcache.heads.cores import SMALL_ROWS, one_thread
 from featcache.heads.data import Data, Rows
@@ -89,6 +90,7 @@ def resolved(head: Head, data: Data, choices: Choices) -> dict[str, Any]:
     if isinstance(head, TrainedHead):
         planned = {stage.name: epochs(head.config, rows, stage.effort) for stage in head.stages()}
         values["batch_size"] = batch_size(head.config, rows)
+        values["augmentation"] = strength(head.problem)
         values["epochs"] = {name: round(n * choices.get(name, Choice()).progress) for name, n in planned.items()}
         values["precision"] = "bf16" if mixed_precision(head.config, data.train.device) else "fp32"
     return values

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
 
 from featcache import FeatcacheError, HeadClassifier, import_features, load_model, report, train_heads
 from featcache.heads import ClosedFormHead, fitting
@@ -283,6 +284,19 @@ def test_a_wildly_out_of_scale_row_is_named_and_does_no_harm(imported, factor):
     assert any("such as 7.jpg" in note for note in run.record.notes)
     with pytest.warns(UserWarning, match="row 7"):
         assert HeadClassifier("linear").fit(x[:150], y[:150]).score(x[150:], y[150:]) > 0.9
+
+
+@pytest.mark.parametrize("width", [1, 2, 8])
+@pytest.mark.parametrize("counts", [[150, 150, 150], [600, 60, 30], [3000, 1500, 300, 100, 100]], ids=str)
+def test_linear_matches_scikit_learn_on_narrow_features(width, counts):
+    y = np.arange(len(counts)).repeat(counts)
+    x = blobs(y, width, 0)
+    x[:, 0] += 7 * y
+    ours, theirs = HeadClassifier("linear"), LogisticRegression(class_weight="balanced", max_iter=1000)
+    scores = [
+        metrics.balanced_accuracy_score(y[1::2], each.fit(x[::2], y[::2]).predict(x[1::2])) for each in (ours, theirs)
+    ]
+    assert scores[0] > scores[1] - 0.02
 
 
 def test_two_classes_get_roc_auc_and_can_be_chosen_by_it(imported):
