@@ -80,7 +80,8 @@ def with_vocabulary(
 ) -> tuple[Problem, Flags]:
     """The problem with the commonest of the training rows' words, and which each row has: none, if `hidden`."""
     counts = count_names(words).sort_values(ascending=False, kind="stable")[:size]
-    parts = (words.iloc[start : start + 65_536] for start in range(0, len(words), 65_536))
+    step = max(1, 2**26 // max(1, len(counts)))  # rows whose flags take 64 MB before they are packed
+    parts = (words.iloc[start : start + step] for start in range(0, len(words), step))
     packed = np.concatenate([np.packbits(multi_hot(part, counts.index.tolist()), axis=1) for part in parts])
     per_row = round(float(counts.sum() / max(1, packed.any(1).sum())))
     problem = replace(

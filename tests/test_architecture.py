@@ -15,7 +15,7 @@ LAYERS = """
     tables encoders
     store emoji
     extraction
-    heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config heads.outliers
+    heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config heads.outliers heads.group_blocks
     heads.intervals heads.listed_images
     heads.data heads.thresholds heads.optimizer heads.runs+heads.reports
     heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store heads.run_rows

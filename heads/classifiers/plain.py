@@ -45,7 +45,8 @@ class Linear(TrainedHead):
         train, weights = data.train, list(self.classify.parameters())
         assert train.labels is not None
         index = torch.randperm(len(train), device=train.device)[: max(SOLVED_SCORES // train.labels.shape[1], 2000)]
-        batch, criterion = self.standardise(train.take(index)), Criterion(self.config, self.problem, train.labels)
+        batch = self.standardise(train.take(index, augment=self.config.views))
+        criterion = Criterion(self.config, self.problem, train.labels)
         penalty = strength(self.problem) / (2 * len(train))
         drawn = None if criterion.sampling is None else criterion.sampling[index]
 

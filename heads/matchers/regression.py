@@ -5,13 +5,13 @@ fit without its group predicts. That is what a new row would get, so a later reg
 Given no targets, it predicts from the shelf. Groups are [items] numbers, or None if each item stands alone.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featcache.heads.group_blocks import by_size
 from featcache.heads.logistic import fit_logistic
 from featcache.products import dots
 
@@ -121,7 +121,7 @@ def two_way_ridge(
     scores = pair_dots(dots(left, core.T) - (text_part - by_text), text, right, picture)
     scores -= pair_dots(left, text, image_part - by_picture, picture)
     cells = of_texts[text.cpu()] * len(v) + of_images[picture.cpu()]
-    for rows in _by_size(cells.unique(return_inverse=True)[1]):
+    for rows in by_size(cells.unique(return_inverse=True)[1], ROWS_AT_ONCE):
         t, p = text[rows], picture[rows]
         matches = y[rows][..., None] * v[p]
         scores[rows] += torch.linalg.vecdot(_chained(left[t], u[t], matches), right[p])
@@ -160,14 +160,6 @@ def _grouped(items: Tensor, groups: Tensor | None) -> Tensor:
     return groups.cpu().unique(return_inverse=True)[1]
 
 
-def _by_size(groups: Tensor) -> Iterator[Tensor]:
-    """[groups, size] the places of all items, for some groups of one size at a time."""
-    places = groups.argsort(stable=True)
-    sizes = groups.bincount()[groups[places]]
-    for size in sizes.unique().tolist():
-        yield from places[sizes == size].view(-1, size).split(max(ROWS_AT_ONCE // size, 1))
-
-
 def _chained(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
     """first secondᵀ third, for each group of [groups, size, width], in the order whose time is linear in the size."""
     return first @ (second.mT @ third) if first.shape[1] > first.shape[2] else first @ second.mT @ third
@@ -176,7 +168,7 @@ def _chained(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
 def _inflated(white: Tensor, groups: Tensor, *columns: Tensor) -> Tensor:
     """(I - B)⁻¹ times `columns` side by side, where B holds each group's block of the hat matrix `white whiteᵀ`."""
     values = torch.cat(columns, 1)
-    for items in _by_size(groups):
+    for items in by_size(groups, ROWS_AT_ONCE):
         own = white[items]
         if items.shape[1] > white.shape[1]:  # Woodbury's identity keeps the time linear in the group's size
             values[items] += own @ (_inverse_slack(own.mT @ own) @ (own.mT @ values[items]))

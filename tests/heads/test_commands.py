@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from featcache import FeatcacheError, load_model
+from featcache import FeatcacheError, import_features, load_model, train_heads
 from featcache.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -104,6 +104,35 @@ def test_predict_overwrites_only_its_own_output_and_checks_the_name_first(single
         assert out.read_bytes() == before
     with pytest.raises(FeatcacheError, match="end the name in"):
         featcache("predict", "run", "absent.png", "--out", "new.txt")
+
+
+def test_predict_takes_paths_and_pil_images_as_it_takes_their_files(table, tiny_timm):
+    featcache("extract", "data/table.csv", "--cache", "cache", "--backbone", tiny_timm, "--text", "none")
+    model, upright = load_model(train_heads("cache", "auto")), Image.Exif()
+    upright[0x0112] = 6
+    Image.linear_gradient("L").resize((60, 40)).save("turned.jpg", exif=upright)
+    Image.open("data/1.png").convert("CMYK").save("print.tif")
+    files = ["data/0.png", Path("turned.jpg"), "print.tif", "data/0.png"]
+    expected = pd.concat([model.predict(file, scores=True) for file in files]).filter(like="score:")
+    for images in (files, [Image.open(file) for file in files]):
+        predicted = model.predict(images, scores=True)
+        assert predicted["image"].map(lambda name: Path(name).name).tolist() == [Path(file).name for file in files]
+        np.testing.assert_allclose(predicted.filter(like="score:"), expected, atol=0.02)
+    assert model.predict(Image.new("RGB", (40, 40), COLOURS["NA"])).to_numpy().tolist() == [["image 0", "NA"]]
+    with pytest.raises(FeatcacheError, match="give paths or PIL images"):
+        model.predict(np.zeros((2, 40, 40, 3)))
+
+
+def test_predicts_csv_survives_a_carriage_return_in_a_cell(single):
+    cache = import_features(single.table.assign(image="a\r" + single.table["image"]), {"x": single.features()}, "odd")
+    result = CliRunner().invoke(app, ["predict", str(train_heads(cache, "auto").path), "--cache", "odd"])
+    assert pd.read_csv(io.BytesIO(result.stdout_bytes))["image"].tolist() == cache.table["image"].tolist()
+
+
+@pytest.mark.parametrize("twice", ["--table a --table b", "--seeds=1 --head mlp --head auto --seeds 2"])
+def test_an_option_that_takes_one_value_is_refused_twice(single, twice):
+    with pytest.raises(FeatcacheError, match=f"{twice[:7]} is given 2 times"):
+        featcache("train-heads", "cache", *twice.split())
 
 
 def test_a_head_that_is_not_the_variants_is_not_ignored(single):

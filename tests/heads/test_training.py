@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.classifiers.plain import Linear
+from featcache.heads.classifiers.plain import MLP, Linear
 from featcache.heads.config import TrainingConfig
 from featcache.heads.data import TextSpace
 from featcache.heads.evaluating import score_rows, validate
@@ -106,7 +106,7 @@ def test_a_stage_moves_all_its_own_weights_and_no_others(stages, word_encoder, m
 
 def test_keep_best_restores_the_best_epoch(make_data):
     data = make_data()
-    fit = fit_head(Linear, small(Linear, keep="best", lr=5, noise=5, precision="fp32"), data, seed=0)
+    fit = fit_head(MLP, small(MLP, keep="best", lr=0.3, noise=40, precision="fp32"), data, seed=0)
     scores = [point.val for point in fit.curve]
     assert len(scores) == 13
     assert validation_score(fit.head, data) == max(scores) > scores[-1]
@@ -118,7 +118,7 @@ def test_training_draws_on_views(make_data):
         data.train, image=torch.randn_like(data.train.image), views=data.train.image[:, None].repeat(1, 3, 1)
     )
     data = replace(data, train=blank)
-    with_views, without = (fit_head(Linear, small(Linear, views=v), data, seed=0).head for v in (True, False))
+    with_views, without = (fit_head(MLP, small(MLP, views=v), data, seed=0).head for v in (True, False))
     assert validation_score(with_views, data) > 0.7 > validation_score(without, data)
 
 

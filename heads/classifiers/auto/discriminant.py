@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from featcache.heads.classifiers.auto.groups import inverse, mix_within, products_within, sum_within
 from featcache.heads.classifiers.auto.ridge import LeftOut
+from featcache.heads.group_blocks import inverse, mix_within, products_within, sum_within
 from featcache.products import dots
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.heads.classifiers.auto.groups import Groups
 from featcache.heads.data import Data, Flags
+from featcache.heads.group_blocks import Groups
 
 CHUNK = 2048
 CHUNK_VALUES = 2**23

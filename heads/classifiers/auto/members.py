@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.heads.classifiers.auto.discriminant import discriminant
-from featcache.heads.classifiers.auto.groups import mix_within, products_within, sum_within
 from featcache.heads.classifiers.auto.ridge import LeftOut, design
 from featcache.heads.classifiers.auto.space import embed
 from featcache.heads.classifiers.zero_shot import TEMPERATURE
+from featcache.heads.group_blocks import mix_within, products_within, sum_within
 from featcache.products import dots
 
 State = Mapping[str, Tensor]

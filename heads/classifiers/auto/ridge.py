@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from featcache.heads.classifiers.auto.groups import inverse, mix_within, products_within
+from featcache.heads.group_blocks import inverse, mix_within, products_within
 from featcache.products import dots
 
 FLOOR = 2e-3

@@ -28,12 +28,17 @@ class Groups:
 
     def blocks(self, rows: int, holding: Tensor) -> Iterator[Tensor]:
         """[groups, size] numbers of the groups `holding` these items: about `rows` at a time, or one larger group."""
-        items = self.of.argsort(stable=True)
-        items = items[torch.isin(self.of[items], self.of[holding])]
-        sizes, order = torch.bincount(self.of)[self.of[items]].sort(stable=True)
-        distinct, counts = sizes.unique_consecutive(return_counts=True)
-        for size, part in zip(distinct.tolist(), items[order].split(counts.tolist()), strict=True):
-            yield from part.view(-1, size).split(max(rows // size, 1))
+        items = torch.isin(self.of, self.of[holding]).nonzero()[:, 0]
+        return (items[places] for places in by_size(self.of[items], rows))
+
+
+def by_size(groups: Tensor, rows: int) -> Iterator[Tensor]:
+    """[groups, size] the places of all items, for groups of one size: about `rows` at a time, or one larger group."""
+    places = groups.argsort(stable=True)
+    sizes, order = groups.bincount()[groups[places]].sort(stable=True)
+    distinct, counts = sizes.unique_consecutive(return_counts=True)
+    for size, part in zip(distinct.tolist(), places[order].split(counts.tolist()), strict=True):
+        yield from part.view(-1, size).split(max(rows // size, 1))
 
 
 def products_within(left: Tensor, right: Tensor, size: int) -> Tensor:
