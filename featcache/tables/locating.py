@@ -49,7 +49,7 @@ class Locator:
         if all(there := [self._exists(path) for path in _sample(paths)]):
             return paths
         self._may_move &= not any(there)
-        if self._source.need_images:
+        if self._source.need_images and any(re.search(_SEVERAL, path) for path in _sample(paths)):
             several = paths.isin([path for path in paths[paths.str.contains(_SEVERAL)] if not self._exists(path)])
             cause = "lists several files, but a cell names one image; give each its own row, and a shared `group`"
             self._source.refuse(images, several, cause)

@@ -28,6 +28,6 @@ def pairs_in(document: Any) -> list[dict[str, Any]] | None:
 
 def read_musti(path: Path) -> tuple[Any, list[dict[str, Any]] | None]:
     """A file's document and the pairs in it that a submission answers. Any bare list of pairs will do."""
-    document = Source(path, str(path)).document if path.suffix.lower() == ".json" else None
+    document: Any = Source(path, str(path)).document if path.suffix.lower() == ".json" else None
     are_pairs = is_records(document) and document[0].keys() >= {"image", "text"} and "label" not in document[0]
     return document, document if are_pairs else pairs_in(document)
