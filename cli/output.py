@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -26,6 +27,22 @@ def print_line(line: str) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_wide_table(header: Sequence[str], rows: Sequence[Sequence[str]], names: int) -> None:
+    """A table whose first `names` columns align left. Columns that the terminal has no room for go into further blocks,
+    each beside the first column."""
+    room = Console().width if sys.stdout.isatty() else sys.maxsize
+    widths = [3 + max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]
+    blocks = [[0]]
+    for position in range(1, len(header)):
+        if len(blocks[-1]) > 1 and sum(widths[column] for column in [*blocks[-1], position]) - 3 > room:
+            blocks.append([0])
+        blocks[-1].append(position)
+    for block in blocks:
+        print_line("")
+        shown = [[row[column] for column in block] for row in (header, *rows)]
+        print_table(shown[0], shown[1:], left=range(sum(column < names for column in block)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: Collection[int] = (0,)) -> None:

@@ -41,7 +41,7 @@ def train_heads(
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="These options, and variants, in a file.")] = None,
     seeds: Annotated[int | None, Option(metavar="N", help="Repeats of each trained head [default: 3].")] = None,
-    folds: Annotated[int | None, Option(metavar="K", help="Cross-validate over the train and val rows.")] = None,
+    folds: Annotated[int | None, Option(metavar="K", help="Cross-validate over the train and val rows, then fit on all of them.")] = None,
     table: EditedTable = None,
     metric: Annotated[
         str | None,
@@ -103,7 +103,7 @@ def _swept(settings: list[str] | None) -> dict[str, list[str]]:
 def print_run(run: "Run", as_json: bool = False) -> None:
     from dataclasses import asdict
 
-    from featcache.cli.output import print_json, print_line, print_table
+    from featcache.cli.output import print_json, print_line, print_wide_table
     from featcache.heads.runs import tables
 
     if as_json:
@@ -111,8 +111,7 @@ def print_run(run: "Run", as_json: bool = False) -> None:
         return
     print_line(tables.caption(run.record))
     for table in tables.text_tables(run.record):
-        print_line("")
-        print_table(table.header, table.rows, left=range(table.names))
+        print_wide_table(table.header, table.rows, table.names)
     for line in ("", *run.record.notes, f"The run is in {run.path}"):
         print_line(line)
 

@@ -220,7 +220,8 @@ class Recorder:
             yield f"Classes with no training rows are never predicted: {len(untrained):,}, such as {untrained[0]!r}."
         unscored = np.flatnonzero((scorer.counts > 0) & ~scorer.truth.any(0))
         if len(unscored) and len(scorer.frame):
-            yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {scorer.classes[unscored[0]]!r}."
+            example = scorer.classes[unscored[0]]
+            yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {example!r}."
         yield from (
             f"Rows whose {column} is {value!r} were held out of training."
             for column, value in self._plan.hold_out.items()
