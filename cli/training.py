@@ -41,7 +41,9 @@ def train_heads(
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="These options, and variants, in a file.")] = None,
     seeds: Annotated[int | None, Option(metavar="N", help="Repeats of each trained head [default: 3].")] = None,
-    folds: Annotated[int | None, Option(metavar="K", help="Cross-validate over the train and val rows, then fit on all of them.")] = None,
+    folds: Annotated[
+        int | None, Option(metavar="K", help="Cross-validate over the train and val rows, then fit on all of them.")
+    ] = None,
     table: EditedTable = None,
     metric: Annotated[
         str | None,

@@ -46,7 +46,7 @@ class Cleaner:
         frame["split"] = self._splits(frame["split"])
         frame["label"] = notation.without_json(frame["label"], source)
         frame["label"] = notation.without_placeholders(frame["label"], frame["split"], source)
-        frame["text"] = _without_empty_lists(frame["text"])[0]
+        frame["text"] = without_empty_lists(frame["text"])[0]
         accented = frame["text"].str.contains(r"[^\x00-\x7f]")
         frame.loc[accented, "text"] = frame["text"][accented].str.normalize("NFC")
 
@@ -132,7 +132,7 @@ class Cleaner:
         return answers
 
     def _classes(self, frame: pd.DataFrame, task: Task | None, named: bool) -> tuple[pd.Series, Task]:
-        cells, listed = _without_empty_lists(frame["label"])
+        cells, listed = without_empty_lists(frame["label"])
         names = Names.parse(cells)
         several = pd.Series(np.bincount(names.rows, minlength=len(cells)) > 1, cells.index)
         if names.names == ["0", "1"] and not named:
@@ -159,7 +159,7 @@ class Cleaner:
         return labels, task
 
     def _words(self, cells: pd.Series) -> pd.Series:
-        cells = _without_empty_lists(cells)[0]
+        cells = without_empty_lists(cells)[0]
         names = Names.parse(cells)
         joined = self._joined_otherwise(cells, names, mostly=True)
         self.source.refuse(cells, joined, "seems to be words joined by commas or semicolons; join them by | instead")
@@ -208,9 +208,3 @@ class Cleaner:
             self.source.progress.warn(
                 f"{self.source.name}: {again.sum():,} {what}, first at {where}; all rows are kept.{fix}"
             )
-
-
-def _without_empty_lists(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """`without_empty_lists`, which is slow, is spared the columns in which no cell opens a bracket."""
-    opens = cells.str.contains(r"^(?:set)?[\[({]")
-    return without_empty_lists(cells) if opens.any() else (cells, opens)

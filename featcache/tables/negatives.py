@@ -8,7 +8,7 @@ import pandas as pd
 from featcache.progress import Progress
 from featcache.tables.table import NO_LABELS
 
-_EMPTY_LIST = r"\[\s*\]|\(\s*\)|\{\s*\}|set\(\)"
+_EMPTY_LIST = r"\[ *\]|\( *\)|\{ *\}|set\(\)"
 
 
 def without_empty_lists(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
