@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featcache.accel.matmul import QuickLayers
 from featcache.heads.data import Problem, Rows
 from featcache.heads.head import Head
 from featcache.heads.metrics import Outcome
 from featcache.heads.thresholds import choose_threshold
-from featcache.products import QuickLayers
 
 SCORING_ROWS = 512
 

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from featcache import devices, products
+from featcache import devices
+from featcache.accel import matmul
 from featcache.heads.augmenting import strength
 from featcache.heads.config import Config
 from featcache.heads.cores import SMALL_ROWS, one_thread
@@ -167,7 +168,7 @@ def training_files() -> list[Path]:
     """All the code that a stage may run."""
     home = Path(__file__).parent
     ours = [file for file in sorted(home.rglob("*.py")) if file.relative_to(home).parts[0] not in NOT_TRAINING]
-    return ours + [Path(str(module.__file__)) for module in (devices, products, groups)]
+    return ours + [Path(str(module.__file__)) for module in (devices, matmul, groups)]
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from featcache.products import dots
+from featcache.accel.matmul import dots
 from featcache.tables.groups import linked
 
 

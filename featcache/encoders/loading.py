@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def load_backbone(name: Name) -> "Backbone":
     """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
-        from featcache.encoders import int8, slices
+        from featcache.accel import quantization as int8
+        from featcache.encoders import slices
 
         backbone, folder = family.load_backbone(source), source.location
         if isinstance(folder, Path) and (folder / slices.FILE).is_file():

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from featcache.accel import quantization as int8
+from featcache.accel.graph_rewrites import simplify
+from featcache.accel.onednn_fusion import fuse_for_cpu
+from featcache.accel.tracing import Program, record, replay
 from featcache.devices import CPU, has_onednn
-from featcache.encoders import int8, precision
+from featcache.encoders import precision
 from featcache.encoders.encoder import Backbone, map_to_cells
-from featcache.encoders.fusion import fuse_for_cpu
 from featcache.encoders.preprocessing import sample_picture
-from featcache.encoders.recording import Program, record, replay
-from featcache.encoders.simplifying import simplify
 from featcache.encoders.workers import batched
 
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from featcache.accel.matmul import QuickLayers
 from featcache.encoders import precision
 from featcache.encoders.encoder import TextEncoder
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
-from featcache.products import QuickLayers
 from featcache.progress import Progress
 
 PROMPTS = ("a photo of a {}.", "a picture of the {}.", "an image of {}.", "{}")

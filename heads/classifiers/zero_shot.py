@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.data import Batch, Data
 from featcache.heads.head import ClosedFormHead
-from featcache.products import dots
 
 TEMPERATURE = 100.0
 """CLIP's factor from cosines to logits."""

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.matchers.regression import ROWS_AT_ONCE, pair_dots, sums
-from featcache.products import dots
 from featcache.tables.groups import linked
 
 BANK = 1024

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.group_blocks import by_size
 from featcache.heads.logistic import fit_logistic
-from featcache.products import dots
 
 ROWS_AT_ONCE = 4096
 

@@ -4,10 +4,10 @@ import pytest
 import timm
 import torch
 
+from featcache.accel.graph_rewrites import simplify
+from featcache.accel.onednn_fusion import fuse_for_cpu
+from featcache.accel.tracing import record, replay
 from featcache.devices import has_onednn
-from featcache.encoders.fusion import fuse_for_cpu
-from featcache.encoders.recording import record, replay
-from featcache.encoders.simplifying import simplify
 
 VIT = {"img_size": 64, "embed_dim": 24, "depth": 2}
 MODELS = {

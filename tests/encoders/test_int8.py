@@ -9,11 +9,12 @@ import scipy.linalg
 import torch
 from torch.nn import functional
 
+from featcache.accel import quantization as int8
+from featcache.accel.tracing import record, replay
 from featcache.devices import CPU
-from featcache.encoders import int8, load_backbone
+from featcache.encoders import load_backbone
 from featcache.encoders.picture_engine import PictureEngine, Want
 from featcache.encoders.precision import lowest_cosine
-from featcache.encoders.recording import record, replay
 from featcache.errors import FeatcacheError
 
 
@@ -63,7 +64,7 @@ def test_the_largest_products_do_not_saturate_without_vnni():
     """oneDNN reads its limit once, so this takes a process of its own."""
     code = """
 import torch
-from featcache.encoders import int8
+from featcache.accel import quantization as int8
 weight = torch.tensor([[1.0], [-1.0]]) * torch.ones(32) @ int8.HADAMARD
 print(*int8._product(weight, 1)(torch.full((1, 32), 255, dtype=torch.uint8))[0].round().tolist())
 """

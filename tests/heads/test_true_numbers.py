@@ -260,7 +260,7 @@ def test_a_stages_key_covers_the_code_that_it_runs_and_no_captions(single, monke
         finally:
             sys.setprofile(None)
     ours = {Path(file) for file in run if file.startswith(package) and ".venv" not in file and "tests" not in file}
-    assert Path(fitting.products.__file__) in ours <= set(fitting.training_files())
+    assert Path(fitting.matmul.__file__) in ours <= set(fitting.training_files())
     assert not [file for file in fitting.training_files() if {"reports", "runs"} & set(file.parts[-2:])]
 
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.classifiers.auto.ridge import LeftOut
 from featcache.heads.group_blocks import inverse, mix_within, products_within, sum_within
-from featcache.products import dots
 
 
 def fit_discriminant(counts: Tensor, explained: Tensor) -> dict[str, Tensor]:

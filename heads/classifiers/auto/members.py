@@ -9,12 +9,12 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.classifiers.auto.discriminant import discriminant
 from featcache.heads.classifiers.auto.ridge import LeftOut, design
 from featcache.heads.classifiers.auto.space import embed
 from featcache.heads.classifiers.zero_shot import TEMPERATURE
 from featcache.heads.group_blocks import mix_within, products_within, sum_within
-from featcache.products import dots
 
 State = Mapping[str, Tensor]
 

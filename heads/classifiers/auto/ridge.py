@@ -13,8 +13,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.group_blocks import inverse, mix_within, products_within
-from featcache.products import dots
 
 FLOOR = 2e-3
 """Eigenvalues of a kernel matrix below this are float32's rounding."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.products import dots
+from featcache.accel.matmul import dots
 
 LIFT = 0.5
 """A constant extra coordinate, in units of the typical length. It keeps rows apart that differ only in length."""

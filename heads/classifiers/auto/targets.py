@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featcache.accel.matmul import dots
 from featcache.heads.classifiers.auto.examples import Examples, chunk_rows
-from featcache.products import dots
 
 WORD_COLUMNS = 1024
 """This many of the commonest words are predicted one by one. All rarer words share as many columns again."""

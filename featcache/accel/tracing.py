@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from featcache.encoders.attention import spelled_out
+from featcache.accel.multihead_attention import spelled_out
 
 Program = Callable[[Tensor], Sequence[Tensor]]
 

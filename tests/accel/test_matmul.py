@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from featcache.accel.matmul import QuickLayers, dots
 from featcache.heads.matchers.transformer import TokenLinear
-from featcache.products import QuickLayers, dots
 
 
 @pytest.mark.parametrize("shape", [(3, 70), (100, 70), (9, 11, 70), (0, 70), (70,)])

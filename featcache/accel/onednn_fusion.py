@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from featcache.encoders.calls import ACTIVATIONS, as_layer, become, name_of, only_user
-from featcache.encoders.recording import prune
+from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, become, name_of, only_user
+from featcache.accel.tracing import prune
 
 
 def fuse_for_cpu(graph: fx.Graph) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from featcache.encoders.calls import ACTIVATIONS, as_layer, become, name_of, only_user
-from featcache.encoders.recording import prune
+from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, become, name_of, only_user
+from featcache.accel.tracing import prune
 
 TOKEN_WISE = {"linear", "layer_norm", "add", "mul", "sigmoid", *ACTIVATIONS}
 ALL = slice(None)

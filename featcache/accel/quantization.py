@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from featcache.accel.graph_nodes import as_layer, become
+from featcache.accel.tracing import prune
 from featcache.devices import CPU, has_onednn
-from featcache.encoders.calls import as_layer, become
 from featcache.encoders.encoder import Backbone
 from featcache.encoders.files import identify
-from featcache.encoders.recording import prune
 from featcache.errors import FeatcacheError
 
 SCHEME = 1  # part of an int8 backbone's identity
