@@ -51,6 +51,13 @@ def extract(
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
+    pixel_range: Annotated[
+        str,
+        Option(
+            metavar="auto|LOW,HIGH",
+            help="The values of black and white in 16-bit and float images; auto keeps the cache's, or finds them.",
+        ),
+    ] = "auto",
     root: Root = None,
     column: Columns = None,
     task: TaskOption = None,
@@ -82,6 +89,7 @@ def extract(
         grid=grid,
         views=views,
         text_layer=text_layer,
+        pixel_range=pixel_range,
         replace=replace,
         **reading,
     )

@@ -9,6 +9,7 @@ import torch
 
 from featcache.encoders import Source, parse_name
 from featcache.heads.data import Problem
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
 from featcache.tables import Table
@@ -29,6 +30,7 @@ def extract_for(
     backbones: Mapping[str, str | Source],
     texts: Mapping[str, str | Source],
     text_layer: int | None,
+    pixel_range: PixelRange,
     table: Table,
     folder: Path,
     device: torch.device,
@@ -45,6 +47,7 @@ def extract_for(
         backbones=list(backbones.values()),
         text=beside or list(texts.values()),
         text_layer=text_layer,
+        pixel_range="auto" if isinstance(pixel_range, str) else pixel_range,
         grid="grid" in problem.sizes,
         device=str(device),
         progress=progress,

@@ -21,6 +21,7 @@ from featcache.heads.inputs import lacking, read_rows
 from featcache.heads.runs import Run
 from featcache.heads.runs.record import Encoder, Result, Tuning
 from featcache.heads.runs.run import damaged
+from featcache.pictures.ranges import PixelRange, changes_reading, spelled
 from featcache.progress import Progress
 from featcache.store import Cache
 from featcache.tables import Table
@@ -55,6 +56,11 @@ class RunEncoders:
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             cache = self.extract(table, Path(folder), None, progress)
             return self.inputs(cache, cache.table)
+
+    @property
+    def pixel_range(self) -> PixelRange:
+        """How the images that the head learned from were read."""
+        return next((encoder.pixel_range for encoder in self._records[0] if encoder.source), "plain")
 
     def load_backbones(self) -> "list[Backbone]":
         """The picture encoders behind the head's image vectors, in the head's order."""
@@ -143,7 +149,15 @@ class RunEncoders:
         table = replace(table, frame=frame, files=[table.files[i] for i in rows])
         sources = [{encoder.name: self._source(encoder) for encoder in kind} for kind in (backbones, texts)]
         layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
-        return extract_for(problem, sources[0], sources[1], layer, table, folder, self.device, progress)
+        cache = extract_for(
+            problem, sources[0], sources[1], layer, self.pixel_range, table, folder, self.device, progress
+        )
+        if isinstance(self.pixel_range, str) and isinstance(found := cache.index.manifest.pixel_range, tuple):
+            progress.warn(
+                f"This head learned from 8-bit images, so the range {spelled(found)} comes from these deep images "
+                "alone; to fix it, extract them with --pixel-range and predict with --cache."
+            )
+        return cache
 
     def refuse_other_task(self, cache: Cache) -> None:
         if (cache.task == "pairs") != (self.problem.task == "pairs"):
@@ -173,8 +187,28 @@ class RunEncoders:
                         "not; predict for the pictures themselves, or train the head on this cache."
                     )
                 _refuse_other_weights(encoder, found.identity)
+        if any(encoder.source for encoder in backbones):
+            _refuse_other_range(self.pixel_range, cache)
         if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
             raise FeatcacheError(f"This head needs {reason}.")
+
+
+def _refuse_other_range(learned: PixelRange, cache: Cache) -> None:
+    """A side without deep images agrees with any range, but format 1 does not say whether it had any."""
+    found = cache.index.manifest.pixel_range
+    if learned is None and changes_reading(found):
+        raise FeatcacheError(
+            f"This head is from before pixel ranges, and the cache {cache.path} reads deep and multichannel images "
+            "in the new way; train the head again on this cache, or predict for the images themselves."
+        )
+    both = isinstance(learned, tuple) and isinstance(found, tuple)
+    if (both and learned != found) or (found is None and changes_reading(learned)):
+        has = f"the pixel range {spelled(found)}" if isinstance(found, tuple) else "no recorded pixel range"
+        option = f" with --pixel-range {spelled(learned)}" if isinstance(learned, tuple) else ""
+        raise FeatcacheError(
+            f"The cache {cache.path} has {has}, so its images were not read as this head's were; "
+            f"extract it again{option}, or predict for the images themselves."
+        )
 
 
 def _refuse_other_weights(encoder: Encoder, identity: str) -> None:

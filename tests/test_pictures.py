@@ -22,8 +22,8 @@ def saved(picture, format, **options):
     return file.getvalue()
 
 
-def assert_shows(data, expected, tolerance=0.0):
-    picture = open_picture(data)
+def assert_shows(data, expected, tolerance=0.0, pixel_range="plain"):
+    picture = open_picture(data, None, pixel_range)
     assert picture.mode == "RGB"
     assert np.asarray(picture).shape[:2] == expected.shape[:2]
     assert np.abs(np.asarray(picture, float) - np.atleast_3d(expected)).mean() <= tolerance
@@ -63,15 +63,17 @@ DEEP = GREY.astype(np.uint16) * 257
 )
 def test_deep_grey_is_scaled_by_its_range(values, format):
     assert_shows(saved(values, format), GREY)
+    assert_shows(saved(values, format), GREY, pixel_range=None)
 
 
-def test_dark_sixteen_bit_stays_dark():
-    assert_shows(saved(GREY.astype(np.uint16), "PNG"), np.zeros_like(GREY))
+def test_with_no_recorded_range_the_type_gives_it():
+    assert_shows(saved(GREY.astype(np.uint16), "PNG"), np.zeros_like(GREY), pixel_range=None)
 
 
 def test_sixteen_bit_scans_signed_or_with_zero_as_white():
-    assert_shows(saved(DEEP ^ 0x8000, "TIFF", tiffinfo={339: 2}), GREY)
-    assert_shows(saved(~DEEP, "TIFF", tiffinfo={262: 0}), GREY)
+    for signed, unsigned in ((None, None), ((-32768, 32767), (0, 65535))):
+        assert_shows(saved(DEEP ^ 0x8000, "TIFF", tiffinfo={339: 2}), GREY, pixel_range=signed)
+        assert_shows(saved(~DEEP, "TIFF", tiffinfo={262: 0}), GREY, pixel_range=unsigned)
 
 
 def test_transparency_is_laid_on_white():

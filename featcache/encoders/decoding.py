@@ -12,11 +12,12 @@ import simplejpeg
 from PIL import JpegImagePlugin
 
 from featcache.pictures import MAX_PIXELS, open_picture, srgb_transform, upright_turn
+from featcache.pictures.ranges import PixelRange
 
 APP1, APP2, START_OF_SCAN = 0xE1, 0xE2, 0xDA  # JPEG markers: EXIF or XMP, colour profile, pixels
 
 
-def decode(data: bytes, at_least: int | None) -> np.ndarray:
+def decode(data: bytes, at_least: int | None, pixel_range: PixelRange = "plain") -> np.ndarray:
     """`open_picture` as uint8 [height, width, 3]."""
     with suppress(Exception):  # whatever is odd is Pillow's to read, or to give a reason for
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -24,7 +25,7 @@ def decode(data: bytes, at_least: int | None) -> np.ndarray:
             shrink = next((n for n in (8, 4, 2) if at_least and min(height, width) >= n * at_least), 1)
             if min(height, width) >= 64:  # of smaller ones, a different scale can round to the same size
                 return simplejpeg.decode_jpeg(data, min_height=-(-height // shrink), min_width=-(-width // shrink))
-    return np.array(open_picture(data, at_least))
+    return np.array(open_picture(data, at_least, pixel_range))
 
 
 def _needs_no_correction(jpeg: bytes) -> bool:

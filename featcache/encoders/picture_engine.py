@@ -21,6 +21,7 @@ from featcache.encoders.runner import Runner
 from featcache.encoders.workers import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
 from featcache.pictures import BadPicture
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 
 DRAFT_MARGIN = 2  # a large JPEG is decoded at no less than twice the input size; at that size itself, features drift
@@ -33,6 +34,7 @@ Slot = tuple[str, int | None]  # a backbone and a view's number; None is the pla
 class Picture(NamedTuple):
     key: str  # seeds the views
     read: Callable[[], bytes]  # called in a worker thread; may raise BadPicture or OSError
+    pixel_range: PixelRange = "plain"
 
 
 class Want(NamedTuple):
@@ -171,7 +173,7 @@ class PictureEngine:
             # Backbones of one input size share a decoding. Others get their own, so that none affects another.
             at_least = None if self._exact or not preprocessing.takes_drafts else DRAFT_MARGIN * max(preprocessing.size)
             if at_least not in decoded:
-                decoded[at_least] = decode(data, at_least)
+                decoded[at_least] = decode(data, at_least, picture.pixel_range)
             pixels = decoded[at_least]
             if (want.vector or want.grid) and self._exact:
                 inputs[name, None] = np.asarray(preprocessing.centre(Image.fromarray(pixels)))

@@ -15,8 +15,9 @@ from featcache.encoders.text_engine import TextEngine
 from featcache.extraction.roster import Roster
 from featcache.extraction.scanning import read_picture
 from featcache.extraction.work import PictureWork
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
-from featcache.store.index import THUMBNAILS, Kind
+from featcache.store.index import Kind, thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys
 from featcache.store.writer import Writer, stored_bytes
 
@@ -56,11 +57,16 @@ class Encoding:
         return size
 
     def pictures(
-        self, writer: Writer, todo: list[PictureWork], root: Path, failed: Callable[[dict[str, str]], None]
+        self,
+        writer: Writer,
+        todo: list[PictureWork],
+        root: Path,
+        pixel_range: PixelRange,
+        failed: Callable[[dict[str, str]], None],
     ) -> None:
         """Encode and store pictures. `failed` hears the reasons for those that cannot be read, and may raise."""
         engine = self._engine(todo)
-        before, thumbnails = dict(engine.seconds), writer.shelf(THUMBNAILS)
+        before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
         with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
             for lacking, files in todo:
                 records = {name: self._roster.backbones[name] for name in lacking}
@@ -68,13 +74,15 @@ class Encoding:
                     name: Want("vectors" in kinds, "grid" in kinds, records[name].views if "views" in kinds else 0)
                     for name, kinds in lacking.items()
                 }
-                pictures = (Picture(key, partial(read_picture, root / file, key)) for key, file in files.items())
+                pictures = (
+                    Picture(key, partial(read_picture, root / file, key), pixel_range) for key, file in files.items()
+                )
                 new = set(compress(files, thumbnails.lacks(list(files))))
                 with closing(engine.encode(pictures, wants)) as batches:
                     for batch in batches:
                         wanted = [key in new for key in batch.keys]
                         small = [pixels[None] for pixels in compress(batch.thumbnails, wanted)]
-                        writer.add(THUMBNAILS, EXACT, list(compress(batch.keys, wanted)), small)
+                        writer.add(thumbnail_shelf(pixel_range), EXACT, list(compress(batch.keys, wanted)), small)
                         for name, kinds in lacking.items() if batch.keys else ():
                             for kind in kinds:
                                 made = {"vectors": batch.vectors, "grid": batch.grids, "views": batch.views}[kind][name]

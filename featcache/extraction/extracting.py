@@ -6,7 +6,7 @@ to be the only writer, computes whatever is still lacking (a dead rank's share, 
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -18,16 +18,18 @@ import pandas as pd
 from featcache.errors import FeatcacheError
 from featcache.extraction.leaks import refuse_learned_pictures
 from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
+from featcache.extraction.ranging import Ranging
 from featcache.extraction.request import Names, Request
 from featcache.extraction.roster import Roster
 from featcache.extraction.rows import cache_folder, imported_keys, overlap, refuse_takeover
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
 from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.extraction.work import PictureWork, picture_work, text_work
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord, open_cache
-from featcache.store.index import COPY, IMPORTED, Index, Kind, Manifest, strings_of
+from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Kind, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing
 from featcache.tables import Table, Task, read_table
 from featcache.tables.describing import announce
@@ -48,6 +50,7 @@ def extract(
     grid: bool = False,
     views: int = 0,
     text_layer: int | None = None,
+    pixel_range: str | Sequence[float] | None = "auto",
     root: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     task: Task | None = None,
@@ -61,9 +64,11 @@ def extract(
     `backbones` defaults to those that the cache has, or to clip-b32; `text="none"` adds no text encoder. The cache
     keeps every encoder, grid and view that it had, and extends them to new rows, unless `replace` is given.
     `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
+    `pixel_range` is the values of black and white in deep images, such as (0, 4095). Under "auto" the cache keeps
+    its range, or finds one from the images. None reads them as format 1 did, for the runs that were made then.
     """
     start = time.perf_counter()
-    request = Request.parse(backbones, text, precision, grid, views, text_layer)
+    request = Request.parse(backbones, text, precision, grid, views, text_layer, pixel_range)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     if isinstance(data, Table):
@@ -111,6 +116,8 @@ class _Extraction:
         self._exact, self._device, self._replace = request.exact, device, replace
         self._no_text = request.text == []
         self._roster = Roster(request, table, progress)
+        self._ranging = Ranging(request.pixel_range, table.root, progress)
+        self._range: PixelRange = "plain"
         self._strings = strings_of(table.frame, table.task)
         self._rows = pd.DataFrame()
         self._earlier: Index | None = None
@@ -124,14 +131,16 @@ class _Extraction:
             self.seconds["reading"] += time.perf_counter() - start
         refuse_mostly_failed(self._rows, self._table.root)
         self._earlier = earlier = None if self._replace else earlier
-        self._rows = rows = self._rows[["file", "picture", "stamp", "reason"]].copy()
-        if (copies := known_copies(rows, earlier)) is not None:
-            rows[COPY] = copies
+        self._rows = rows = self._rows[["file", "picture", "stamp", "reason", DEPTH]].copy()
         if earlier:
             refuse_takeover(self._path, earlier, *overlap(rows, self._table.root, earlier))
             for name in (record.name for record in earlier.manifest.backbones if not record.source):
                 rows[IMPORTED + name] = imported_keys(self._path, earlier, name, self._table.frame["image"])
-        self._roster.enrol(earlier.manifest if earlier else None)
+        self._range = self._ranging.settle(rows, earlier)
+        refuse_mostly_failed(rows, self._table.root)
+        if (copies := known_copies(rows, earlier, self._range)) is not None:
+            rows[COPY] = copies
+        self._roster.enrol(earlier.manifest if earlier else None, self._range)
 
     def fill(self, writer: Writer, share: Share) -> None:
         """Compute and publish what is lacking."""
@@ -154,9 +163,9 @@ class _Extraction:
 
     def mark_copies(self, writer: Writer) -> None:
         """Find the near copies, which settles the split."""
-        store_thumbnails(writer, self._rows, self._table.root, self._progress)
+        store_thumbnails(writer, self._rows, self._table.root, self._range, self._progress)
         if COPY not in self._rows:
-            self._rows[COPY] = found_copies(writer, self._rows)
+            self._rows[COPY] = found_copies(writer, self._rows, self._range)
         if any(record.views for record in self._roster.backbones.values()):
             self.fill(writer, Share())  # copies and rows set aside can move others into training, where they need views
 
@@ -228,7 +237,7 @@ class _Extraction:
                 set_aside(rows, reasons)
                 refuse_mostly_failed(rows, self._table.root)
 
-        self._encoding.pictures(writer, todo, self._table.root, failed)
+        self._encoding.pictures(writer, todo, self._table.root, self._range, failed)
         writer.publish()
         set_aside(rows, reasons)
         self._encoded["pictures"] += sum(len(work.files) for work in todo) - len(reasons)

@@ -13,7 +13,7 @@ from featcache.extraction.rows import by_image, cache_folder, imported_keys, ref
 from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
-from featcache.store.index import COPY, IMPORTED, Index, Manifest
+from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest
 from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
 from featcache.tables import Table, Task, read_table
@@ -169,7 +169,7 @@ def _new_index(
             if not record.source and record.name not in backbones:
                 keys = keys | {record.name: imported_keys(cache, earlier, record.name, images)}
         if before.has_images:
-            columns = [*rows.columns, *[COPY] * (COPY in earlier.rows)]
+            columns = [*rows.columns, *(column for column in (DEPTH, COPY) if column in earlier.rows)]
             rows = pd.DataFrame({column: by_image(earlier, column, images) for column in columns})
             manifest = changed(manifest, root=before.root)
             rows["stamp"] = rows["stamp"].fillna("")

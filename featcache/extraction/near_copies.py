@@ -11,8 +11,9 @@ from featcache.copies import find_copies, thumbnail
 from featcache.encoders.decoding import decode
 from featcache.extraction.scanning import read_picture
 from featcache.pictures import BadPicture
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
-from featcache.store.index import COPY, THUMBNAILS, Index
+from featcache.store.index import COPY, Index, thumbnail_shelf
 from featcache.store.shards import EXACT, among
 from featcache.store.writer import Writer
 
@@ -20,9 +21,11 @@ DECODED_SIDE = 448
 """As for a backbone of the usual size, whose decoded images give the other thumbnails."""
 
 
-def known_copies(rows: pd.DataFrame, earlier: Index | None) -> pd.Series | None:
+def known_copies(rows: pd.DataFrame, earlier: Index | None, pixel_range: PixelRange) -> pd.Series | None:
     """Each row's `COPY` as the cache has it, unless there is a new image to compare."""
     if earlier is None or COPY not in earlier.rows:
+        return None
+    if thumbnail_shelf(pixel_range) != thumbnail_shelf(earlier.manifest.pixel_range):
         return None
     old = earlier.rows
     if rows["picture"].equals(old["picture"]) and rows["reason"].equals(old["reason"]):
@@ -33,16 +36,18 @@ def known_copies(rows: pd.DataFrame, earlier: Index | None) -> pd.Series | None:
     return _by_picture(rows, old[COPY].set_axis(old["picture"]))
 
 
-def store_thumbnails(writer: Writer, rows: pd.DataFrame, root: Path, progress: Progress) -> None:
+def store_thumbnails(
+    writer: Writer, rows: pd.DataFrame, root: Path, pixel_range: PixelRange, progress: Progress
+) -> None:
     """Make those that did not come with an image's features: after damage, or for a cache of format 1."""
     usable = rows[rows["reason"] == ""].drop_duplicates("picture")
-    lacking = usable[writer.shelf(THUMBNAILS).lacks(usable["picture"])]
+    lacking = usable[writer.shelf(thumbnail_shelf(pixel_range)).lacks(usable["picture"])]
     if lacking.empty:
         return
 
     def made(key: str, file: str) -> np.ndarray | None:
         with suppress(BadPicture, OSError):  # it changed just now, which the next extraction will see
-            return thumbnail(decode(read_picture(root / file, key), DECODED_SIDE))
+            return thumbnail(decode(read_picture(root / file, key), DECODED_SIDE, pixel_range))
         return None
 
     with progress.bar("Thumbnails", len(lacking)) as advance, ThreadPoolExecutor(4) as pool:
@@ -50,14 +55,15 @@ def store_thumbnails(writer: Writer, rows: pd.DataFrame, root: Path, progress: P
             keys, files = (lacking[column].iloc[start : start + 256].tolist() for column in ("picture", "file"))
             for key, pixels in zip(keys, pool.map(made, keys, files), strict=True):
                 if pixels is not None:
-                    writer.add(THUMBNAILS, EXACT, [key], [pixels[None]])
+                    writer.add(thumbnail_shelf(pixel_range), EXACT, [key], [pixels[None]])
             advance(len(keys))
     writer.publish()
 
 
-def found_copies(writer: Writer, rows: pd.DataFrame) -> pd.Series:
+def found_copies(writer: Writer, rows: pd.DataFrame, pixel_range: PixelRange) -> pd.Series:
     """Each row's `COPY`: the first key among its image and that image's near copies."""
-    shelf, keys = writer.shelf(THUMBNAILS), rows["picture"][rows["reason"] == ""].drop_duplicates().sort_values()
+    shelf = writer.shelf(thumbnail_shelf(pixel_range))
+    keys = rows["picture"][rows["reason"] == ""].drop_duplicates().sort_values()
     positions = shelf.find(keys)
     keys = keys[positions >= 0]
     numbers = find_copies(shelf.read(positions[positions >= 0])[0]) if len(keys) else np.zeros(0, int)

@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from featcache.encoders.custom import CustomBackbone
 from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
+from featcache.pictures.ranges import Range, parse_range
 
 PRECISIONS = ("auto", "fp32", "int8")
 
 Names = Name | Sequence[Name] | None
+Asked = Range | Literal["auto"] | None
+"""A pixel range. None asks for the reading of format 1, which its runs need in order to predict."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,18 @@ class Request:
     grid: bool
     views: int
     text_layer: int | None
+    pixel_range: Asked
 
     @classmethod
     def parse(
-        cls, backbones: Names, text: Names, precision: str, grid: bool, views: int, text_layer: int | None
+        cls,
+        backbones: Names,
+        text: Names,
+        precision: str,
+        grid: bool,
+        views: int,
+        text_layer: int | None,
+        pixel_range: str | Sequence[float] | None,
     ) -> Self:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
@@ -39,7 +50,10 @@ class Request:
             raise FeatcacheError("Only backbones run in int8; drop `int8:` from --text.")
         if any(source.family == "custom" for source in texts or ()):
             raise FeatcacheError("A module of your own can only be a backbone; give `text` a name or a folder.")
-        return cls(_sources(backbones, BACKBONES), texts, precision, grid, views, text_layer)
+        asked: Asked = None
+        if pixel_range is not None:
+            asked = "auto" if str(pixel_range) == "auto" else parse_range(pixel_range)
+        return cls(_sources(backbones, BACKBONES), texts, precision, grid, views, text_layer, asked)
 
     @property
     def exact(self) -> bool:

@@ -11,6 +11,7 @@ from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, 
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.store import EncoderRecord
 from featcache.store.index import Manifest
@@ -34,7 +35,7 @@ class Roster:
         self._models: dict[tuple[str, bool], Any] = {}
         self._named: dict[str, Source] = {}
 
-    def enrol(self, earlier: Manifest | None) -> None:
+    def enrol(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
         request = self._request
         self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
@@ -50,6 +51,8 @@ class Roster:
                 raise FeatcacheError(f"The cache has imported features named {source.name!r}; give another --cache.")
             if self._is_new(self.backbones, self._at_precision(source)):
                 self.backbone(source.name)
+        for name, record in self.backbones.items():
+            self.backbones[name] = replace(record, pixel_range=pixel_range) if record.source else record
         wants_text = request.text != [] and (self._table.frame[["label", "words", "text"]] != "").any(axis=None)
         for name in [source.name for source in backbones] or extracted:
             record = self.backbones[name]

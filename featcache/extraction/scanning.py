@@ -12,8 +12,9 @@ import xxhash
 from featcache.archives import file_status, read_file
 from featcache.errors import FeatcacheError
 from featcache.pictures import BadPicture, open_picture
+from featcache.pictures.samples import depth_of
 from featcache.progress import Progress
-from featcache.store.index import Index
+from featcache.store.index import DEPTH, Index
 from featcache.store.shards import among, key_of
 from featcache.tables import Table
 
@@ -25,8 +26,11 @@ _MISSING = "the file is missing"
 
 
 def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFrame:
-    """The `file`, `picture`, `stamp` and `reason` of each row, as `Index.rows` has them."""
-    known = dict(zip(earlier.rows["stamp"].tolist(), earlier.rows["picture"].tolist(), strict=True)) if earlier else {}
+    """The `file`, `picture`, `depth`, `stamp` and `reason` of each row, as `Index.rows` has them."""
+    known = {}
+    if earlier and DEPTH in earlier.rows:
+        stamps, keys, depths = (earlier.rows[column].tolist() for column in ("stamp", "picture", DEPTH))
+        known = dict(zip(stamps, zip(keys, depths, strict=True), strict=True))
     known.pop("", None)
     codes, files = pd.factorize(pd.Series(table.files, dtype=str))
     names, found = files.tolist(), []
@@ -35,7 +39,7 @@ def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFram
         for batch in pool.map(lambda batch: [_look(table.root, file, known) for file in batch], batches):
             found += batch
             advance(len(batch))
-    rows = pd.DataFrame(found, columns=["picture", "stamp", "reason"]).iloc[codes].reset_index(drop=True)
+    rows = pd.DataFrame(found, columns=["picture", DEPTH, "stamp", "reason"]).iloc[codes].reset_index(drop=True)
     rows.insert(0, "file", table.files)
     if earlier:
         _compare(rows, earlier, table.root, progress)
@@ -56,30 +60,30 @@ def refuse_mostly_failed(rows: pd.DataFrame, root: Path) -> None:
         return
     reason = failed["reason"].mode()[0]
     example = root / failed["file"][failed["reason"] == reason].iloc[0]
-    fix = (
-        "paths are relative to the table, so give the pictures' folder with --root"
-        if reason == _MISSING
-        else "check that the `image` column names pictures, and that they were copied whole"
-    )
+    reason, _, fix = reason.partition("; ")  # some reasons come with their own
+    if reason == _MISSING:
+        fix = "paths are relative to the table, so give the pictures' folder with --root"
+    fix = fix or "check that the `image` column names pictures, and that they were copied whole"
     raise FeatcacheError(f"Stopped, as {len(failed):,} of {len(rows):,} rows failed ({example}: {reason}); {fix}.")
 
 
-def _look(root: Path, file: str, known: dict[str, str]) -> tuple[str, str, str]:
-    """A file's key, stamp and reason. pathlib would take longer than the system call."""
+def _look(root: Path, file: str, known: dict[str, tuple[str, str]]) -> tuple[str, str, str, str]:
+    """A file's key, depth, stamp and reason. pathlib would take longer than the system call."""
     path = os.path.join(root, file)  # noqa: PTH118
     try:
         now, status = time.time_ns(), file_status(path)
         if not stat.S_ISREG(status.st_mode):
-            return "", "", "it is not a file"
+            return "", "", "", "it is not a file"
         # Size and mtime alone miss files that swap names, and copies that keep their times.
         marks = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
         stamp = xxhash.xxh3_64_hexdigest(repr(marks).encode())
         settled = now - max(status.st_mtime_ns, status.st_ctime_ns) > SETTLED_NS
-        return known.get(stamp) or key_of(read_file(path)), stamp if settled else "", ""
+        key, depth = known.get(stamp) or (key_of(content := read_file(path)), depth_of(content))
+        return key, depth, stamp if settled else "", ""
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return "", "", _MISSING
+        return "", "", "", _MISSING
     except OSError as error:
-        return "", "", f"the file cannot be read ({error.strerror})"
+        return "", "", "", f"the file cannot be read ({error.strerror})"
 
 
 def _compare(rows: pd.DataFrame, earlier: Index, root: Path, progress: Progress) -> None:

@@ -13,6 +13,7 @@ import xxhash
 from pydantic import TypeAdapter
 
 from featcache.errors import FeatcacheError
+from featcache.pictures.ranges import PixelRange, changes_reading
 from featcache.store.sealed import Damaged, Sealed, refuse_link, seal, unsealed
 from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
 from featcache.tables.names import count_names
@@ -21,9 +22,7 @@ from featcache.tables.table import Task
 FORMAT = 2
 HOME = Path("cache")
 MARKER, INDEX, SHARDS, LOCKS = "featcache.json", "index.h5", "shards", "locks"
-IMPORTED, COPY = "imported:", "copy"
-THUMBNAILS = f"thumbnails-{xxhash.xxh3_64_hexdigest(b'1/')}"
-"""The shelf of the small images by which near copies are found. It belongs to no encoder."""
+IMPORTED, COPY, DEPTH = "imported:", "copy", "depth"
 
 Kind = Literal["vectors", "grid", "views", "words", "classes", "texts", "tokens", "layers"]
 _STRING_KINDS: tuple[Kind, ...] = ("words", "classes", "texts")
@@ -51,6 +50,8 @@ class EncoderRecord:
     has_tower: bool = False
     grid: bool = False
     views: int = 0
+    pixel_range: PixelRange = None
+    """How its images were read. All backbones of a cache have the same."""
 
     # Text encoders
     is_tower: bool = False
@@ -77,7 +78,18 @@ class EncoderRecord:
 
     def shelf(self, kind: Kind) -> str:
         setting = {"views": self.views, "tokens": self.text_layer, "layers": self.text_layer}.get(kind, "")
-        return f"{kind}-{xxhash.xxh3_64_hexdigest(f'{self.identity}/{setting}'.encode())}"
+        return _shelf(kind, f"{self.identity}/{setting}", self.pixel_range)
+
+
+def thumbnail_shelf(pixel_range: PixelRange) -> str:
+    """The shelf of the small images by which near copies are found. It belongs to no encoder."""
+    return _shelf("thumbnails", "1/", pixel_range)
+
+
+def _shelf(kind: str, maker: str, pixel_range: PixelRange) -> str:
+    """The range is part of the name, so what was made under one range is never found under another."""
+    maker += f"/{pixel_range}" if changes_reading(pixel_range) else ""
+    return f"{kind}-{xxhash.xxh3_64_hexdigest(maker.encode())}"
 
 
 @dataclass(frozen=True)
@@ -100,9 +112,13 @@ class Manifest:
         """Whether any features were extracted from image files, rather than all imported."""
         return any(record.source for record in self.backbones)
 
+    @property
+    def pixel_range(self) -> PixelRange:
+        return next((record.pixel_range for record in self.backbones if record.source), "plain")
+
     def shelves(self) -> set[str]:
         pictures = {record.shelf(kind) for record in self.backbones for kind in record.picture_kinds}
-        pictures |= {THUMBNAILS} if self.has_images else set()
+        pictures |= {thumbnail_shelf(self.pixel_range)} if self.has_images else set()
         return pictures | {record.shelf(kind) for record in self.text_encoders for kind in record.text_items({})}
 
     def shards_of(self, shelf: str) -> list[str]:
@@ -118,8 +134,9 @@ class Index:
     """`table` and `rows` hold strings, and have a row for each of the user's, set aside or not.
 
     The columns of `rows` are `file`; `picture`, the key of its content; `stamp`, which spares reading the file again;
-    `reason`, empty unless the row is set aside; `imported:NAME`, the key of the row's imported vector; and
-    `copy`, equal for near copies, if those were looked for.
+    `reason`, empty unless the row is set aside; `imported:NAME`, the key of the row's imported vector;
+    `depth`, which says whether its image needs the pixel range; and `copy`, equal for near copies,
+    if those were looked for.
     """
 
     manifest: Manifest

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from featcache.progress import Progress
 from featcache.store.cache import finished_index
-from featcache.store.index import SHARDS, THUMBNAILS, Index, strings_of
+from featcache.store.index import SHARDS, Index, strings_of, thumbnail_shelf
 from featcache.store.shards import SHARD_NAME, Shard, text_keys
 from featcache.store.writer import writing
 
@@ -36,7 +36,7 @@ def _keys_in_use(index: Index) -> dict[str, list[str]]:
         for kind in record.picture_kinds:
             keep[record.shelf(kind)] += index.keys(record).tolist()
     if index.manifest.has_images:
-        keep[THUMBNAILS] = index.rows["picture"].tolist()
+        keep[thumbnail_shelf(index.manifest.pixel_range)] = index.rows["picture"].tolist()
     strings = strings_of(index.table, index.manifest.task)
     for record in index.manifest.text_encoders:
         for kind, texts in record.text_items(strings).items():

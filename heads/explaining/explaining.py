@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from featcache.archives import read_file
 from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.classifiers.cmltnet import CMLTNet
@@ -24,6 +25,7 @@ from featcache.heads.model import Model, load_model
 from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run
 from featcache.pictures import BadPicture, open_picture
+from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.tables import Table
 
@@ -58,7 +60,7 @@ def explain(
     if texts and not pairs:
         raise FeatcacheError("This run classifies from the picture alone, and reads no text; drop --text.")
     for file in files:  # a wrong name should not wait for the backbones
-        _picture(file, LONGEST_SIDE)
+        _picture(file, model.encoders.pixel_range, LONGEST_SIDE)
 
     backbones, texts = model.encoders.load_backbones(), texts * len(files) if len(texts) == 1 else texts
     encoded = pairs or any(backbone.int8 for backbone in backbones)
@@ -78,7 +80,7 @@ def explain(
 
 
 def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch, label: str | None) -> Explanation:
-    head, problem, picture = model.head, model.head.problem, _picture(file)
+    head, problem, picture = model.head, model.head.problem, _picture(file, model.encoders.pixel_range)
     looks = [Look(backbone, picture) for backbone in backbones]
 
     def traced(live: Tensor, encoded: Tensor | None) -> Tensor:
@@ -154,9 +156,9 @@ def _table(files: list[str], texts: list[str]) -> Table:
     )
 
 
-def _picture(file: str, at_least: int | None = None) -> Image.Image:
+def _picture(file: str, pixel_range: PixelRange, at_least: int | None = None) -> Image.Image:
     try:
-        return open_picture(Path(file).read_bytes(), at_least)
+        return open_picture(read_file(file), at_least, pixel_range)
     except (OSError, BadPicture) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise FeatcacheError(f"Cannot read the picture {file} ({cause}); give picture files.") from None

@@ -128,7 +128,15 @@ class Job:
         table = cached_table(study.cache, self.frame, self.root)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             cache = extract_for(
-                problem, backbones, texts, layer, table, Path(folder), study.device, _Bars(self.progress)
+                problem,
+                backbones,
+                texts,
+                layer,
+                study.cache.index.manifest.pixel_range,
+                table,
+                Path(folder),
+                study.device,
+                _Bars(self.progress),
             )
             if cache.pictures.tolist() != study.cache.pictures[self.frame.index].tolist():
                 raise FeatcacheError(f"Pictures in {self.root} changed during training; put them back, and run again.")

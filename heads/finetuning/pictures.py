@@ -52,7 +52,7 @@ class Pictures:
     """Those of one split. `frame` is indexed by position in the cache; `exact` is extraction's fp32."""
 
     def __init__(self, cache: Cache, frame: pd.DataFrame, root: Path, exact: bool) -> None:
-        self._exact = exact
+        self._exact, self._range = exact, cache.index.manifest.pixel_range
         self._files, self._root = [cache.files[position] for position in frame.index], root
         self._keys, self._texts = cache.pictures[frame.index], frame["text"].tolist()
 
@@ -84,7 +84,7 @@ class Pictures:
     def _decoded(self, row: int, at_least: int) -> np.ndarray:
         path = self._root / self._files[row]
         try:
-            return decode(read_picture(path, self._keys[row]), None if self._exact else at_least)
+            return decode(read_picture(path, self._keys[row]), None if self._exact else at_least, self._range)
         except (BadPicture, OSError) as error:
             raise FeatcacheError(
                 f"Cannot read {path} any more ({error}); put it back, and the same command goes on from its checkpoint."

@@ -123,6 +123,6 @@ def thumbnails(cache: Cache, root: Path, images: Collection[str]) -> dict[str, I
             # A member of an archive does not exist as a path, and has its own limit of size.
             readable = not file.exists() or (file.is_file() and file.stat().st_size < LARGEST_FILE)
             if readable and key_of(content := read_file(file)) == cache.pictures[row]:
-                found[wanted[name]] = picture = open_picture(content, THUMBNAIL)
+                found[wanted[name]] = picture = open_picture(content, THUMBNAIL, cache.index.manifest.pixel_range)
                 picture.thumbnail((THUMBNAIL, THUMBNAIL))
     return found

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from featcache.heads.intervals import Estimate
 from featcache.heads.metrics import Metric
+from featcache.pictures.ranges import PixelRange
 from featcache.tables.table import Task
 
 FORMAT = 2
@@ -68,6 +69,7 @@ class Encoder:
     identity: str
     width: int
     text_layer: int | None = None
+    pixel_range: PixelRange = None
 
 
 @dataclass(frozen=True)

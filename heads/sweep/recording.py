@@ -251,4 +251,4 @@ def _described(variant: Variant) -> Result:
 
 
 def described_encoder(record: EncoderRecord) -> Encoder:
-    return Encoder(record.name, record.source, record.identity, record.width, record.text_layer)
+    return Encoder(record.name, record.source, record.identity, record.width, record.text_layer, record.pixel_range)

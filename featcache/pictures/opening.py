@@ -1,4 +1,4 @@
-"""Picture files, as cameras, scanners and editors save them, to upright 8-bit sRGB."""
+"""The bytes of an image file to an upright 8-bit sRGB image."""
 
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -8,17 +8,14 @@ from itertools import product
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-MAX_PIXELS = 180_000_000
-
-# Pillow's own limit is below ours. It warns beyond this figure and refuses beyond twice as much.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+from featcache.pictures.limits import BadPicture, failures_explained, limit_pixels
+from featcache.pictures.ranges import PixelRange, Range, scaled
+from featcache.pictures.samples import Samples, is_dicom, read_samples
 
 # Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000", "PSD", "ICO", "PCX", "QOI", "TGA")
 _END_OF_JPEG = b"\xff\xd9"
 _SWATCHES = np.array([list(product((64, 128, 192), repeat=3))], np.uint8)
-_TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -30,40 +27,53 @@ _UPRIGHT = {
 }
 
 
-class BadPicture(Exception):
-    """A file that gives no picture. The message is a short reason, fit to stand beside the file's name."""
+def open_picture(data: bytes, at_least: int | None = None, pixel_range: PixelRange = "plain") -> Image.Image:
+    """Decode the first frame of `data`, whatever its file was called, to an upright RGB image laid on white.
 
-
-def open_picture(data: bytes, at_least: int | None = None) -> Image.Image:
-    """Decode the first frame of `data`, whatever its file was called, to an upright RGB picture laid on white.
-
-    With `at_least`, a JPEG may be decoded at a half, quarter or eighth of its size, which is several times
-    quicker, as long as both sides stay that long. Safe to call from several threads.
+    With `at_least`, a JPEG may be decoded at a half, quarter or eighth of its size, as long as both sides stay that
+    long. A deep image is scaled from `pixel_range`, or from its own values if that says there are no deep images.
+    It is safe to call from several threads.
     """
     if not data:
         raise BadPicture("the file is empty")
+    with failures_explained():
+        if pixel_range is not None and (samples := read_samples(data)):
+            picture = _from_samples(samples, pixel_range if isinstance(pixel_range, tuple) else None)
+            turn = _UPRIGHT.get(samples.orientation)
+        else:
+            picture = _loaded(data, at_least)
+            turn = upright_turn(picture)
+        rgb = _to_rgb(picture)
+        return rgb if turn is None else rgb.transpose(turn)
+
+
+def _loaded(data: bytes, at_least: int | None) -> Image.Image:
     file = BytesIO(data)
     try:
         picture = Image.open(file, formats=_phone_formats() if data[4:8] == b"ftyp" else _FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            raise BadPicture(f"{picture.width:,} x {picture.height:,} pixels is {_TOO_LARGE}")
-        if picture.format in ("JPEG", "MPO"):
-            # An unfinished download is often padded with zeros, which decode without complaint.
-            if data.endswith(b"\0\0") and data.find(_END_OF_JPEG, file.tell()) < 0:
-                raise BadPicture("the file is cut short, and padded with zeros")
-            if at_least:
-                picture.draft(None, (at_least, at_least))
-        picture.load()
-        turn, rgb = upright_turn(picture), _to_rgb(picture)
-        return rgb if turn is None else rgb.transpose(turn)
-    except (BadPicture, ImportError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise BadPicture(f"the picture is {_TOO_LARGE}") from error
     except UnidentifiedImageError as error:
         raise BadPicture(_what_else(data)) from error
-    except Exception as error:  # decoders raise nearly every built-in type on damaged input
-        raise BadPicture(f"the file is cut short or damaged ({' '.join(str(error).split())})") from error
+    limit_pixels(*picture.size)
+    if picture.format in ("JPEG", "MPO"):
+        # An unfinished download is often padded with zeros, which decode without complaint.
+        if data.endswith(b"\0\0") and data.find(_END_OF_JPEG, file.tell()) < 0:
+            raise BadPicture("the file is cut short, and padded with zeros")
+        if at_least:
+            picture.draft(None, (at_least, at_least))
+    picture.load()
+    return picture
+
+
+def _from_samples(samples: Samples, span: Range | None) -> Image.Image:
+    levels = scaled(samples, span)
+    picture = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    if (alpha := samples.alpha) is not None:
+        opaque = 1.0 if alpha.dtype.kind == "f" else float(np.iinfo(alpha.dtype).max)
+        if span and alpha.max() <= span[1] + 1 < opaque:  # the alpha channel is as deep as the others
+            opaque = float(alpha.max()) or opaque
+        picture.putalpha(Image.fromarray(scaled(Samples(alpha), (0, opaque))))
+    picture.info["icc_profile"] = samples.profile
+    return picture
 
 
 @cache
@@ -79,6 +89,8 @@ def _phone_formats() -> tuple[str, ...]:
 def _what_else(data: bytes) -> str:
     if data.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not a picture (run `git lfs pull`)"
+    if is_dicom(data):
+        return "a damaged DICOM file, or one given to a run from before DICOM was read (extract and train again)"
     if data[:100].lstrip().startswith(b"<"):
         return "a web page or SVG, not a picture"
     return "not a picture in a known format, or its header is damaged"
@@ -121,7 +133,7 @@ def srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | No
 
 
 def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Deep grey scaled by its type's range, so that brightness stays comparable between pictures. Pillow clips it."""
+    """Deep grey scaled by its type's range, which is how caches and runs with no recorded range have read it."""
     stored, tags = np.asarray(picture), getattr(picture, "tag_v2", {})
     values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
     bits = tags.get(ExifTags.Base.BitsPerSample, (32 if picture.mode == "F" else 16,))[0]

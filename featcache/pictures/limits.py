@@ -1,0 +1,35 @@
+"""Why a file gives no image, whichever library reads it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image
+
+MAX_PIXELS = 180_000_000
+_TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+
+# Pillow's own limit is below ours. It warns beyond this figure and refuses beyond twice as much.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+class BadPicture(Exception):
+    """A file that gives no image. The message is a short reason, fit to stand beside the file's name."""
+
+
+def limit_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadPicture(f"{width:,} x {height:,} pixels is {_TOO_LARGE}")
+
+
+@contextmanager
+def failures_explained() -> Iterator[None]:
+    """Turn whatever a decoder raises into a `BadPicture`."""
+    try:
+        yield
+    except (BadPicture, ImportError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadPicture(f"the picture is {_TOO_LARGE}") from error
+    except Exception as error:  # decoders raise nearly every built-in type on damaged input
+        raise BadPicture(f"the file is cut short or damaged ({' '.join(str(error).split())})") from error
