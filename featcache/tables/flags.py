@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from featcache.errors import unknown
-from featcache.tables.headers import is_label_like, listed_labels
+from featcache.errors import FeatcacheError, unknown
+from featcache.tables.headers import column_option, is_label_like, listed_labels
 from featcache.tables.names import Names, class_names
 from featcache.tables.sheets import header_key
 from featcache.tables.source import Source
@@ -20,6 +20,8 @@ _FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "y", "x"), _YES),
     "-1": _MINUS_ONE,
 }
+_FEW = 4
+"""Up to this many columns of flags may be notes, such as `blurry`, beside a column of classes."""
 _NOT_CLASSES = re.compile(
     r"(?:is[ _]?)?(?:sex|gender|fold|kfold|train|training|val|valid|test|language|annotator|group|site|location|index)"
     r"|(?:.*[ _])?id"
@@ -34,13 +36,12 @@ def flag_columns(frame: pd.DataFrame) -> list[str]:
         counts = np.bincount(_coded(cells), minlength=_OTHER + 1)
         return 4 * counts[_OTHER] <= counts[_NO:_OTHER].sum()
 
-    names = [name for name in frame.columns if name not in COLUMNS and not _NOT_CLASSES.fullmatch(header_key(name))]
-    return [name for name in names if holds_flags(frame[name].head(50)) and holds_flags(frame[name])]
+    return [name for name in _others(frame) if holds_flags(frame[name].head(50)) and holds_flags(frame[name])]
 
 
 def with_flags_as_labels(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
     """`frame`, which has no `label`, with one in place of its class columns. Without such columns it stays as it is."""
-    names = _chosen(frame, source) or _found(frame)
+    names = _chosen(frame, source) or _found(frame, source)
     if not names:
         return frame
     flags = np.stack([_coded(frame[name]) for name in names], axis=1)
@@ -84,13 +85,26 @@ def _chosen(frame: pd.DataFrame, source: Source) -> list[str]:
     return [headers[key] for key in dict.fromkeys(listed_labels(source))]
 
 
-def _found(frame: pd.DataFrame) -> list[str]:
+def _found(frame: pd.DataFrame, source: Source) -> list[str]:
     """Two or more columns of flags, unless a column such as `species` has a claim to be the labels too."""
     flags = flag_columns(frame)
     if any(is_label_like(name) for name in frame.columns if name not in flags):
         return []
     used = [name for name in flags if (frame[name] != "").any()]
-    return used if len(used) > 1 and any(_YES in _coded(frame[name]) for name in used) else []
+    if len(used) < 2 or not any(_YES in _coded(frame[name]) for name in used):
+        return []
+    for name in _others(frame) if len(used) <= _FEW else ():
+        if name not in flags and 1 < frame[name].nunique() <= len(frame) / 2 and frame[name].max()[:1].isalpha():
+            raise FeatcacheError(
+                f"{source.name} has no column `label`, and both `{name}` and its columns of flags could be the labels; "
+                f"pass {column_option('label', name)} or {column_option('label', ','.join(used))}, "
+                "or --column label=none to go on without labels."
+            )
+    return used
+
+
+def _others(frame: pd.DataFrame) -> list[str]:
+    return [name for name in frame.columns if name not in COLUMNS and not _NOT_CLASSES.fullmatch(header_key(name))]
 
 
 def _coded(cells: pd.Series) -> np.ndarray:

@@ -114,7 +114,7 @@ def with_our_headers(cells: pd.DataFrame, source: Source) -> pd.DataFrame:
             raise _lacks(column, names, source)
     for at in [at for at, name in enumerate(names) if name and at not in ours.values()]:
         for column, near in _NEAR_MISSES.items():
-            if keys[at] in near and column not in ours:
+            if keys[at] in near and column not in ours and ("label" in ours or not is_label_like(keys[at])):
                 source.progress.warn(
                     f"{source.name} has no `{column}`; to use one, {column_option(column, names[at])}."
                 )

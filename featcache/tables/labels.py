@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +16,11 @@ JSON_OBJECT = r"""^\[? *\{ *["'][^"']*["'] *:"""
 
 _MINUS_ONE = ("-1", "-1.0", "−1")
 _PLACEHOLDERS = (*_MINUS_ONE, "?", "-", "unknown", "unlabeled", "unlabelled", "no_label")
+_WITHIN_NAMES = STOP_WORDS | {"&", "-", "/"}
+_NUMBER = r"^[$€£]?([-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?) ?(?:[%°]|[kmc]?[gml])?$"
 _BOX = {"xmin", "x_min", "bbox", "x1", "x_center"}
 _MEASURES = re.compile(
-    r"(?:.*[\W_])?(?:(?:bone)?age|price|weight|height|length|mass|area|count|score|year|temperature|angle|yield|bmi)"
+    r"(?:.*[\W_])?(?:(?:bone)?age|price|weight|height|length|mass|area|count|score|temperature|angle|yield|bmi)"
     r"(?:[\W_].*)?"
 )
 
@@ -58,7 +59,8 @@ def without_placeholders(cells: pd.Series, splits: pd.Series, source: Source) ->
         marked, others = cells == value, set(values) - {value, ""}
         parts = set(splits[marked].unique())
         fills_its_parts = parts <= {"val", "test"} and cells[splits.isin(parts)].isin([value, ""]).all()
-        if fills_its_parts or (value in _MINUS_ONE and (not others or source.uncertain == "unlabelled")):
+        among_names = not any(other.lstrip("-+−")[:1].isdecimal() for other in others)
+        if fills_its_parts or (value in _MINUS_ONE and (among_names or source.uncertain == "unlabelled")):
             source.progress.note(f"{marked.sum():,} rows of {source.name} are unlabelled, as {value!r} is no class.")
             cells = cells.mask(marked, "")
         elif value in _MINUS_ONE and source.task is None and {"0", "1", "2"} <= others and "-2" not in others:
@@ -71,15 +73,15 @@ def without_placeholders(cells: pd.Series, splits: pd.Series, source: Source) ->
 
 def refuse_measurements(cells: pd.Series, source: Source) -> None:
     """Numbers that seldom repeat, or that have many fractional values, would each become a class."""
-    values = pd.Series(cells.unique())
-    values = values[values != ""]
-    if len(values) < 4 or not values.str.fullmatch(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?").all():
+    values = pd.Series(cells[cells != ""].unique())
+    numbers = values.str.extract(_NUMBER, expand=False).dropna().str.replace(",", ".").astype(float)
+    if len(numbers) < max(4, 0.9 * len(values)):  # a few may be words, such as "NA"
         return
-    numbers, rows = values.str.replace(",", ".").astype(float), (cells != "").sum()
+    rows = (cells != "").sum()
     if (numbers % 1 != 0).sum() > 2:
         measured = len(values) > 20 or 2 * len(values) > rows
-    else:  # whole numbers are class ids, unless they are scattered and nearly all different, or the header tells
-        scattered = len(values) > max(20, 0.8 * rows) and numbers.max() - numbers.min() > 2 * len(values)
+    else:  # whole numbers are class ids, unless they are scattered and seldom repeat, or the header tells
+        scattered = len(values) > max(20, 0.4 * rows) and numbers.max() - numbers.min() > 2 * len(values)
         measured = scattered or (
             len(values) > 10 and bool(_MEASURES.fullmatch(header_key(source.renames.get("label"))))
         )
@@ -92,36 +94,44 @@ def refuse_measurements(cells: pd.Series, source: Source) -> None:
 
 
 def with_spaces_as_joins(cells: pd.Series, source: Source) -> pd.Series:
-    """Split cells such as "haze primary water" where the column is plainly made of combinations.
-
-    That is so if most of the words are labels on their own, or if they are all numbers, or if most of them recur in
-    many cells of several lengths. Names such as "barn owl" have many words that no other name has.
-    """
+    """Split cells such as "haze primary water" where the column is plainly made of combinations."""
     values = pd.Series(cells.unique())
     if not values.str.contains(" ", regex=False).any() or values.str.contains(r"[|,;]|^\[.+\]$").any():
         return cells
-    lists = [value.split() for value in values.tolist() if value not in ("", NO_LABELS)]
-    joined, alone = [words for words in lists if len(words) > 1], {words[0] for words in lists if len(words) == 1}
-    parts = {word for words in joined for word in words}
-    if not joined or {word.lower() for word in parts - alone} & (STOP_WORDS | {"&", "-", "/"}):
-        return cells
-    uses = Counter(word for words in lists for word in words)
-    recur = sum(uses[word] > 1 for word in parts) >= 0.6 * len(parts)
-    outnumber = len({frozenset(words) for words in lists}) > len(uses)
-    lengths, known = len(set(map(len, lists))), len(parts & alone) / len(parts)
-    variety = (lengths + outnumber) * recur
-    plain = (known >= 0.8 and len(joined) > 1) or variety > 3 or all(map(str.isdecimal, parts))
-    doubtful = variety > 2 or 2 * sum(alone.issuperset(words) for words in joined) > len(joined)
-    if not plain and not doubtful:
+    share, plain = _combinations([tuple(value.split()) for value in values.tolist() if value not in ("", NO_LABELS)])
+    if share < (0.2 if source.task == "multi" else 0.4):
         return cells
     if not plain and source.task is None:
         cause = "may be one class or several labels; pass --task single for the first, or --task multi for the second"
         source.refuse(cells, cells.str.contains(" ", regex=False), cause)
     source.progress.note(
-        f"Splitting the labels of {source.name} at spaces, as its {len(lists):,} different cells combine "
-        f"{len(uses):,} names; --task single keeps each cell as one class."
+        f"Splitting the labels of {source.name} at spaces; --task single keeps each cell as one class."
     )
     return cells.str.replace(r"\s+", "|", regex=True)
+
+
+def _combinations(cells: list[tuple[str, ...]]) -> tuple[float, bool]:
+    """The share of the cells of several words that behave as combinations, and whether that leaves no doubt.
+
+    Such a cell has only words that are labels on their own, or is another cell with one more word, or has a word that
+    comes first in one cell and later in another. In names such as "barn owl", each word keeps its place.
+    """
+    joined, alone = {cell for cell in cells if len(cell) > 1}, {cell[0] for cell in cells if len(cell) == 1}
+    words, lengths = {word for cell in joined for word in cell}, len(set(map(len, cells)))
+    if all(map(str.isdecimal, words)):
+        return bool(joined), lengths > 1
+    if any(word.isdecimal() or word.lower() in _WITHIN_NAMES for word in words - alone):
+        return 0, False
+    moving = {cell[0] for cell in joined} & {word for cell in joined for word in cell[1:]}
+    share = sum(
+        alone.issuperset(cell)
+        or not moving.isdisjoint(cell)
+        or any(cell[:at] + cell[at + 1 :] in joined for at in range(len(cell)))
+        for cell in joined
+    ) / len(joined)
+    if alone >= words:
+        return share, len(joined) > 2 or bool(moving)
+    return share, share >= 0.8 and len(joined) > 4 and (lengths > 4 or 2 * len(words & (moving | alone)) >= len(words))
 
 
 def with_a_row_an_image(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
@@ -130,5 +140,5 @@ def with_a_row_an_image(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
         return frame
     source.progress.note(f"{source.name} has a row for each box, so each image gets the labels of all its boxes.")
     labels = frame.groupby("image")["label"].agg("|".join)
-    first = frame.drop_duplicates("image")
+    first = frame.drop_duplicates(["image", "text"])
     return first.assign(label=first["image"].map(labels))

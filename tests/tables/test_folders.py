@@ -107,6 +107,7 @@ TRAIN = {"train/cat/a.jpg": ("cat", "train"), "train/dog/b.jpg": ("dog", "train"
         {"cat_images/a.jpg": ("cat_images", ""), "dog_images/b.jpg": ("dog_images", "")},
         {"mask/1.jpg": ("mask", ""), "no_mask/1.jpg": ("no_mask", "")},
         {"mask/1.jpg": ("mask", ""), "scarf/1.jpg": ("scarf", ""), "bare/1.jpg": ("bare", "")},
+        {"mask/1.jpg": ("mask", ""), "photo/2.jpg": ("photo", "")},
         {"control/a.jpg": ("control", ""), "test/b.jpg": ("test", "")},
         TRAIN | {"val/images/c.jpg": ("", "val"), "test/test/d.jpg": ("", "test"), "unlabeled/e.jpg": NONE},
         TRAIN | {"test/unknown/c.jpg": ("", "test"), "ground_truth/cat/a.png": None},
@@ -188,3 +189,7 @@ def test_class_folders_under_a_table_without_labels_can_be_chosen(tree):
     folder = tree(*PETS, **{"metadata.csv": "file_name,text\ncat/a.jpg,one\ndog/b.jpg,two\n"})
     assert set(read_table(folder).frame["label"]) == {""}
     assert rows(read_table(folder, columns={"label": "folder"})) == PETS
+
+
+def test_a_stray_json_file_does_not_replace_the_class_folders(tree):
+    assert rows(read_table(tree(*PETS, **{"cat/a.json": '{"label": "blurred"}'}))) == PETS

@@ -34,6 +34,9 @@ def test_combinations_are_split_at_spaces(cells):
             *(f"{kind} {bird}" for kind in ("great", "little", "grey") for bird in ("owl", "tit", "gull", "tern")),
             *("kiwi", "great crested grebe", "little ringed plover", "pied wagtail"),
         ],
+        ["Apple Red 1", "Apple Red 2", "Apple Red Yellow 1", "Apple Golden 2", "Banana", "Banana Red", "Pear Red"],
+        [f"Phone {number}{size}" for number in (13, 14) for size in ("", " Pro", " Pro Max")],
+        ["apple", "pear", "fig", "rotten apple", "rotten pear", "rotten fig"],
         ["dog", "hot dog", "orange", "orange juice"],
         [f"{colour} {fruit}" for colour in ("red", "green", "pale") for fruit in ("apple", "pear", "plum")],
         ["joker", *(f"{rank} of {suit}" for rank in "23456789" for suit in ("hearts", "spades", "clubs"))],
@@ -44,11 +47,21 @@ def test_names_with_spaces_stay_whole(cells):
     assert labels(cells) == labels(cells, task="multi") == cells
 
 
-def test_spaces_with_two_readings_need_a_task():
-    cells = ["cat", "fish", "cat fish"]
-    with pytest.raises(FeatcacheError, match=r"row 3.*--task single.*--task multi"):
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["cat fish", "cat", "fish"],
+        ["cheese cake", "carrot cake", "cheese", "carrot", "cake"],
+        ["clear forest", "clear forest water", "haze forest", "clear forest road", "cloudy"] * 4,
+        [f"{colour} {item}" for colour in ("red", "blue", "light blue", "dark red") for item in ("shirt", "dress")],
+        ["3 4", "4 5"],
+    ],
+)
+def test_spaces_with_two_readings_need_a_task(cells):
+    with pytest.raises(FeatcacheError, match=r"row 1.*--task single.*--task multi"):
         labels(cells)
-    assert (labels(cells, task="single")[2], labels(cells, task="multi")[2]) == ("cat fish", "cat|fish")
+    assert labels(cells, task="single") == cells
+    assert labels(cells, task="multi") == [cell.replace(" ", "|") for cell in cells]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +69,7 @@ def test_spaces_with_two_readings_need_a_task():
     [
         ([0, 1, -1, -1], ["train", "val", "test", "test"], ["0", "1", "", ""]),
         (["cat", "dog", "?"], ["train", "train", "test"], ["cat", "dog", ""]),
+        (["cat", "dog", "-1"], "", ["cat", "dog", ""]),
         ([-1, -1], "", ["", ""]),
         ([1, -1, -1], ["train", "train", "test"], ["1", "-1", "-1"]),
         ([-1, 0, 1], "", ["-1", "0", "1"]),
@@ -71,11 +85,20 @@ def test_minus_one_among_class_numbers_needs_an_option():
     assert (labels([0, 1, 2, -1], task="single")[3], labels([0, 1, 2, -1], uncertain="unlabelled")[3]) == ("-1", "")
 
 
-@pytest.mark.parametrize("cells", [[1.5, 2.25, 3.1, 4], ["1,5", "2,7", "3,1", "9,9"], [n * n for n in range(30)]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [1.5, 2.25, 3.1, 4],
+        ["1,5", "2,7", "3,1", "9,9"],
+        [n * n for n in range(30)] * 2,
+        ["NA", *(f"{n / 7:.2f}" for n in range(30))],
+        [f"{n / 7:.1f} kg" for n in range(30)],
+    ],
+)
 def test_measurements_are_refused(cells):
     with pytest.raises(FeatcacheError, match="does not do regression"):
         labels(cells)
-    assert len(set(labels(cells, task="single"))) == len(cells)
+    assert len(set(labels(cells, task="single"))) == len(set(cells))
 
 
 @pytest.mark.parametrize("cells", [list(range(100)), [0.5, 1.5, 2.5, 3] * 5, [10**n for n in range(9)] * 3])
@@ -127,3 +150,25 @@ def test_class_columns_can_be_chosen_or_declined(read):
     assert set(read(CHEXPERT, columns={"label": "none"}).frame["label"]) == {""}
     with pytest.raises(FeatcacheError, match="'Male' is not a flag"):
         read(CHEXPERT, columns={"label": "Sex,Edema"})
+
+
+def test_years_can_be_classes(read):
+    text = "image,year\n" + "".join(f"{n}.jpg,{1990 + n % 25}\n" for n in range(75))
+    assert read(text, columns={"label": "year"}).frame["label"].nunique() == 25
+
+
+def test_a_few_flags_beside_a_column_of_names_need_a_choice(read):
+    text = "image,fruit,blurry,night\na,fig,1,0\nb,fig,0,0\nc,pear,1,1\nd,pear,0,1\n"
+    with pytest.raises(FeatcacheError, match="--column label=fruit or --column label=blurry,night"):
+        read(text)
+    assert read(text, columns={"label": "fruit"}).frame["label"][2] == "pear"
+    assert read(text, columns={"label": "blurry,night"}).frame["label"][2] == "blurry|night"
+
+
+def test_boxes_keep_their_captions(read):
+    assert read("image,label,xmin,text\na,cat,1,one\na,dog,2,two\n").frame["text"].tolist() == ["one", "two"]
+
+
+def test_tags_that_may_be_the_labels_are_not_offered_as_words(read, capsys):
+    read("image,tags\na,haze\nb,road\n")
+    assert "words=tags" not in capsys.readouterr().err

@@ -47,7 +47,10 @@ def folder_cells(source: Source, images: list[str]) -> pd.DataFrame:
     folders = [image.rpartition("/")[0] for image in images]
     meaning = meanings(set(folders), source.name)
     columns = {"image": images, "label": [meaning[f][0] for f in folders], "split": [meaning[f][1] for f in folders]}
-    columns |= sidecars.sidecar_columns(source, images)
+    beside = sidecars.sidecar_columns(source, images)
+    if 2 * sum(map(bool, beside.get("label", ()))) <= sum(map(bool, columns["label"])):
+        beside.pop("label", None)  # a few files that another tool left must not empty the class folders
+    columns |= beside
     return pd.DataFrame(
         {name: cells for name, cells in columns.items() if any(cells)}, index=range(1, len(images) + 1), dtype=str
     )

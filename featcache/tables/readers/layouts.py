@@ -8,7 +8,7 @@ from functools import lru_cache
 from featcache.errors import FeatcacheError
 from featcache.tables.listing import DERIVED, is_archive, split_named, split_within
 
-_HOLDER_WORDS = r"(?:jpeg)?images?|imgs?|photos?|pictures?|pics|jpe?gs?|pngs?|data(?:set)?|files|frames|shards?"
+_HOLDER_WORDS = r"(?:jpeg)?images?|imgs?|photos|pictures|pics|jpe?gs?|pngs?|data(?:set)?|files|frames|shards?"
 _HOLDER = re.compile(rf"(?<![a-z])(?:{_HOLDER_WORDS})(?![a-z])")
 _UNLABELLED = re.compile(
     r"[\W_]*(?:un|no|not|to)[\W_]*(?:labels?|labell?ed|sorted|annotated)[\W_]*(?:images|data|set)?"
