@@ -20,7 +20,8 @@ import torch
 import transformers
 
 from featcache import train_heads
-from featcache.devices import choose_device, has_fast_bf16
+from featcache.accel.capabilities import has_fast_bf16
+from featcache.devices import choose_device
 
 PAIRS, PICTURES, TOKENS = 2400, 600, 130
 

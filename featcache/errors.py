@@ -14,3 +14,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> FeatcacheError:
     nearest = get_close_matches(name, choices, n=1, cutoff=0.5)
     fix = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices) or 'nothing'}."
     return FeatcacheError(f"There is no {kind} {name!r}; {fix}")
+
+
+def cause_of(error: Exception) -> str:
+    """Another library's message, fit to stand within a sentence."""
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__

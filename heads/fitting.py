@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from featcache import devices
-from featcache.accel import matmul
+from featcache.accel import capabilities, matmul, probe
 from featcache.heads.augmenting import strength
 from featcache.heads.config import Config
 from featcache.heads.cores import SMALL_ROWS, one_thread
@@ -168,7 +168,7 @@ def training_files() -> list[Path]:
     """All the code that a stage may run."""
     home = Path(__file__).parent
     ours = [file for file in sorted(home.rglob("*.py")) if file.relative_to(home).parts[0] not in NOT_TRAINING]
-    return ours + [Path(str(module.__file__)) for module in (devices, matmul, groups)]
+    return ours + [Path(str(module.__file__)) for module in (devices, capabilities, matmul, probe, groups)]
 
 
 @cache

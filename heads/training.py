@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from featcache.devices import has_fast_bf16
+from featcache.accel.capabilities import has_fast_bf16
 from featcache.heads.augmenting import Augmenter
 from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Batch, Data

@@ -11,7 +11,8 @@ ENTRANCES = {"__init__", "__main__", "heads.__init__"}
 LAYERS = """
     errors progress turns
     archives publishing pictures devices ranks copies
-    tables encoders+accel
+    accel
+    tables encoders
     store emoji
     extraction
     heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config heads.outliers heads.group_blocks

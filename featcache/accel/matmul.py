@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from featcache.devices import has_onednn
+from featcache.accel.capabilities import has_onednn
+from featcache.accel.probe import Probe, example
 
 LEAST_SIDE = 64
 """oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
@@ -16,14 +17,29 @@ LEAST_SIDE = 64
 
 def dots(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right.T + bias, as `F.linear` gives it."""
-    if _suits_onednn(left, right, bias):
-        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), bias, "none", [], "")
-    return F.linear(left, right, bias)
+    return (fastest_linear(left.device) if _suits_onednn(left, right, bias) else F.linear)(left, right, bias)
+
+
+def fastest_linear(device: torch.device) -> Callable[..., Tensor]:
+    """`F.linear`, or oneDNN's equal of it, for dense float32 tensors that need no gradient."""
+    return _onednn_linear if has_onednn(device) and not ONEDNN_LINEAR.fault else F.linear
+
+
+def _onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), bias, "none", [], "")
+
+
+def _agrees() -> bool:
+    parts = example(2, 3, 4), example(5, 4), example(5)
+    return torch.equal(_onednn_linear(*parts), F.linear(*parts))
+
+
+ONEDNN_LINEAR = Probe("oneDNN's matrix product", "it uses torch's own, which can be slower", _agrees)
 
 
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
     """Its operator has no gradient, is unknown to autocast, and reads a bias as one dense row whatever its strides."""
-    if not has_onednn(left.device) or torch.is_autocast_enabled("cpu") or right.dim() != 2:
+    if not left.is_cpu or torch.is_autocast_enabled("cpu") or right.dim() != 2:
         return False
     parts = (left, right) if bias is None else (left, right, bias)
     return (

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.nn import functional
 
 from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, become, name_of, only_user
-from featcache.accel.tracing import prune
+from featcache.accel.probe import Probe, example
+from featcache.accel.tracing import prune, replays_truly
 
 
 def fuse_for_cpu(graph: fx.Graph) -> None:
@@ -19,6 +21,19 @@ def fuse_for_cpu(graph: fx.Graph) -> None:
     prune(graph)
 
 
+def _every_fusion(images: Tensor) -> list[Tensor]:
+    maps = functional.conv2d(images, example(2, 2, 3, 3), example(2), stride=2, padding=1).relu()
+    maps = (functional.conv2d(maps, example(2, 2, 1, 1), example(2)) + maps).relu()
+    return [functional.gelu(functional.linear(maps.flatten(1), example(5, 8), example(5)))]
+
+
+FUSION = Probe(
+    "oneDNN's fused layers",
+    "it uses torch's own, which are slower",
+    lambda: replays_truly(_every_fusion, example(2, 2, 4, 4), fuse_for_cpu),
+)
+
+
 def _activation(node: fx.Node) -> tuple[fx.Node, tuple[str, list[float], str]]:
     """The activation that follows `node` (or `node`, if none does), and oneDNN's arguments for it."""
     after = only_user(node)
@@ -27,43 +42,27 @@ def _activation(node: fx.Node) -> tuple[fx.Node, tuple[str, list[float], str]]:
     return after, (ACTIVATIONS[name_of(after)], [], after.kwargs.get("approximate", "none"))
 
 
-def _residual(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
-    """The sum that follows `node`, and its other term, if that has the same shape."""
-    after = only_user(node)
-    if name_of(after) != "add" or after.kwargs:
-        return None
-    others = [used for used in after.all_input_nodes if used is not node]
-    return (after, others[0]) if others and others[0].meta.get("shape") == node.meta["shape"] else None
-
-
 def _fuse_linear(node: fx.Node, layer: dict[str, Any]) -> None:
-    onednn = torch.ops.mkldnn
-    rows = torch.Size(node.meta["shape"][:-1]).numel()
+    onednn, rows = torch.ops.mkldnn, torch.Size(node.meta["shape"][:-1]).numel()
     weight = onednn._reorder_linear_weight(layer["weight"].contiguous(), rows)
     last, activation = _activation(node)
     become(last, onednn._linear_pointwise.default, layer["input"], weight, layer["bias"], *activation)
 
 
 def _fuse_convolution(node: fx.Node, layer: dict[str, Any]) -> None:
-    onednn = torch.ops.mkldnn
-    if layer["padding"] == "valid":
-        layer = layer | {"padding": 0}
     if layer["padding"] == "same" or len(node.meta["shape"]) != 4:
         return
-    pairs = [
-        [layer[key]] * 2 if isinstance(layer[key], int) else layer[key] for key in ("padding", "stride", "dilation")
-    ]
-    geometry = (*pairs, layer["groups"])
-    weight = onednn._reorder_convolution_weight(layer["weight"], *geometry, layer["input"].meta["shape"])
-    if residual := _residual(node):
-        total, other = residual
+    sizes = (0 if layer["padding"] == "valid" else layer["padding"], layer["stride"], layer["dilation"])
+    geometry = (*([size] * 2 if isinstance(size, int) else size for size in sizes), layer["groups"])
+    weight = torch.ops.mkldnn._reorder_convolution_weight(layer["weight"], *geometry, layer["input"].meta["shape"])
+    convolve, settings = torch.ops.mkldnn._convolution_pointwise, (weight, layer["bias"], *geometry)
+    total = only_user(node)
+    others = [used for used in total.all_input_nodes if used is not node] if name_of(total) == "add" else []
+    if others and not total.kwargs and others[0].meta.get("shape") == node.meta["shape"]:  # a residual connection
         last, relu = (only_user(total), "relu") if name_of(only_user(total)) == "relu" else (total, None)
-        fused = (layer["input"], other, weight, layer["bias"], *geometry, "add", None, relu, [], None)
-        become(last, onednn._convolution_pointwise.binary, *fused)
+        become(last, convolve.binary, layer["input"], others[0], *settings, "add", None, relu, [], None)
     else:
         last, activation = _activation(node)
-        become(
-            last, onednn._convolution_pointwise.default, layer["input"], weight, layer["bias"], *geometry, *activation
-        )
+        become(last, convolve.default, layer["input"], *settings, *activation)
     if last is not node:  # so that a second convolution into the same sum does not claim it too
         prune(node.graph)

@@ -1,7 +1,7 @@
 """A recorded transformer's linear layers in 8-bit integers, which processors multiply two to four times as fast.
 
-Nothing is calibrated: each token, and each row of a weight, is scaled by its own largest value. So a picture's
-features depend on that picture alone. Transformers have a few huge channels, beside which the others would round to
+Nothing is calibrated: each token, and each row of a weight, is scaled by its own largest value. So an image's
+features depend on that image alone. Transformers have a few huge channels, beside which the others would round to
 nothing. An orthogonal H spreads them out first, and changes no product: x Wᵀ = (x H)(W H)ᵀ.
 
 Stored features depend on all of this. A change to the arithmetic needs a new `SCHEME`.
@@ -9,19 +9,18 @@ Stored features depend on all of this. A change to the arithmetic needs a new `S
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial, reduce
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from featcache.accel.capabilities import has_onednn
 from featcache.accel.graph_nodes import as_layer, become
+from featcache.accel.matmul import fastest_linear
+from featcache.accel.probe import Probe, example
 from featcache.accel.tracing import prune
-from featcache.devices import CPU, has_onednn
-from featcache.encoders.encoder import Backbone
-from featcache.encoders.files import identify
-from featcache.errors import FeatcacheError
+from featcache.devices import CPU
 
 SCHEME = 1  # part of an int8 backbone's identity
 BLOCK = 32  # channels that H mixes
@@ -31,17 +30,6 @@ ZERO = 128  # tokens are unsigned bytes
 TOKEN_PEAK, WEIGHT_PEAK = 127, 64
 LEAST_SHARE = 0.5  # of a model's multiplications that must be in linear layers, for int8 to pay
 LEAST_COSINE = 0.99  # to float32, on samples
-
-
-def marked(backbone: Backbone) -> Backbone:
-    """`backbone` to be run in int8. Its identity differs, so no cache or run can mix its features with float ones."""
-    return replace(backbone, identity=identify([], {"float": backbone.identity, "int8": SCHEME})[0])
-
-
-def unsuited(backbone: Backbone, cause: str) -> FeatcacheError:
-    return FeatcacheError(
-        f"The backbone {backbone.name!r} does not suit int8, as {cause}; extract it without --precision int8."
-    )
 
 
 def quantise(graph: fx.Graph) -> float:
@@ -67,12 +55,7 @@ def quantise(graph: fx.Graph) -> float:
 
 def _levels(values: Tensor, peak: int) -> tuple[Tensor, Tensor]:
     """[..., channels] times H, as levels [rows, channels] within ±`peak`, not yet rounded, and scales [rows, 1]."""
-    blocks = values.reshape(-1, BLOCK)
-    if has_onednn(CPU):
-        blocks = torch.ops.mkldnn._linear_pointwise(blocks, HADAMARD, None, "none", [], "")
-    else:
-        blocks = blocks @ HADAMARD
-    rows = blocks.view(-1, values.shape[-1])
+    rows = fastest_linear(CPU)(values.reshape(-1, BLOCK), HADAMARD).view(-1, values.shape[-1])  # H is symmetric
     scales = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-30) / peak
     return rows.mul_(1 / scales), scales
 
@@ -85,15 +68,31 @@ def _bytes(tokens: Tensor) -> tuple[Tensor, Tensor]:
 def _product(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
     """The function from bytes [rows, inputs] to (bytes - ZERO) (W H)ᵀ, as float32 [rows, outputs]."""
     levels, scales = _levels(weight, WEIGHT_PEAK)
-    levels, scales = levels.round_(), scales.flatten()
-    if not has_onednn(CPU):  # the same numbers, no faster than float32, so that caches and runs work anywhere
-        return lambda tokens: functional.linear(tokens.float() - ZERO, levels) * scales
-    onednn = torch.ops.onednn
-    packed = onednn.qlinear_prepack(levels.to(torch.int8), [rows, weight.shape[1]])
-    zeros, offsets = torch.zeros(len(weight), dtype=torch.long), -ZERO * levels.sum(1) * scales
-    return lambda tokens: onednn.qlinear_pointwise(
-        tokens, 1.0, 0, packed, scales, zeros, offsets, 1.0, 0, torch.float32, "none", [], ""
-    )
+    return (_onednn_product if has_int8_kernels() else _emulated_product)(levels.round_(), scales.flatten(), rows)
+
+
+def _emulated_product(levels: Tensor, scales: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
+    """The same numbers, no faster than float32, so that caches and runs work anywhere."""
+    return lambda tokens: functional.linear(tokens.float() - ZERO, levels) * scales
+
+
+def _onednn_product(levels: Tensor, scales: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), [rows, levels.shape[1]])
+    zeros, offsets = torch.zeros(len(levels), dtype=torch.long), -ZERO * levels.sum(1) * scales
+    settings: tuple[object, ...] = (1.0, 0, packed, scales, zeros, offsets, 1.0, 0, torch.float32, "none", [], "")
+    return lambda tokens: torch.ops.onednn.qlinear_pointwise(tokens, *settings)
+
+
+def _agrees() -> bool:
+    layer, tokens = (example(3, BLOCK), example(3) + 4, 2), (example(2, BLOCK) + ZERO).byte()
+    return torch.equal(_onednn_product(*layer)(tokens), _emulated_product(*layer)(tokens))
+
+
+INT8_KERNELS = Probe("oneDNN's int8 kernels", "int8 is emulated, and is no faster than fp32", _agrees)
+
+
+def has_int8_kernels() -> bool:
+    return has_onednn(CPU) and not INT8_KERNELS.fault
 
 
 def _linear(

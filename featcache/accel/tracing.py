@@ -1,6 +1,6 @@
 """Record the torch calls that a model makes on one batch, so that they can be rewritten and replayed.
 
-Pictures always come in batches of one shape, so one run shows all that a model will ever do. Unlike
+Images always come in batches of one shape, so one run shows all that a model will ever do. Unlike
 `torch.compile` or `torch.export` this takes less time than the run itself, and unlike `torch.fx`'s tracer it
 follows any Python. Whatever does not depend on the input (weights, resized position embeddings) becomes a constant.
 """
@@ -13,21 +13,21 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from featcache.accel.multihead_attention import spelled_out
+from featcache.accel.probe import Probe, example
 
 Program = Callable[[Tensor], Sequence[Tensor]]
 
 READS_VALUES = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
 
 
-def record(program: Program, example: Tensor) -> fx.Graph:
-    """The calls that lead from `example` to the outputs. Each node's `meta["shape"]` is that of its result."""
+def record(program: Program, batch: Tensor) -> fx.Graph:
+    """The calls that lead from `batch` to the outputs. Each node's `meta["shape"]` is that of its result."""
     recorder = _Recorder()
-    recorder.note(example, recorder.graph.placeholder("input"))
+    recorder.note(batch, recorder.graph.placeholder("input"))
     with torch.inference_mode(False), torch.no_grad(), recorder:  # inference tensors do not count their changes
-        outputs = program(example)
+        outputs = program(batch)
     recorder.graph.output([recorder.nodes[output] for output in outputs])
     prune(recorder.graph)
     return recorder.graph
@@ -58,11 +58,22 @@ def replay(graph: fx.Graph) -> Program:
     return program
 
 
+def replays_truly(program: Program, batch: Tensor, rewrite: Callable[[fx.Graph], object] = prune) -> bool:
+    """Whether `program`, traced on zeros and rewritten, still gives its own first output for `batch`."""
+    rewrite(graph := record(program, torch.zeros_like(batch)))
+    return torch.allclose(replay(graph)(batch)[0], program(batch)[0], rtol=1e-4, atol=1e-4)
+
+
+TRACING = Probe(  # only the private `Tensor._version` shows that a call wrote in place
+    "tracing", "models run without rewrites", lambda: replays_truly(lambda x: [(-x).relu_()], example(7))
+)
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self.nodes = WeakTensorKeyDictionary()  # for each tensor that depends on the input, the call that last wrote it
+        self.nodes = torch.utils.weak.WeakTensorKeyDictionary()  # the call that last wrote each traced tensor
 
     def note(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):

@@ -26,6 +26,7 @@ import torch
 import xxhash
 from torch import Tensor, fx, nn
 
+from featcache.accel.module_internals import forward_hooks
 from featcache.encoders.files import identify
 
 Place = tuple[str, ...]  # the way from a root to a value
@@ -119,11 +120,10 @@ def _parts_of_module(module: nn.Module) -> Parts:
         state = {name: state[name] for name in state if name in vars(nn.Module())} | {"forward": type(module).forward}
     parts: Parts = [("<class>", fx.GraphModule if isinstance(module, fx.GraphModule) else type(module))]
     for name, part in state.items():
-        if name.startswith("_") and "_hooks" in name and isinstance(part, dict):
-            # Hooks are numbered through the whole process. Only those of the forward pass can change a feature.
-            parts += [(name, list(part.values()))] if part and name.startswith("_forward") else []
-        else:
+        if (hooks := forward_hooks(name, part)) is None:
             parts.append((name, part))
+        elif hooks:  # without their keys, which are numbered through the whole process
+            parts.append((name, hooks))
     return parts
 
 
@@ -215,7 +215,7 @@ def _open_instance(value: Any) -> tuple[str, Parts]:
     kind = type(value)
     if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):  # functools.cache
         return "cached", [("<function>", value.__wrapped__)]
-    if kind.__module__.startswith("torch._ops"):
+    if kind.__module__ == type(torch.ops).__module__:
         return f"operator {value}", []
     reduced = copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
     if isinstance(reduced, str):

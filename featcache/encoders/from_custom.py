@@ -12,14 +12,14 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from featcache.accel.module_internals import uncompiled
 from featcache.devices import CPU
 from featcache.encoders.encoder import Backbone, no_tower
 from featcache.encoders.fingerprint import Opaque, changes, describe, digest
-from featcache.encoders.loading import cause_of
 from featcache.encoders.names import Source
 from featcache.encoders.precision import converted, not_finite
 from featcache.encoders.preprocessing import CustomTransform, sample_picture
-from featcache.errors import FeatcacheError
+from featcache.errors import FeatcacheError, cause_of
 
 SAMPLE_SIZES = ((333, 250), (280, 415), (640, 480))
 REPEATS = 16  # of the transform, which may be random only now and then
@@ -76,8 +76,8 @@ def _copy(name: str, module: Any) -> nn.Module:
         )
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _copy(name, module.module)
-    if hasattr(module, "_orig_mod"):  # torch.compile's wrapper
-        return _copy(name, module._orig_mod)
+    if uncompiled(module) is not module:
+        return _copy(name, uncompiled(module))
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise FeatcacheError(f"The backbone {name!r} is TorchScript; give the module that it was made from.")
     try:

@@ -15,11 +15,10 @@ from torchvision import models
 
 from featcache.encoders.encoder import Backbone, no_tower, tokens_to_map
 from featcache.encoders.files import read_config, weight_files
-from featcache.encoders.loading import cause_of
 from featcache.encoders.names import TORCHVISION_CONFIG, NotDownloaded, Source
 from featcache.encoders.preprocessing import Preprocessing
 from featcache.encoders.weights import packed
-from featcache.errors import unknown
+from featcache.errors import cause_of, unknown
 
 WEIGHTS = "model.safetensors"
 OPTIONS = ("transform_input", "image_size")  # which torchvision sets only when it loads pretrained weights itself

@@ -8,8 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from featcache.encoders.files import identify
 from featcache.encoders.names import Name, Source, folder_family, in_float, parse_name
-from featcache.errors import FeatcacheError
+from featcache.errors import FeatcacheError, cause_of
 
 if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, TextEncoder
@@ -18,13 +19,15 @@ if TYPE_CHECKING:
 def load_backbone(name: Name) -> "Backbone":
     """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
-        from featcache.accel import quantization as int8
+        from featcache.accel.quantization import SCHEME
         from featcache.encoders import slices
 
         backbone, folder = family.load_backbone(source), source.location
         if isinstance(folder, Path) and (folder / slices.FILE).is_file():
             backbone = slices.with_saved_slices(backbone, folder)
-        return int8.marked(backbone) if source.int8 else backbone
+        if source.int8:  # an identity of its own keeps caches and runs from mixing its features with float ones
+            return replace(backbone, identity=identify([], {"float": backbone.identity, "int8": SCHEME})[0])
+        return backbone
 
 
 def load_text_encoder(name: Name) -> "TextEncoder":
@@ -43,11 +46,6 @@ def family_of(name: Name) -> Iterator[tuple[ModuleType, Source]]:
             folder = hub_folder(source.location, source.revision)  # timm and open_clip keep their models there too
             source = replace(source, family=folder_family(folder), location=folder)
         yield import_module(f"featcache.encoders.from_{source.family}"), source
-
-
-def cause_of(error: Exception) -> str:
-    """Another library's message, fit to stand within a sentence."""
-    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
 
 
 @contextmanager

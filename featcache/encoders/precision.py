@@ -1,8 +1,7 @@
 """Choosing the fastest arithmetic that gives an encoder's float32 features, once for each encoder and device."""
 
 import copy
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from itertools import chain
 from typing import TypeVar
 
@@ -10,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from featcache.devices import has_fast_bf16
-from featcache.errors import FeatcacheError
+from featcache.accel.capabilities import has_fast_bf16
+from featcache.errors import FeatcacheError, cause_of
 
 T = TypeVar("T")
 
@@ -37,24 +36,31 @@ def converted(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn
     return copy.deepcopy(module, copies).eval()
 
 
-def first_faithful(
-    ways: Iterable[Callable[[], T]], run: Callable[[T], Sequence[np.ndarray]], expected: Sequence[np.ndarray]
-) -> tuple[T, float] | None:
-    """The first of `ways` whose outputs on some samples agree with `expected`, and its lowest cosine."""
-    for way in ways:
-        try:
-            built = way()
-            cosine = agreement(run(built), expected)
-        except Exception as error:  # say, no kernel for this type; the plain model has worked, and will do
-            logging.getLogger("featcache").debug("A faster way to run an encoder failed: %s", error)
+def choose_fastest(
+    device: torch.device,
+    plain: T,
+    build: Callable[[torch.dtype, bool], T],
+    cosine_of: Callable[[T], float],
+    rewrites: bool = False,
+) -> tuple[T, torch.dtype, str]:
+    """The fastest model that agrees with the `plain` float32 one, its type, and the reason for the choice.
+
+    `build` takes a type and whether to trace and rewrite the model. `cosine_of` compares a model with `plain`.
+    """
+    half = half_precision(device)
+    reasons = {} if half else {torch.bfloat16: "no native bf16 is available"}  # the last failure of each type
+    for dtype, rewrite in ((half, True), (half, False), (torch.float32, True)):
+        if dtype is None or (rewrite and not rewrites):
             continue
-        if cosine >= LEAST_COSINE:
-            return built, cosine
-    return None
-
-
-def agreement(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    return float(np.min([lowest_cosine(*pair) for pair in zip(outputs, expected, strict=True)]))
+        label = LABELS[dtype] + " with rewrites" * rewrite
+        try:
+            if (cosine := cosine_of(model := build(dtype, rewrite))) >= LEAST_COSINE:
+                native = [f"native here, and cosine {cosine:.4f} to fp32 on samples"] if dtype == half else []
+                return model, dtype, "; ".join([*native, *reasons.values()])
+            reasons[dtype] = f"{label} changed its features on samples"
+        except Exception as error:  # say, no kernel for this type; the plain model will do
+            reasons[dtype] = f"{label} failed: {cause_of(error)}"
+    return plain, torch.float32, "; ".join(reasons.values())
 
 
 def lowest_cosine(a: np.ndarray, b: np.ndarray) -> float:
@@ -62,14 +68,6 @@ def lowest_cosine(a: np.ndarray, b: np.ndarray) -> float:
     a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
     with np.errstate(all="ignore"):
         return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
-
-
-def reason(device: torch.device, dtype: torch.dtype, cosine: float) -> str:
-    """Why `dtype` was chosen automatically."""
-    half = half_precision(device)
-    if dtype == half:
-        return f"native here, and cosine {cosine:.4f} to fp32 on samples"
-    return f"{LABELS[half]} changed its features on samples" if half else "this processor has no native bf16"
 
 
 def not_finite(name: str) -> FeatcacheError:

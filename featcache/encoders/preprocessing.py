@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from featcache.accel.simd_resize import SIMD_FILTERS, simd_resize
+
 Fit = Literal["shortest", "longest", "squash"]
 
 SLIVER = 100  # times the input's area; so long a picture is cropped first, as resizing it whole could take gigabytes
 LEAST_VIEW_AREA = 0.5  # of the picture
 VIEW_ASPECT = 4 / 3  # the most that a view's shape departs from the input's
-# torch's fast versions of Pillow's filters, for channels-last bytes. They are what `interpolate(antialias=True)`
-# calls, after checks that hold the GIL long enough to slow a GPU's decoders by a tenth.
-SIMD_FILTERS = {name: getattr(torch._C._nn, f"_upsample_{name}2d_aa") for name in ("bilinear", "bicubic")}
 
 
 @dataclass(frozen=True)
@@ -93,8 +92,7 @@ class Preprocessing:
     def _resized(self, pixels: np.ndarray, wide: int, high: int) -> np.ndarray:
         if self.interpolation not in SIMD_FILTERS:
             return np.asarray(Image.fromarray(pixels).resize((wide, high), self._filter))
-        batch = torch.from_numpy(np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-        return SIMD_FILTERS[self.interpolation](batch, (high, wide), False, None).numpy()[0].transpose(1, 2, 0)
+        return simd_resize(pixels, (high, wide), self.interpolation)
 
     def _geometry(self, wide: int, high: int) -> tuple[int, int, int, int]:
         """The width and height to resize to, and the crop's left and top edges there (negative to pad)."""

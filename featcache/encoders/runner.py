@@ -1,33 +1,35 @@
 """One backbone made ready for one device: uint8 pixels in, float32 features out.
 
-Every batch is padded to one size. So the model can be recorded, and a picture meets the same kernels, and gets
+Every batch is padded to one size. So the model can be recorded, and an image meets the same kernels, and gets
 the same features, whatever its neighbours.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from threading import Lock
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from featcache.accel import quantization as int8
+from featcache.accel import quantization
+from featcache.accel.capabilities import has_onednn
 from featcache.accel.graph_rewrites import simplify
-from featcache.accel.onednn_fusion import fuse_for_cpu
-from featcache.accel.tracing import Program, record, replay
-from featcache.devices import CPU, has_onednn
+from featcache.accel.onednn_fusion import FUSION, fuse_for_cpu
+from featcache.accel.tracing import TRACING, Program, record, replay
+from featcache.devices import CPU
 from featcache.encoders import precision
 from featcache.encoders.encoder import Backbone, map_to_cells
 from featcache.encoders.preprocessing import sample_picture
 from featcache.encoders.workers import batched
+from featcache.errors import FeatcacheError, cause_of
 
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
 
 
 def _batch_size(backbone: Backbone, device: torch.device) -> int:
-    """On a CPU, few pictures keep the maps in the cache; but small inputs or few patches need more to fill a layer."""
+    """On a CPU, few images keep the maps in the cache; but small inputs or few patches need more to fill a layer."""
     if device.type != "cpu":
         return 32
     stride = next((layer.stride[0] for layer in backbone.module.modules() if isinstance(layer, nn.Conv2d)), 1)
@@ -51,29 +53,33 @@ class Runner:
         if backbone.int8:
             self._use_int8()
         elif not exact:
-            self._use_fastest()
+            self.program, dtype, self.reason = precision.choose_fastest(
+                self.device, self.program, self._accelerated, self._cosine_of, rewrites=not TRACING.fault
+            )
+            # "fp32" promises the upstream transform as well, which a drafted JPEG does not get.
+            self.precision = "fp32-fast" if dtype == torch.float32 else precision.LABELS[dtype]
 
-    def __call__(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """`pictures` are uint8 [height, width, 3], of the input's size."""
-        parts = [self._encode(part) for part in batched(pictures, self.batch_size)]
+    def __call__(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`images` are uint8 [height, width, 3], of the input's size."""
+        parts = [self._encode(part) for part in batched(images, self.batch_size)]
         empty = [output[:0] for output in self.expected]
         return [np.concatenate(outputs) for outputs in zip(empty, *parts, strict=True)]
 
-    def _batch(self, pictures: Sequence[np.ndarray]) -> Tensor:
+    def _batch(self, images: Sequence[np.ndarray]) -> Tensor:
         """Padded with black. On CUDA it is pinned, so that the device can copy it while it computes."""
         shape = (self.batch_size, *self._like.shape)
         batch = torch.empty(shape, dtype=self._like.dtype, pin_memory=self.device.type == "cuda")
         pixels = batch.numpy()
-        pixels[len(pictures) :] = 0
-        for row, picture in zip(pixels, pictures, strict=False):
-            row[:] = picture
+        pixels[len(images) :] = 0
+        for row, image in zip(pixels, images, strict=False):
+            row[:] = image
         return batch
 
-    def _encode(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
-        pixels = self._batch(pictures)
-        outputs = [output[: len(pictures)] for output in self._run(self.program, pixels)]
-        finite = np.all([np.isfinite(output).reshape(len(pictures), -1).all(1) for output in outputs], axis=0)
-        for row in np.flatnonzero(~finite):  # float16 can overflow on a picture unlike the samples
+    def _encode(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
+        pixels = self._batch(images)
+        outputs = [output[: len(images)] for output in self._run(self.program, pixels)]
+        finite = np.all([np.isfinite(output).reshape(len(images), -1).all(1) for output in outputs], axis=0)
+        for row in np.flatnonzero(~finite):  # float16 can overflow on an image unlike the samples
             with torch.inference_mode():
                 for output, redone in zip(outputs, self._upstream(CPU)(pixels[row : row + 1]), strict=True):
                     if not redone.isfinite().all():
@@ -112,44 +118,30 @@ class Runner:
 
         return program
 
-    def _try(self, program: Program) -> list[np.ndarray]:
-        return [output[:2] for output in self._run(program, self._samples)]
+    def _cosine_of(self, program: Program) -> float:
+        """The lowest cosine between the features of `program` and of the float32 model, on the samples."""
+        pairs = zip(self._run(program, self._samples), self.expected, strict=True)
+        return float(np.min([precision.lowest_cosine(output[:2], expected) for output, expected in pairs]))
+
+    def _unsuited(self, cause: str) -> FeatcacheError:
+        fix = "extract it without --precision int8"
+        return FeatcacheError(f"The backbone {self.backbone.name!r} does not suit int8, as {cause}; {fix}.")
 
     def _use_int8(self) -> None:
-        def quantise(graph: fx.Graph) -> None:
-            if int8.quantise(graph) < int8.LEAST_SHARE:
-                raise int8.unsuited(self.backbone, "most of its work is not in a transformer's linear layers")
-
+        if fault := TRACING.fault:
+            raise FeatcacheError(f"int8 needs tracing, but {fault}; use --precision fp32, or another release of torch.")
         try:
-            self.program = self._accelerated(torch.float32, rewrite=True, also=quantise)[1]
-            cosine = precision.agreement(self._try(self.program), self.expected)
+            self.program = self._accelerated(torch.float32, rewrite=True)
+            cosine = self._cosine_of(self.program)
         except (KeyError, RuntimeError) as error:
-            raise int8.unsuited(self.backbone, "its calls cannot be recorded and rewritten") from error
-        if not cosine >= int8.LEAST_COSINE:
-            raise int8.unsuited(self.backbone, f"its features have a cosine of only {cosine:.3f} to fp32 on samples")
-        where = "on the CPU" if has_onednn(CPU) else "emulated on this CPU, so no faster than fp32"
-        self.precision, self.reason = (
-            "int8",
-            f"as chosen for this cache; {where}, cosine {cosine:.4f} to fp32 on samples",
-        )
+            raise self._unsuited(f"its calls cannot be recorded and rewritten ({cause_of(error)})") from error
+        if not cosine >= quantization.LEAST_COSINE:
+            raise self._unsuited(f"its features have a cosine of only {cosine:.3f} to fp32 on samples")
+        where = "on the CPU" if quantization.has_int8_kernels() else "emulated, so no faster than fp32"
+        self.precision = "int8"
+        self.reason = f"as chosen for this cache; {where}, cosine {cosine:.4f} to fp32 on samples"
 
-    def _use_fastest(self) -> None:
-        found = precision.first_faithful(self._ways(), lambda way: self._try(way[1]), self.expected)
-        (dtype, self.program), cosine = found or ((torch.float32, self.program), 1.0)
-        # "fp32" promises the upstream transform as well, which a drafted JPEG does not get.
-        self.precision = "fp32-fast" if dtype == torch.float32 else precision.LABELS[dtype]
-        self.reason = precision.reason(self.device, dtype, cosine)
-
-    def _ways(self) -> Iterator[Callable[[], tuple[torch.dtype, Program]]]:
-        """Fastest first."""
-        if half := precision.half_precision(self.device):
-            yield partial(self._accelerated, half, rewrite=True)
-            yield partial(self._accelerated, half, rewrite=False)
-        yield partial(self._accelerated, torch.float32, rewrite=True)
-
-    def _accelerated(
-        self, dtype: torch.dtype, rewrite: bool, also: Callable[[fx.Graph], None] | None = None
-    ) -> tuple[torch.dtype, Program]:
+    def _accelerated(self, dtype: torch.dtype, rewrite: bool) -> Program:
         model: Program = partial(self._features, precision.converted(self.backbone.module, self.device, dtype))
         blank = self._batch([]).to(self.device)
 
@@ -159,16 +151,16 @@ class Runner:
         if rewrite:
             graph = record(model, prepare(blank))
             simplify(graph)
-            if also:
-                also(graph)
-            if has_onednn(self.device):
+            if self.backbone.int8 and quantization.quantise(graph) < quantization.LEAST_SHARE:
+                raise self._unsuited("most of its work is not in a transformer's linear layers")
+            if has_onednn(self.device) and not FUSION.fault:
                 fuse_for_cpu(graph)
             model = replay(graph)
 
         def program(pixels: Tensor) -> Sequence[Tensor]:
             return model(prepare(pixels))
 
-        return dtype, _cuda_graph(program, blank) if rewrite and self.device.type == "cuda" else program
+        return _cuda_graph(program, blank) if rewrite and self.device.type == "cuda" else program
 
 
 @torch.inference_mode()

@@ -39,16 +39,12 @@ class TextEngine:
         self, encoder: TextEncoder, device: torch.device, *, exact: bool = False, progress: Progress = Progress()
     ) -> None:
         self.encoder, self._device, self._exact = encoder, device, exact
-        self._module, dtype, cosine = precision.converted(encoder.module, device, torch.float32), torch.float32, 1.0
-        if not self._exact and (half := precision.half_precision(device)):
-            samples = [windows[0] for windows in encoder.windows.split(SAMPLES)]
-            if found := precision.first_faithful(
-                [partial(precision.converted, encoder.module, device, half)],
-                lambda module: self._run(module, samples, None)[:1],
-                self._run(self._module, samples, None)[:1],
-            ):
-                (self._module, cosine), dtype = found, half
-        reason = "as asked" if self._exact else precision.reason(device, dtype, cosine)
+        self._module = precision.converted(encoder.module, device, torch.float32)
+        dtype, reason = torch.float32, "as asked"
+        if not exact:
+            self._module, dtype, reason = precision.choose_fastest(
+                device, self._module, lambda half, _: precision.converted(encoder.module, device, half), self._cosine_of
+            )
         self.precision = precision.LABELS[dtype]
         progress.note(f"Precision for {encoder.name} on text: {self.precision} ({reason}).")
 
@@ -74,6 +70,10 @@ class TextEngine:
         spoken = [" ".join(name.replace("_", " ").replace("-", " ").split()) or name for name in names]
         vectors = self.vectors([prompt.format(name) for name in spoken for prompt in prompts])
         return vectors.reshape(len(names), len(prompts), self.encoder.width).mean(1)
+
+    def _cosine_of(self, module: nn.Module) -> float:
+        samples = [windows[0] for windows in self.encoder.windows.split(SAMPLES)]
+        return precision.lowest_cosine(self._run(module, samples, None)[0], self._run(self._module, samples, None)[0])
 
     @property
     def _tokens(self) -> int:

@@ -124,7 +124,8 @@ class LiveEncoders(nn.Module):
 
 
 def _batch_norms(module: nn.Module) -> list[nn.Module]:
-    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    return [layer for layer in module.modules() if isinstance(layer, kinds)]
 
 
 def _rate(module: nn.Module) -> float:

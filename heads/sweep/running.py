@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from featcache.devices import choose_device, has_fast_bf16
+from featcache.accel.capabilities import has_fast_bf16
+from featcache.devices import choose_device
 from featcache.errors import FeatcacheError
 from featcache.extraction.leaks import learned_by
 from featcache.heads.evaluating import Failed, failures_named

@@ -33,6 +33,7 @@ def backbone(tiny_hf_vit):
 def test_a_layer_is_the_integer_product_that_stored_features_rest_on(emulated, monkeypatch):
     if emulated:
         monkeypatch.setattr(int8, "has_onednn", lambda device: False)
+        monkeypatch.setattr(int8, "fastest_linear", lambda device: functional.linear)
     draw = np.random.default_rng(0)
     rotation = np.kron(np.eye(2), scipy.linalg.hadamard(32)) / 32**0.5
 

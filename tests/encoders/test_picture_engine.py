@@ -74,7 +74,7 @@ def test_it_reads_only_a_little_ahead_and_stops_cleanly(engine, pictures):
 def test_without_native_bf16_it_stays_in_fp32(backbone, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     outputs = PictureEngine([backbone], CPU).outputs[backbone.name]
-    assert (outputs.precision, outputs.reason) == ("fp32-fast", "this processor has no native bf16")
+    assert (outputs.precision, outputs.reason) == ("fp32-fast", "no native bf16 is available")
 
 
 def test_it_steps_back_when_half_precision_disagrees(backbone, monkeypatch):

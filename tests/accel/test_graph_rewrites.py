@@ -4,10 +4,10 @@ import pytest
 import timm
 import torch
 
+from featcache.accel.capabilities import has_onednn
 from featcache.accel.graph_rewrites import simplify
 from featcache.accel.onednn_fusion import fuse_for_cpu
 from featcache.accel.tracing import record, replay
-from featcache.devices import has_onednn
 
 VIT = {"img_size": 64, "embed_dim": 24, "depth": 2}
 MODELS = {
