@@ -95,10 +95,9 @@ def _found(frame: pd.DataFrame, source: Source) -> list[str]:
         return []
     for name in _others(frame) if len(used) <= _FEW else ():
         if name not in flags and 1 < frame[name].nunique() <= len(frame) / 2 and frame[name].max()[:1].isalpha():
+            options = " or ".join(column_option("label", choice) for choice in (name, ",".join(used), "none"))
             raise FeatcacheError(
-                f"{source.name} has no column `label`, and both `{name}` and its columns of flags could be the labels; "
-                f"pass {column_option('label', name)} or {column_option('label', ','.join(used))}, "
-                "or --column label=none to go on without labels."
+                f"{source.name} has no `label`, and `{name}` or its flags may be that; pass {options}."
             )
     return used
 

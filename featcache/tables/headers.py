@@ -52,15 +52,9 @@ def image_candidates(cells: pd.DataFrame, renames: Mapping[str, str]) -> list[in
     """The positions of the columns that have the best claim to name the images, by their headers and their cells."""
     ranks = [image_rank(name, renames) for name in cells.columns]
     if 4 not in ranks and "image" not in renames:
-        top = cells.head(100)
-        files = [
-            column.str.contains(rf"(?i){IMAGE_SUFFIX}\s*$").sum() * 2 > (column != "").sum()
-            for _, column in top.items()
-        ]
-        ranks = [
-            rank + 10 * (bool(named) and tidy(str(name)) != "")
-            for rank, named, name in zip(ranks, files, top, strict=True)
-        ]
+        for at, (name, top) in enumerate(cells.head(100).items()):
+            if tidy(str(name)) and 2 * top.str.contains(rf"(?i){IMAGE_SUFFIX}\s*$").sum() > (top != "").sum():
+                ranks[at] += 10
     best = max(ranks, default=0)
     return [at for at, rank in enumerate(ranks) if rank == best > 0]
 

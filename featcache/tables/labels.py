@@ -56,39 +56,38 @@ def without_placeholders(cells: pd.Series, splits: pd.Series, source: Source) ->
     """The cells without the -1, or the like, that stands for a withheld label."""
     values = cells.unique().tolist()
     for value in [value for value in values if value.lower() in _PLACEHOLDERS]:
-        marked, others = cells == value, set(values) - {value, ""}
-        parts = set(splits[marked].unique())
+        marked, others = cells == value, {other.removesuffix(".0") for other in values if other not in (value, "")}
+        parts, is_number = set(splits[marked].unique()), value in _MINUS_ONE
         fills_its_parts = parts <= {"val", "test"} and cells[splits.isin(parts)].isin([value, ""]).all()
         among_names = not any(other.lstrip("-+−")[:1].isdecimal() for other in others)
-        if fills_its_parts or (value in _MINUS_ONE and (among_names or source.uncertain == "unlabelled")):
+        if fills_its_parts or (is_number and (among_names or source.uncertain == "unlabelled")):
             source.progress.note(f"{marked.sum():,} rows of {source.name} are unlabelled, as {value!r} is no class.")
             cells = cells.mask(marked, "")
-        elif value in _MINUS_ONE and source.task is None and {"0", "1", "2"} <= others and "-2" not in others:
+        elif is_number and source.uncertain and others <= {"0", "1"}:  # one of CheXpert's columns
+            cells = cells.mask(marked, f"{source.uncertain == 'positive':d}{value[2:]}")
+        elif is_number and source.task is None and {"0", "1"} <= others and "-2" not in others:
             cause = (
                 "may be a class or mark a row without one; pass --task single for the first, or --uncertain unlabelled"
             )
-            source.refuse(cells, marked, cause)
+            source.refuse(cells, marked & ("2" in others or "" in values), cause)
     return cells
 
 
 def refuse_measurements(cells: pd.Series, source: Source) -> None:
     """Numbers that seldom repeat, or that have many fractional values, would each become a class."""
-    values = pd.Series(cells[cells != ""].unique())
-    numbers = values.str.extract(_NUMBER, expand=False).dropna().str.replace(",", ".").astype(float)
-    if len(numbers) < max(4, 0.9 * len(values)):  # a few may be words, such as "NA"
+    counts = cells[cells != ""].value_counts()
+    numbers = counts.index.to_series().str.extract(_NUMBER, expand=False).dropna().str.replace(",", ".").astype(float)
+    if (found := len(numbers)) < max(4, 0.9 * len(counts)):  # a few may be words, such as "NA"
         return
-    rows = (cells != "").sum()
     if (numbers % 1 != 0).sum() > 2:
-        measured = len(values) > 20 or 2 * len(values) > rows
+        measured = found > 20 or 2 * found > counts.sum()
     else:  # whole numbers are class ids, unless they are scattered and seldom repeat, or the header tells
-        scattered = len(values) > max(20, 0.4 * rows) and numbers.max() - numbers.min() > 2 * len(values)
-        measured = scattered or (
-            len(values) > 10 and bool(_MEASURES.fullmatch(header_key(source.renames.get("label"))))
-        )
+        scattered = found > 20 and 6 * (counts == 1).sum() > counts.sum() and numbers.max() - numbers.min() > 2 * found
+        measured = scattered or (found > 10 and bool(_MEASURES.fullmatch(header_key(source.renames.get("label")))))
     source.refuse(
         cells,
         (cells != "") & measured,
-        f"is one of {len(values):,} different numbers, which seem to be measurements, and featcache does not do "
+        f"is one of {found:,} different numbers, which seem to be measurements, and featcache does not do "
         "regression; sort them into a few named classes, or pass --task single if each number is a class",
     )
 

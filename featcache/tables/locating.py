@@ -202,12 +202,14 @@ def _preferred(files: list[str], path: str, split: str, folder: str) -> list[str
 
 def distinct_names(images: pd.Series, files: pd.Series) -> pd.Series:
     """The `image` cells, or the files if a cell stands for several of them. Results are joined by `image`."""
-    if (
-        images.equals(files)
-        or len(pd.DataFrame({"image": images, "file": files}).drop_duplicates()) == images.nunique()
-    ):
-        return images
-    return files
+    is_clear = images.equals(files) or len(set(zip(images.tolist(), files.tolist(), strict=True))) == images.nunique()
+    return images if is_clear else files
+
+
+def names_any(cells: pd.Series, files: list[str]) -> bool:
+    """Whether some cell could stand for one of `files`, wherever that lies."""
+    stems, paths = set(map(_stem, files)), cells.str.strip().str.replace("\\", "/", regex=False).tolist()
+    return any(_stem(path) in stems or _unprefixed(unquote(path)) in stems for path in paths)
 
 
 def _sample(paths: pd.Series) -> list[str]:

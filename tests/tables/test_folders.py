@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -108,6 +109,8 @@ TRAIN = {"train/cat/a.jpg": ("cat", "train"), "train/dog/b.jpg": ("dog", "train"
         {"mask/1.jpg": ("mask", ""), "no_mask/1.jpg": ("no_mask", "")},
         {"mask/1.jpg": ("mask", ""), "scarf/1.jpg": ("scarf", ""), "bare/1.jpg": ("bare", "")},
         {"mask/1.jpg": ("mask", ""), "photo/2.jpg": ("photo", "")},
+        PETS | {"cat_masks/a.png": None, "dog_masks/b.png": None, "cat/thumb_a.jpg": None},
+        {"face/1.jpg": ("face", ""), "face_mask/1.jpg": ("face_mask", "")},
         {"control/a.jpg": ("control", ""), "test/b.jpg": ("test", "")},
         TRAIN | {"val/images/c.jpg": ("", "val"), "test/test/d.jpg": ("", "test"), "unlabeled/e.jpg": NONE},
         TRAIN | {"test/unknown/c.jpg": ("", "test"), "ground_truth/cat/a.png": None},
@@ -193,3 +196,38 @@ def test_class_folders_under_a_table_without_labels_can_be_chosen(tree):
 
 def test_a_stray_json_file_does_not_replace_the_class_folders(tree):
     assert rows(read_table(tree(*PETS, **{"cat/a.json": '{"label": "blurred"}'}))) == PETS
+
+
+@pytest.mark.parametrize(
+    ("expected", "tables"),
+    [
+        ({"1.jpg": NONE}, {"notes.txt": "2024 trip to the coast\n", "products.csv": "id,category\nA7,shoe\n"}),
+        ({"cat/1.jpg": CAT, "dog/2.jpg": DOG}, {"train_log.txt": "1 0.53\n2 0.41\n"}),
+        (PETS, {"train_loss.txt": "1 0.53\n2 0.41\n"}),
+        (TRAIN | {"test/cat/c.jpg": ("cat", "test")}, {"test_results.csv": "id,label\nc,dog\n"}),
+    ],
+)
+def test_tables_about_something_else_do_not_decide(tree, expected, tables):
+    assert rows(read_table(tree(*expected, **tables))) == expected
+
+
+def test_a_camera_traps_file_decides_over_the_folders_of_its_cameras(tree):
+    expected = {"north/a.jpg": CAT, "south/b.jpg": DOG}
+    document = {
+        "images": [{"id": n, "file_name": file, "location": file[:5]} for n, file in enumerate(expected)],
+        "annotations": [{"image_id": n, "category_id": n} for n in (0, 1)],
+        "categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}],
+    }
+    table = read_table(tree(*expected, **{"survey.json": json.dumps(document)}))
+    assert (rows(table), table.group) == (expected, "location")
+
+
+def test_a_table_of_labels_beside_class_folders_is_named(tree, caplog):
+    assert rows(read_table(tree(*PETS, **{"labels.csv": "image,label\ncat/a.jpg,ill\n"}))) == PETS
+    assert "if labels.csv has the labels" in caplog.text
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_lone_training_table_is_left_to_be_split(tree, end):
+    table = read_table(tree("a.jpg", "b.jpg", **{"train.csv": "image,label\na.jpg,cat\nb.jpg,dog" + end}))
+    assert rows(table) == {"a.jpg": CAT, "b.jpg": DOG}

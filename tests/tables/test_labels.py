@@ -90,7 +90,7 @@ def test_minus_one_among_class_numbers_needs_an_option():
     [
         [1.5, 2.25, 3.1, 4],
         ["1,5", "2,7", "3,1", "9,9"],
-        [n * n for n in range(30)] * 2,
+        [n * n for n in range(30)] + [n * n for n in range(15)],
         ["NA", *(f"{n / 7:.2f}" for n in range(30))],
         [f"{n / 7:.1f} kg" for n in range(30)],
     ],
@@ -101,7 +101,9 @@ def test_measurements_are_refused(cells):
     assert len(set(labels(cells, task="single"))) == len(set(cells))
 
 
-@pytest.mark.parametrize("cells", [list(range(100)), [0.5, 1.5, 2.5, 3] * 5, [10**n for n in range(9)] * 3])
+@pytest.mark.parametrize(
+    "cells", [list(range(100)), [n * n for n in range(30)] * 2, [0.5, 1.5, 2.5, 3] * 5, [10**n for n in range(9)] * 3]
+)
 def test_numbers_can_be_classes(cells):
     assert len(set(labels(cells))) == len(set(cells))
 
@@ -169,6 +171,14 @@ def test_boxes_keep_their_captions(read):
     assert read("image,label,xmin,text\na,cat,1,one\na,dog,2,two\n").frame["text"].tolist() == ["one", "two"]
 
 
-def test_tags_that_may_be_the_labels_are_not_offered_as_words(read, capsys):
+def test_tags_that_may_be_the_labels_are_not_offered_as_words(read, caplog):
     read("image,tags\na,haze\nb,road\n")
-    assert "words=tags" not in capsys.readouterr().err
+    assert "words=tags" not in caplog.text
+
+
+@pytest.mark.parametrize(("choice", "label"), [("positive", "1.0"), ("negative", "0.0"), ("unlabelled", "")])
+def test_one_column_with_uncertain_flags_needs_an_option(choice, label):
+    cells = ["-1.0", "1.0", "0.0", ""]
+    with pytest.raises(FeatcacheError, match="--uncertain"):
+        labels(cells)
+    assert labels(cells, uncertain=choice) == [label, *cells[1:]]

@@ -15,7 +15,7 @@ from featcache.tables.assembling import assemble
 from featcache.tables.flags import flag_columns
 from featcache.tables.headers import header_keys, image_candidates, image_column, is_label_like
 from featcache.tables.listing import are_strays, is_image, split_named, split_within
-from featcache.tables.locating import TABLE_FOLDERS, Locator, distinct_names
+from featcache.tables.locating import TABLE_FOLDERS, Locator, distinct_names, names_any
 from featcache.tables.names import Names, tidy
 from featcache.tables.readers import sidecars
 from featcache.tables.readers.folders import folder_cells
@@ -26,7 +26,7 @@ from featcache.tables.table import Table
 
 _METADATA = re.compile(r"(?i)(?:metadata\.(?:csv|jsonl|parquet)|_classes\.csv|_annotations\.(?:csv|coco\.json))")
 """The names that Hugging Face and Roboflow give to a folder's table."""
-_NOT_LABELS = re.compile(r"(?i)submission|prediction|readme|licen[cs]e")
+_NOT_LABELS = re.compile(r"(?i)submission|prediction|readme|licen[cs]e|(?<![a-z])(?:log|result|history|score)s?[\W_]")
 _MOST_TRIED = 20
 
 
@@ -114,6 +114,7 @@ class _Folder:
             or ((split := split_named(posixpath.dirname(file))) and not self._classes[split])
         ]
         parts = list(self._parts(files, strict=not self._has_classes)) if len(files) <= _MOST_TRIED else []
+        parts = [part for part in parts if not self._has_classes or self._is_ours(part)]
         labelled = [part for part in parts if self._has_labels(part)]
         if self._images and not labelled:
             return []
@@ -124,9 +125,14 @@ class _Folder:
 
     def lone_table(self) -> list[_Part]:
         files = [file for file in self._tables if self._is_at_top(file)]
-        if self._has_classes or self._source.declines_labels or len(files) > _MOST_TRIED:
+        if self._source.declines_labels or len(files) > _MOST_TRIED:
             return []
-        parts = [part for part in self._parts(files, strict=False) if self._has_labels(part)]
+        parts = [part for part in self._parts(files, strict=False) if self._has_labels(part) and self._is_ours(part)]
+        if self._has_classes and parts and not any(part.rows.named_classes for part in parts):
+            self._source.progress.warn(
+                f"The folders are the classes; if {parts[0].file} has the labels, give that file."
+            )
+            return []
         self._refuse_several(parts, "its images")
         return parts
 
@@ -138,7 +144,7 @@ class _Folder:
         cells, file = _stacked([cells for cells, _ in located]), pd.concat([files for _, files in located])
         if locator.root == source.path and len(more := self._unlisted(parts, cells, file)):
             cells, file = _stacked([cells, more]), pd.concat([file, more["image"]])
-        if "split" in cells and (cells["split"] == "train").all() and parts[0].split:
+        if "split" in cells and cells["split"].isin(["train", ""]).all() and parts[0].split:
             cells = cells.drop(columns="split")  # Hugging Face calls a data set's only split "train"
         first, cells = parts[0].rows, cells.assign(image=distinct_names(cells["image"], file))
         return replace(first, cells=self._with_folders(cells, file), files=file, root=locator.root)
@@ -215,6 +221,11 @@ class _Folder:
         cells, keys = part.rows.cells, set(map(header_key, part.rows.cells.columns))
         ours = {key for column in ("label", "text") for key in header_keys(column, self._source.renames)}
         return bool(keys & ours) or any(map(is_label_like, keys)) or len(flag_columns(cells)) > 1
+
+    def _is_ours(self, part: _Part) -> bool:
+        """Whether a table names any of the folder's images, if it has some."""
+        cells = part.rows.cells.iloc[:, image_candidates(part.rows.cells, self._source.renames)[0]]
+        return not self._images or bool(self._source.root) or names_any(cells, self._images)
 
     def _is_at_top(self, file: str) -> bool:
         folder = posixpath.dirname(file)

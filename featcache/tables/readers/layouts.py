@@ -14,7 +14,7 @@ _UNLABELLED = re.compile(
     r"[\W_]*(?:un|no|not|to)[\W_]*(?:labels?|labell?ed|sorted|annotated)[\W_]*(?:images|data|set)?"
 )
 _DERIVED_FOLDER = re.compile(rf"(?i)(?:.*[ _-])?(?:{DERIVED})")
-_DERIVED_FILE = re.compile(rf"(?i)[ _.-](?:{DERIVED})(?:[ _-]?\d+)?$")
+_DERIVED_FILE = re.compile(rf"(?i)[ _.-](?:{DERIVED})(?:[ _-]?\d+)?$|^(?:{DERIVED})[ _-]")
 
 
 def only_hold_files(names: Collection[str]) -> bool:
@@ -48,6 +48,8 @@ def derived_images(images: list[str]) -> set[str]:
             return True
         siblings = {other for other in below[parent] if other and not _DERIVED_FOLDER.fullmatch(other)}
         if siblings and (only_hold_files(siblings) or all(map(split_named, siblings)) or below[folder] & siblings):
+            return True
+        if not name.lower().endswith("mask") and _DERIVED_FILE.sub("", name) in siblings:  # `cat_masks` beside `cat`
             return True
         # Otherwise its files must be named after those beside it, or after those of several classes.
         own = {_DERIVED_FILE.sub("", stem) for stem in stems.get(folder, ())}
