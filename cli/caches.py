@@ -11,7 +11,6 @@ from featcache.cli.options import CachePath, Columns, Device, Encoding, Json, Ro
 commands = typer.Typer()
 
 _SHOWN = 20
-_TASKS = {"single": "single-label", "multi": "multi-label", "pairs": "pairs"}
 
 CacheOption = Annotated[Path | None, Option(metavar="DIR", help="The cache's folder [default: one under cache/].")]
 TaskOption = Annotated[Any, Option(parser=str, metavar="single|multi|pairs", help="[default: follows from the data]")]
@@ -153,7 +152,7 @@ def inspect(
         print_json(facts)
     else:
         splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())
-        print_line(f"{cache}: {_TASKS[facts['task']]}, {_size(facts['bytes'])}, format {facts['format']}")
+        print_line(f"{cache}: {facts['task'].long_name}, {_size(facts['bytes'])}, format {facts['format']}")
         print_line(
             f"{facts['rows']:,} rows of {facts['pictures']:,} images in {facts['groups']:,} groups: {splits}; "
             f"{facts['unlabelled']:,} unlabelled; {facts['set_aside']:,} more set aside"
@@ -203,7 +202,7 @@ def list_(as_json: Json = False) -> None:
         rows = [
             [c["path"], "", "", "", c["problem"]]
             if "problem" in c
-            else [c["path"], _TASKS[c["task"]], f"{c['rows']:,}", _size(c["bytes"]), ", ".join(c["encoders"])]
+            else [c["path"], c["task"].long_name, f"{c['rows']:,}", _size(c["bytes"]), ", ".join(c["encoders"])]
             for c in found
         ]
         print_table(["Cache", "Task", "Rows", "Size", "Encoders"], rows, left=(0, 1, 4))
@@ -226,7 +225,7 @@ def _print_overview(cache: Any) -> None:
     path = cache.path.relative_to(Path.cwd()) if cache.path.is_relative_to(Path.cwd()) else cache.path
     aside = f" ({facts['set_aside']:,} more set aside)" if facts["set_aside"] else ""
     print_line(
-        f"{path}: {facts['rows']:,} rows{aside}, {_TASKS[facts['task']]}, "
+        f"{path}: {facts['rows']:,} rows{aside}, {facts['task'].long_name}, "
         f"{', '.join(facts['encoders'])}, {_size(facts['bytes'])}"
     )
 

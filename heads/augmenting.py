@@ -26,7 +26,7 @@ class Augmenter:
 
     def __init__(self, config: TrainingConfig, problem: Problem, rows: int, device: torch.device) -> None:
         noise, dropout, mixup = (strength(problem) * value for value in (config.noise, config.dropout, config.mixup))
-        self._mixup = 0.0 if problem.task == "pairs" else mixup
+        self._mixup = 0.0 if problem.task.paired else mixup
         self._draws: tuple[Tensor, ...] = ()
         if noise or dropout:
             size = rows * problem.width + SLACK

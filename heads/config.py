@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.tables.table import Task
+from featcache.tasks import Task
 
 Validated = TypeVar("Validated", bound=BaseModel)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -78,9 +78,9 @@ class TrainingConfig(Config):
         conditions = {
             "tau": (self.loss == "logit-adjusted", "loss=logit-adjusted"),
             "gamma": (self.loss == "focal", "loss=focal"),
-            "alpha": (self.loss == "focal" and task != "single", "loss=focal, on several labels or pairs"),
+            "alpha": (self.loss == "focal" and not task.exclusive, "loss=focal, on several labels or pairs"),
             "beta": (balanced, "loss=cb-reweight, loss=ldam-drw or sampler=cb-resample"),
-            "mixup": (task != "pairs", "classes, not pairs"),
+            "mixup": (not task.paired, "classes, not pairs"),
         }
         return {key: condition for key, (met, condition) in conditions.items() if not met}
 

@@ -9,8 +9,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from featcache.heads.metrics import Metric
-from featcache.tables.table import Task
+from featcache.tasks import Metric, StoredTask, task_named
 
 Need = Literal["words", "texts", "tower", "grid", "tokens"]
 """Something beyond image vectors and labels that a head may ask for. Only pairs have "tokens", and "tower": the part
@@ -36,7 +35,7 @@ class TextLayers:
 class Problem:
     """What a head's shape may depend on. It comes from training rows alone, and is stored with the weights."""
 
-    task: Task
+    task: StoredTask
     metric: Metric
     classes: tuple[str, ...]
     """One for each score that the head gives. Pairs have only "YES"."""
@@ -59,6 +58,9 @@ class Problem:
     text_layers: TextLayers | None = None
     """For pairs: the text encoder's layers that follow the token states, unless those are its last."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "task", task_named(self.task))
+
     def encoders(self, kind: Literal["text", "tokens"]) -> dict[str, int]:
         """The text encoders whose vectors, or whose token states, the head is given, with their widths."""
         return {key.partition(":")[2]: size for key, size in self.sizes.items() if key.startswith(f"{kind}:")}
@@ -73,7 +75,7 @@ class Problem:
     @property
     def prior_removal(self) -> float:
         """How much of the log class prior the metric wants taken out of the scores."""
-        return {"accuracy": 0.0, "macro-f1": 0.5}.get(self.metric, 1.0) if self.task == "single" else 0.0
+        return self.task.prior_removal(self.metric)
 
 
 @dataclass(frozen=True)

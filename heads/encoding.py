@@ -22,7 +22,7 @@ def cached_table(cache: Cache, frame: pd.DataFrame, root: Path) -> Table:
 
 def texts_read(problem: Problem) -> list[str]:
     """The text encoders that a head needs to predict. A classifier needs none."""
-    return list(problem.encoders("text") | problem.encoders("tokens")) if problem.task == "pairs" else []
+    return list(problem.encoders("text") | problem.encoders("tokens")) if problem.task.paired else []
 
 
 def extract_for(
@@ -42,7 +42,7 @@ def extract_for(
     frame = table.frame.assign(label="", words="", split="test")
     beside = [source for name, source in texts.items() if name not in problem.towers]
     cache = extract(
-        replace(table, frame=frame if problem.task == "pairs" else frame.assign(text="")),
+        replace(table, frame=frame if problem.task.paired else frame.assign(text="")),
         folder / "cache",
         backbones=list(backbones.values()),
         text=beside or list(texts.values()),

@@ -24,13 +24,13 @@ from featcache.heads.evaluating import Diverged, score_rows, validate
 from featcache.heads.fitting import Choices, Fit, fit_head
 from featcache.heads.head import Head
 from featcache.heads.inputs import with_vocabulary
-from featcache.heads.metrics import Metric, metric_for
 from featcache.heads.outliers import tame
 from featcache.heads.registry import HeadName, find_head
 from featcache.store.shards import key_of
-from featcache.tables import Task, hold_out
+from featcache.tables import hold_out
 from featcache.tables.groups import linked
 from featcache.tables.table import NO_LABELS
+from featcache.tasks import TASKS, Metric, Task
 from featcache.turns import taking_turns
 
 NEVER = -1e4
@@ -113,7 +113,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def _single(self) -> bool:
-        return self.head_.problem.task == "single"
+        return self.head_.problem.task.exclusive
 
     def _encoded(self, y: Any) -> tuple[Task, np.ndarray]:
         """The task, and [rows, classes] booleans."""
@@ -122,17 +122,17 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         self._dtype = y.dtype
         if type_of_target(y) == "multilabel-indicator":
             self.classes_ = np.arange(y.shape[1])
-            return "multi", y > 0
+            return TASKS["multi"], y > 0
         self.classes_, codes = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y has only one class; training needs two.")
-        return "single", codes[:, None] == np.arange(len(self.classes_))
+        return TASKS["single"], codes[:, None] == np.arange(len(self.classes_))
 
     @taking_turns
     def _fit(
         self, features: np.ndarray, task: Task, labels: np.ndarray, words: pd.Series | None, subjects: pd.Series | None
     ) -> None:
-        entry, metric = find_head(self.head, task), metric_for(task, labels.shape[1], self.metric)
+        entry, metric = find_head(self.head, task), task.metric(labels.shape[1], self.metric)
         if set(entry.kind.needs) - {"words"}:
             raise FeatcacheError(f"{entry.name} needs more than features and words; use train_heads on a cache.")
         config = validated(entry.kind.Config, self.settings or {}, "setting")
@@ -164,7 +164,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             return fit_head(entry.kind, config, data, seed, choices=choices), learned
 
         choices, self.threshold_ = None, 0.0
-        if task == "multi" or config.chooses_on_validation:
+        if not task.exclusive or config.chooses_on_validation:
             cells = ["|".join(map(str, np.flatnonzero(row))) or NO_LABELS for row in labels]
             trial = fitted(~held)[0] if (held := hold_out(cells, copies, groups, seed)).any() else None
             if trial and trial.val:

@@ -14,12 +14,11 @@ from featcache.heads.config import Config, TrainingConfig
 from featcache.heads.data import Batch, Data, Need, Problem
 from featcache.heads.layers import CosineClassifier
 from featcache.heads.losses import Criterion
-from featcache.tables.table import Task
 
 
 class Head(nn.Module):
     Config: ClassVar[type[Config]] = Config
-    tasks: ClassVar[tuple[Task, ...]] = ("single", "multi")
+    tasks: ClassVar[tuple[str, ...]] = ("single", "multi")
     needs: ClassVar[tuple[Need, ...]] = ()
     """What the head cannot do without."""
     uses: ClassVar[tuple[Need, ...]] = ()
@@ -49,7 +48,7 @@ class Head(nn.Module):
         used = {
             words: bool(words and self.problem.vocabulary),
             "grid": "grid" in self.problem.sizes,
-            "views": data.train.views is not None and getattr(self.config, "views", self.problem.task != "pairs"),
+            "views": data.train.views is not None and getattr(self.config, "views", not self.problem.task.paired),
         }
         return tuple(str(name) for name, is_used in used.items() if is_used)
 
@@ -151,7 +150,7 @@ class TrainedHead(Head):
         """A last layer from `width` to the classes, of the kind that the chosen loss expects."""
         if self.config.loss == "ldam-drw":
             return CosineClassifier(width, len(self.problem.classes))
-        if self.problem.task == "single":
+        if self.problem.task.exclusive:
             return nn.Linear(width, len(self.problem.classes))
         return self._at_base_rates(width, self.problem.counts)
 

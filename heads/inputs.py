@@ -38,7 +38,7 @@ def read_rows(
         first_rows = positions[np.unique(pictures, return_index=True)[1]]
         grid = cache.grid(backbones[0], rows=first_rows)
         columns["grid"] = Shared(torch.from_numpy(grid).to(device), index)
-    if cache.task != "pairs":
+    if not cache.task.paired:
         return Rows(image, index, extra=columns)
     texts, text_columns = read_texts(cache, frame["text"], extra, device)
     return Rows(image, index, extra=columns | text_columns, texts=texts)

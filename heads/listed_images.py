@@ -9,14 +9,15 @@ import pandas as pd
 from PIL import ExifTags, Image
 
 from featcache.errors import FeatcacheError
-from featcache.tables import COLUMNS, Table, Task
+from featcache.tables import COLUMNS, Table
+from featcache.tasks import Task
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 def listed_images(images: Any, task: Task, root: Path, scratch: Path) -> Table:
     """A row for each path, which starts from `root`, and for each PIL image, which is saved in `scratch`."""
-    if task == "pairs":
+    if task.paired:
         raise FeatcacheError("This run matches images with texts; give a table with `image` and `text` columns.")
     names, files = [], []
     for number, image in enumerate(images if isinstance(images, Iterable) else [images]):

@@ -75,7 +75,7 @@ class Criterion:
         self.progress = 0.0
         """The share of training done, kept up by the training loop."""
         counts, device = torch.tensor(problem.counts), labels.device
-        negatives = 0 if problem.task == "single" else int((~labels.bool().any(1)).sum())
+        negatives = 0 if problem.task.exclusive else int((~labels.bool().any(1)).sum())
         weights = class_weights(F.pad(counts, (0, int(negatives > 0)), value=negatives), config.beta)
         self._weights = F.pad(weights, (0, int(negatives == 0))).to(device)
         self._margins = (LDAM_SCALE * LDAM_LARGEST_MARGIN * (counts.min() / counts) ** 0.25).to(device)
@@ -87,7 +87,7 @@ class Criterion:
             self.sampling = row_weights(labels.float(), self._weights)
             prior = self.sampling @ labels.float() / self.sampling.sum()  # adjust only for the imbalance that is left
         tau = problem.prior_removal if config.tau is None else config.tau
-        self._offsets = tau * (prior.log() if problem.task == "single" else prior.logit(1e-6))
+        self._offsets = tau * (prior.log() if problem.task.exclusive else prior.logit(1e-6))
 
     def __call__(self, logits: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean loss, over the rows where `mask` is 1."""
@@ -105,14 +105,14 @@ class Criterion:
         logits, config = logits.float(), self.config
         if config.loss == "asymmetric":
             terms = asymmetric(logits, labels)
-            return terms.sum(1, keepdim=True) if self.task == "single" else terms
+            return terms.sum(1, keepdim=True) if self.task.exclusive else terms
         if config.loss == "logit-adjusted":
             logits = logits + self._offsets
         elif config.loss == "ldam-drw":
             logits = logits - labels * self._margins
         if config.loss != "focal":
             return -self.log_likelihood(logits, labels)
-        if self.task == "single":
+        if self.task.exclusive:
             return (labels * focal(logits.log_softmax(1), config.gamma)).sum(1, keepdim=True)
         yes, no = (1, 1) if config.alpha is None else (config.alpha, 1 - config.alpha)
         positive, negative = (focal(F.logsigmoid(z), config.gamma) for z in (logits, -logits))
@@ -120,6 +120,6 @@ class Criterion:
 
     def log_likelihood(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Log probabilities of the true answers: [rows, 1] when single-label, else [rows, classes]."""
-        if self.task == "single":
+        if self.task.exclusive:
             return (logits.float().log_softmax(1) * labels).sum(1, keepdim=True)
         return -F.binary_cross_entropy_with_logits(logits.float(), labels, reduction="none")

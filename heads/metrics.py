@@ -3,23 +3,14 @@
 A unit is a group of rows, or a random batch of groups. Scores and their intervals so come from the same code.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from featcache.errors import FeatcacheError
-from featcache.tables.table import Task
+from featcache.tasks import Metric, Task
 
-Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
-METRICS: dict[Task, tuple[Metric, ...]] = {
-    "single": ("balanced-accuracy", "accuracy", "macro-f1"),
-    "multi": ("map", "macro-f1"),
-    "pairs": ("macro-f1", "accuracy", "map", "roc-auc"),
-}
-"""Each task's metrics, the default first."""
 CURVE_STEPS = 200
 """When units are left out, a class's precision-recall or ROC curve is read at no more thresholds than this."""
 
@@ -70,12 +61,7 @@ class Outcome:
     @classmethod
     def of(cls, task: Task, truth: np.ndarray, margins: np.ndarray) -> Self:
         """`margins` are logits less the threshold."""
-        decisions = decide(task, margins)
-        if task == "pairs":
-            return cls(np.hstack([~truth, truth]), np.hstack([-margins, margins]), np.hstack([~decisions, decisions]))
-        if task == "single" and margins.shape[1] == 2:  # a row's rank goes by one class's lead over the other
-            return cls(truth, margins - margins[:, ::-1], decisions)
-        return cls(truth, margins, decisions)
+        return cls(*task.outcome(truth, margins))
 
     def subset(self, rows: np.ndarray) -> Self:
         return type(self)(self.truth[rows], self.scores[rows], self.decisions[rows])
@@ -101,7 +87,7 @@ class Outcome:
 
     def score(self, task: Task, metric: Metric) -> float:
         """The metric over all classes; NaN if it is undefined on these rows."""
-        return float(self.by_class(metric).of(scored_classes(task, metric)).mean()[0])
+        return float(self.by_class(metric).of(task.averaged(metric)).mean()[0])
 
 
 @dataclass(frozen=True)
@@ -120,39 +106,6 @@ class ClassScores:
     def mean(self) -> np.ndarray:
         """[samples] NaN where no class has rows."""
         return ratio((self.values * self.weights).sum(1), self.weights.sum(1), np.nan)
-
-
-def scored_classes(task: Task, metric: Metric) -> slice:
-    """For pairs, precision is asked of YES alone."""
-    return slice(1, 2) if task == "pairs" and metric == "map" else slice(None)
-
-
-def metrics_of(task: Task, classes: int) -> tuple[Metric, ...]:
-    """The task's metrics, and ROC AUC if it asks one yes-or-no question."""
-    binary = (task, classes) in (("single", 2), ("multi", 1))
-    return (*METRICS[task], "roc-auc") if binary else METRICS[task]
-
-
-def metric_for(task: Task, classes: int, asked: Metric | None) -> Metric:
-    metrics = metrics_of(task, classes)
-    if asked not in (None, *metrics):
-        raise FeatcacheError(f"The metric {asked} does not suit this task; choose from {', '.join(metrics)}.")
-    return asked or metrics[0]
-
-
-def decide(task: Task, margins: np.ndarray) -> np.ndarray:
-    """[rows, classes] booleans: the best class when single-label, else all above the threshold."""
-    if task == "single":
-        return margins.argmax(1)[:, None] == np.arange(margins.shape[1])
-    return margins > 0
-
-
-def labels_of(task: Task, margins: np.ndarray, classes: Sequence[str]) -> list[str]:
-    """Each row's prediction as it is written in a table."""
-    names = np.array(classes, dtype=object)
-    if task == "single":
-        return names[margins.argmax(1)].tolist()
-    return ["|".join(names[row]) or ("NO" if task == "pairs" else "") for row in decide(task, margins)]
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:

@@ -20,7 +20,6 @@ from featcache.heads.evaluating import score_rows
 from featcache.heads.head import Head
 from featcache.heads.inputs import read_rows
 from featcache.heads.listed_images import listed_images
-from featcache.heads.metrics import labels_of
 from featcache.heads.registry import HEADS, HeadName, find_head
 from featcache.heads.run_encoders import RunEncoders
 from featcache.heads.run_rows import refuse_other_imports, run_splits
@@ -57,10 +56,10 @@ def load_model(
             f"The variant {result.name!r} is a head from outside featcache, and a run holds no code; "
             "give the head's file with --head."
         )
-    if not result.own_head and result.head not in HEADS[task]:  # never a file that the run names
-        raise unknown("head", result.head, HEADS[task])
+    if not result.own_head and result.head not in HEADS[task.family]:  # never a file that the run names
+        raise unknown("head", result.head, HEADS[task.family])
     entry = find_head(head or result.head, task)
-    if not result.own_head and entry.kind is not HEADS[task][result.head]:
+    if not result.own_head and entry.kind is not HEADS[task.family][result.head]:
         raise FeatcacheError(
             f"The variant {result.name!r} is not of the head {entry.name}; choose one that is with --variant."
         )
@@ -140,7 +139,7 @@ class Model:
     ) -> pd.DataFrame:
         """Predict for a MUSTI file, write it again as `out` with the labels filled in, and return the predictions."""
         source, out = Path(source), Path(out)
-        if self.head.problem.task != "pairs":
+        if not self.head.problem.task.paired:
             raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
         table = read_table(source, root=root, task="pairs", progress=progress)
         if (pairs := read_musti(source)[1]) is None:
@@ -162,7 +161,7 @@ class Model:
         facts = f"seed {kept.seed}"
         if kept.val is not None:
             facts += f", {100 * kept.val:.1f} on validation"
-            facts += "" if problem.task == "single" else f", where its threshold {kept.threshold:.3g} was chosen"
+            facts += "" if problem.task.exclusive else f", where its threshold {kept.threshold:.3g} was chosen"
         progress.note(f"Predicting with {self.variant.name} ({facts}).")
         whole = cache.index.table
         wanted = whole[whole["split"] == split] if split else whole
@@ -180,14 +179,9 @@ class Model:
             ]
         )
 
-        columns: dict[str, Any] = {"prediction": labels_of(problem.task, logits - kept.threshold, problem.classes)}
+        columns: dict[str, Any] = {"prediction": problem.task.written(logits - kept.threshold, problem.classes)}
         if with_scores:
-            exact = torch.from_numpy(logits).double()  # float32 would round confident rows into ties
-            probabilities = exact.softmax(1) if problem.task == "single" else exact.sigmoid()
-            if problem.task == "pairs":
-                columns["score:NO"] = (-exact[:, 0]).sigmoid().numpy()
-            columns |= {
-                f"score:{name}": column for name, column in zip(problem.classes, probabilities.numpy().T, strict=True)
-            }
-        frame = wanted[["image", "text"] if problem.task == "pairs" else ["image"]]
+            exact = logits.astype(float)  # float32 would round confident rows into ties
+            columns |= {f"score:{name}": p for name, p in problem.task.probabilities(exact, problem.classes).items()}
+        frame = wanted[problem.task.inputs]
         return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)

@@ -15,7 +15,7 @@ from featcache.heads.matchers.auto import AutoMatcher
 from featcache.heads.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from featcache.heads.matchers.cross_encoder import CrossEncoder
 from featcache.heads.matchers.igfe import IGFE
-from featcache.tables.table import Task
+from featcache.tasks import Task
 
 CLASSIFIERS: dict[str, type[Head]] = {
     "linear": Linear,
@@ -37,12 +37,8 @@ MATCHERS: dict[str, type[Head]] = {
     "image-only": ImageOnly,
     "always-no": AlwaysNo,
 }
-HEADS: dict[Task, dict[str, type[Head]]] = {"single": CLASSIFIERS, "multi": CLASSIFIERS, "pairs": MATCHERS}
-DEFAULT_HEADS: dict[Task, tuple[str, ...]] = {
-    "single": ("linear", "cmltnet", "auto"),
-    "multi": ("linear", "cmltnet", "auto"),
-    "pairs": ("cosine", "igfe", "auto", "text-only", "image-only", "always-no"),
-}
+HEADS: dict[str, dict[str, type[Head]]] = {"single": CLASSIFIERS, "multi": CLASSIFIERS, "pairs": MATCHERS}
+"""By the `family` of a task."""
 
 HeadName = str | Path | type[Head]
 """One of our names, `FILE.py`, `FILE.py:CLASS`, or a class."""
@@ -60,18 +56,19 @@ class Entry:
 
 
 def find_head(name: HeadName, task: Task) -> Entry:
+    heads = HEADS[task.family]
     if isinstance(name, type):
-        ours = [key for key, kind in HEADS[task].items() if kind is name]
+        ours = [key for key, kind in heads.items() if kind is name]
         entry = Entry(ours[0], name) if ours else Entry(name.__name__, name, False, None)
-    elif str(name) in HEADS[task]:
-        entry = Entry(str(name), HEADS[task][str(name)])
+    elif str(name) in heads:
+        entry = Entry(str(name), heads[str(name)])
     elif ".py" in str(name):
         title, kind, source, file = head_in_file(str(name))
         entry = Entry(title, kind, False, source, file)
     else:
-        raise unknown("head for pairs" if task == "pairs" else "classification head", str(name), HEADS[task])
+        raise unknown("head for pairs" if task.paired else "classification head", str(name), heads)
     if not issubclass(entry.kind, TrainedHead | ClosedFormHead):
         raise FeatcacheError(f"{entry.name} is not a head; derive it from TrainedHead or ClosedFormHead.")
-    if task not in entry.kind.tasks:
+    if not {task, task.family} & set(entry.kind.tasks):
         raise FeatcacheError(f"The head {entry.name} does not do the task {task!r}; add it to the class's `tasks`.")
     return entry

@@ -160,8 +160,9 @@ class RunEncoders:
         return cache
 
     def refuse_other_task(self, cache: Cache) -> None:
-        if (cache.task == "pairs") != (self.problem.task == "pairs"):
-            raise FeatcacheError(f"One of this run and the cache {cache.path} is of pairs and the other is not.")
+        if cache.task.paired != self.problem.task.paired:
+            ours, theirs = ("matching", "classification")[:: 1 if self.problem.task.paired else -1]
+            raise FeatcacheError(f"This run is for {ours}, but the cache {cache.path} is for {theirs}.")
 
     def refuse_other_features(self, cache: Cache) -> None:
         self.refuse_other_task(cache)

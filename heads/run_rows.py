@@ -105,7 +105,7 @@ def _load(run: Run) -> dict[str, np.ndarray] | None:
 def _keys(cache: Cache, positions: np.ndarray, texts: pd.Series) -> np.ndarray:
     """A row is known by its image, and a pair also by its text."""
     keys = _numbers(cache.pictures[positions])
-    return keys ^ _numbers(text_keys(texts.tolist())) if cache.task == "pairs" else keys
+    return keys ^ _numbers(text_keys(texts.tolist())) if cache.task.paired else keys
 
 
 def _numbers(keys: np.ndarray | list[str]) -> np.ndarray:

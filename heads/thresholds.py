@@ -3,8 +3,8 @@
 import numpy as np
 
 from featcache.heads.logistic import chance, fit_logistic
-from featcache.heads.metrics import Metric, ratio
-from featcache.tables.table import Task
+from featcache.heads.metrics import ratio
+from featcache.tasks import Metric, Task
 
 _BEND = 6.63
 """The fall in deviance that one needless weight exceeds once in a hundred times."""
@@ -16,7 +16,7 @@ def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.n
     The curve is smoothed over neighbouring cuts first: on a few hundred rows, its highest spike is luck. For pairs,
     the hits are also those that a logistic curve through the rows expects, which makes the choice steadier.
     """
-    if task == "single" or not truth.any():
+    if task.exclusive or not truth.any():
         return 0.0
     ordered = np.sort(logits, axis=None)[::-1]
     above = np.clip(np.geomspace(0.25, 4, 81) * truth.sum(), 1, max(len(ordered) - 1, 1)).round().astype(int)
@@ -24,11 +24,11 @@ def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.n
     columns = list(zip(logits.T, truth.T, strict=True))
     said = np.array([len(z) - np.searchsorted(np.sort(z), cuts, "right") for z, _ in columns])  # [classes, cuts]
     hits = np.array([y.sum() - np.searchsorted(np.sort(z[y]), cuts, "right") for z, y in columns])
-    if task == "pairs" and (chances := _calibrated(ordered, logits[:, 0], truth[:, 0])) is not None:
+    if task.paired and (chances := _calibrated(ordered, logits[:, 0], truth[:, 0])) is not None:
         hits = np.r_[0, chances.cumsum()][said]
     positives = truth.sum(0)[:, None]
     curve = ratio(2 * hits, positives + said).mean(0)
-    if task == "pairs":
+    if task.paired:
         rejected = (len(truth) - positives - said + hits)[0]
         f1_no = ratio(2 * rejected, (2 * len(truth) - positives - said)[0])
         curve = (hits[0] + rejected) / len(truth) if metric == "accuracy" else (curve + f1_no) / 2

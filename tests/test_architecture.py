@@ -10,6 +10,7 @@ ENTRANCES = {"__init__", "__main__", "heads.__init__"}
 # A part may import itself, and whatever is on an earlier line. Parts joined by + may import each other.
 LAYERS = """
     errors progress turns
+    tasks
     archives publishing pictures devices ranks copies
     accel
     tables encoders

@@ -31,7 +31,7 @@ from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord, open_cache
 from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Kind, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing
-from featcache.tables import Table, Task, read_table
+from featcache.tables import Table, read_table
 from featcache.tables.describing import announce
 from featcache.tables.source import Uncertain
 
@@ -53,7 +53,7 @@ def extract(
     pixel_range: str | Sequence[float] | None = "auto",
     root: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
-    task: Task | None = None,
+    task: str | None = None,
     encoding: str | None = None,
     uncertain: Uncertain | None = None,
     replace: bool = False,
@@ -78,7 +78,7 @@ def extract(
             data, root=root, columns=columns, task=task, encoding=encoding, uncertain=uncertain, progress=progress
         )
         announce(table, data, progress.note)
-    if text_layer is not None and table.task != "pairs":
+    if text_layer is not None and not table.task.paired:
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
 
     earlier = earlier_index(path)

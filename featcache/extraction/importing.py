@@ -16,7 +16,7 @@ from featcache.store import Cache, EncoderRecord
 from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest
 from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
-from featcache.tables import Table, Task, read_table
+from featcache.tables import Table, read_table
 from featcache.tables.describing import announce
 from featcache.tables.source import Uncertain
 
@@ -27,7 +27,7 @@ def import_features(
     cache: str | Path | None = None,
     *,
     columns: Mapping[str, str] | None = None,
-    task: Task | None = None,
+    task: str | None = None,
     encoding: str | None = None,
     uncertain: Uncertain | None = None,
     replace: bool = False,

@@ -171,7 +171,7 @@ class Roster:
 
     def _default_text(self) -> list[Source]:
         frame, records = self._table.frame, self.text_encoders.values()
-        pairs = self._table.task == "pairs"
+        pairs = self._table.task.paired
         names = []
         if all(record.is_tower for record in records):
             if pairs:
@@ -187,7 +187,7 @@ class Roster:
 
     def _set_text_layer(self, name: str) -> None:
         record, layer = self.text_encoders[name], self._request.text_layer
-        if self._table.task != "pairs" or not record.layers:
+        if not self._table.task.paired or not record.layers:
             layer = None
         elif layer is None:
             layer = record.layers if record.text_layer is None else min(record.text_layer, record.layers)

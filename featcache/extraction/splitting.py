@@ -12,7 +12,7 @@ from featcache.store.grouping import image_groups, row_groups
 from featcache.store.index import Index, Manifest, no_former
 from featcache.store.shards import among
 from featcache.tables import Table, assign_splits, splits_to_keep
-from featcache.tables.groups import joined_by_text
+from featcache.tables.groups import dealt_together
 from featcache.tables.subjects import DECLINED, subject_columns
 
 
@@ -50,7 +50,7 @@ def split_index(
         subject_columns(part.frame, table.group, progress)
         _tell_of_copies(part.frame, pictures, images, progress)
     is_open = (part.frame["split"] == "").to_numpy()
-    dealt = joined_by_text(groups, part.frame["text"]) if table.task == "pairs" and is_open.any() else groups
+    dealt = dealt_together(groups, part.frame, table.task) if is_open.any() else groups
     part = assign_splits(part, pictures.tolist(), dealt, previous=previous, progress=progress or _Quiet())
     if progress:
         _tell_of_leaks(part, groups, is_open & (stored[usable] != "").to_numpy(), progress)

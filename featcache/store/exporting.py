@@ -27,7 +27,7 @@ def export(cache: Cache, out: str | Path) -> None:
     if out.resolve().is_relative_to(cache.path.resolve()):
         raise FeatcacheError(f"{out} is inside the cache; export to another folder.")
     with output(out) as stream, h5py.File(stream, "w") as file:
-        file.attrs["task"] = cache.task
+        file.attrs["task"] = str(cache.task)
         table, backbones, texts = (file.create_group(name, track_order=True) for name in _GROUPS)
         for column in cache.table:
             _strings(table, str(column), cache.table[column])

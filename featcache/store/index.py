@@ -17,7 +17,7 @@ from featcache.pictures.ranges import PixelRange, changes_reading
 from featcache.store.sealed import Damaged, Sealed, refuse_link, seal, unsealed
 from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
 from featcache.tables.names import count_names
-from featcache.tables.table import Task
+from featcache.tasks import StoredTask, Task
 
 FORMAT = 2
 HOME = Path("cache")
@@ -94,7 +94,7 @@ def _shelf(kind: str, maker: str, pixel_range: PixelRange) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    task: Task
+    task: StoredTask
     root: str
     bounds: tuple[int, int] | None
     backbones: tuple[EncoderRecord, ...]
@@ -161,7 +161,7 @@ class Index:
 def strings_of(table: pd.DataFrame, task: Task) -> dict[Kind, list[str]]:
     """The distinct words, class names and texts of a table. A pair's text counts even if it is empty."""
     texts = table["text"].unique().tolist()
-    if task == "pairs":
+    if task.paired:
         return {"texts": texts}
 
     words, classes = (count_names(table[column]).index.tolist() for column in ("words", "label"))

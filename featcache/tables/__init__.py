@@ -3,13 +3,12 @@
 from featcache.tables.describing import describe_table
 from featcache.tables.reading import read_table
 from featcache.tables.splits import assign_folds, assign_splits, hold_out, splits_to_keep
-from featcache.tables.table import COLUMNS, Table, Task
+from featcache.tables.table import COLUMNS, Table
 from featcache.tables.writing import write_musti, write_table
 
 __all__ = [
     "COLUMNS",
     "Table",
-    "Task",
     "assign_folds",
     "assign_splits",
     "describe_table",

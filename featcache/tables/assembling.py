@@ -8,6 +8,7 @@ from featcache.tables.listing import split_within
 from featcache.tables.locating import Locator, distinct_names
 from featcache.tables.source import Rows, Source
 from featcache.tables.table import Table
+from featcache.tasks import task_named
 
 
 def assemble(rows: Rows, source: Source, home: Path) -> Table:
@@ -26,4 +27,4 @@ def assemble(rows: Rows, source: Source, home: Path) -> Table:
     else:
         files, root = rows.files[frame.index], rows.root or home
     group = rows.group if rows.group in frame else None
-    return Table(frame.reset_index(drop=True), task, root, files.tolist(), None, given, group, reason)
+    return Table(frame.reset_index(drop=True), task_named(task), root, files.tolist(), None, given, group, reason)

@@ -15,7 +15,7 @@ from featcache.tables.listing import is_image, split_named
 from featcache.tables.names import Names, look_alikes, tidy, translated, words_of
 from featcache.tables.negatives import stated_negatives, with_negatives, without_empty_lists
 from featcache.tables.source import Source
-from featcache.tables.table import COLUMNS, Task
+from featcache.tables.table import COLUMNS
 
 MAX_TEXT = 100_000
 
@@ -34,7 +34,7 @@ class Cleaner:
     named_classes: bool
     """As in `Rows`."""
 
-    def clean(self, raw: pd.DataFrame) -> tuple[pd.DataFrame, Task, str, frozenset[str]]:
+    def clean(self, raw: pd.DataFrame) -> tuple[pd.DataFrame, str, str, frozenset[str]]:
         """A `Table`'s `frame`, `task`, `task_reason` and `given`."""
         source, task = self.source, self.source.task
         frame = self._rows(with_our_headers(raw, source), raw.columns)
@@ -72,7 +72,7 @@ class Cleaner:
         ordered = frame[[*COLUMNS, *(name for name in frame.columns if name not in COLUMNS)]]
         return ordered, task, self._reason(frame["label"], task), frozenset(given)
 
-    def _reason(self, labels: pd.Series, task: Task) -> str:
+    def _reason(self, labels: pd.Series, task: str) -> str:
         if self.source.task:
             return "it was asked for"
         if task == "pairs":
@@ -131,7 +131,7 @@ class Cleaner:
         self._warn_of_conflicts(frame[["image", "text"]], answers, "pairs are labelled both YES and NO", "")
         return answers
 
-    def _classes(self, frame: pd.DataFrame, task: Task | None, named: bool) -> tuple[pd.Series, Task]:
+    def _classes(self, frame: pd.DataFrame, task: str | None, named: bool) -> tuple[pd.Series, str]:
         cells, listed = without_empty_lists(frame["label"])
         names = Names.parse(cells)
         several = pd.Series(np.bincount(names.rows, minlength=len(cells)) > 1, cells.index)

@@ -12,7 +12,6 @@ from featcache.tables.names import count_names
 from featcache.tables.subjects import subject_columns, subjects
 from featcache.tables.table import COLUMNS, NO_LABELS, SPLITS, Table
 
-_TASKS = {"single": "single-label", "multi": "multi-label"}
 _LARGEST, _SMALLEST = 8, 4
 _LONGEST_NAME = 40
 _SAMPLED = 20
@@ -20,8 +19,7 @@ _SAMPLED = 20
 
 def describe_table(table: Table) -> list[str]:
     """Lines for the task and its reason, the rows, the images, the classes, the groups and the unlabelled rows."""
-    frame = table.frame
-    task = _TASKS.get(table.task, table.task)
+    frame, task = table.frame, table.task.long_name
     lines = {
         "Task": f"{task}, as {table.task_reason}" if table.task_reason else task,
         "Rows": f"{len(frame):,} ({_by_split(frame['split'])})",

@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
+from featcache.tasks import Task
+
 LARGEST_BY_TEXT = 0.15
 """Texts may join up to this share of the rows into a group. A larger one would not fit into a test set."""
 PIECE = 0.02
@@ -24,6 +26,11 @@ def linked(keys: Iterable[pd.Series | np.ndarray]) -> np.ndarray:
         if column.max(initial=-1) + 1 < len(column):  # some rows share this key
             groups = _merged(groups, column)
     return groups
+
+
+def dealt_together(groups: np.ndarray, frame: pd.DataFrame, task: Task) -> np.ndarray:
+    """The groups of a table's rows for splitting and scoring: `groups`, and for pairs also the shared texts."""
+    return joined_by_text(groups, frame["text"]) if task.paired and len(frame) else groups
 
 
 def joined_by_text(groups: np.ndarray, texts: pd.Series) -> np.ndarray:

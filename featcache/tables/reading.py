@@ -16,7 +16,8 @@ from featcache.tables.readers.plain import frame_rows
 from featcache.tables.sheets import header_key
 from featcache.tables.source import Source, Uncertain
 from featcache.tables.subjects import stated_group
-from featcache.tables.table import Table, Task
+from featcache.tables.table import Table
+from featcache.tasks import task_named
 
 
 def read_table(
@@ -24,7 +25,7 @@ def read_table(
     *,
     root: Path | None = None,
     columns: Mapping[str, str] | None = None,
-    task: Task | None = None,
+    task: str | None = None,
     encoding: str | None = None,
     uncertain: Uncertain | None = None,
     need_images: bool = True,
@@ -39,9 +40,9 @@ def read_table(
     No image is opened, and a table's images need not exist. A cell that fits several files is refused, unless
     `need_images` is false.
     """
-    for kind, value, known in (("task", task, Task), ("choice for --uncertain called", uncertain, Uncertain)):
-        if value not in (None, *get_args(known)):
-            raise unknown(kind, str(value), get_args(known))
+    asked = None if task is None else task_named(task)
+    if uncertain not in (None, *get_args(Uncertain)):
+        raise unknown("choice for --uncertain called", str(uncertain), get_args(Uncertain))
     try:
         "a".encode(encoding or "utf-8")
     except LookupError:
@@ -49,7 +50,9 @@ def read_table(
     renames = {header_key(ours): theirs for ours, theirs in (columns or {}).items()}
     group = renames.pop("group", None)
     root = Path(root).expanduser().absolute() if root else None
-    given = Source(Path(), "The data frame", root, renames, task, encoding, uncertain, need_images, progress)
+    given = Source(
+        Path(), "The data frame", root, renames, asked and asked.family, encoding, uncertain, need_images, progress
+    )
     if isinstance(source, pd.DataFrame):
         table = assemble(frame_rows(source), given, Path.cwd())
     else:
@@ -57,7 +60,7 @@ def read_table(
         table = _read(replace(given, path=path.absolute(), name=str(path)))
     if given.declines_labels:
         table = replace(table, given=table.given | {"label"})
-    return table if group is None else replace(table, group=stated_group(table.frame, group))
+    return replace(table, task=asked or table.task, group=stated_group(table.frame, group) or table.group)
 
 
 def _read(source: Source) -> Table:

@@ -14,7 +14,6 @@ from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.tables.files import read_text
 from featcache.tables.listing import list_files
-from featcache.tables.table import Task
 
 Uncertain = Literal["positive", "negative", "unlabelled"]
 
@@ -30,7 +29,8 @@ class Source:
     """What messages call it."""
     root: Path | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
-    task: Task | None = None
+    task: str | None = None
+    """The `family` of the task that was asked for."""
     encoding: str | None = None
     uncertain: Uncertain | None = None
     need_images: bool = True
@@ -85,7 +85,7 @@ class Rows:
     files: pd.Series | None = None
     """Each row's file below `root`, where the reader knows it. Otherwise it is looked for by the `image` cell."""
     root: Path | None = None
-    task: Task | None = None
+    task: str | None = None
     """The task, where the format settles it."""
     group: str | None = None
     named_classes: bool = False

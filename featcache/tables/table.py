@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import pandas as pd
 
-Task = Literal["single", "multi", "pairs"]
+from featcache.tasks import Task
+
 COLUMNS = ("image", "label", "words", "text", "split")
 SPLITS = ("train", "val", "test")
 NO_LABELS = "[]"

@@ -24,7 +24,7 @@ from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.layers import block
 from featcache.heads.losses import Criterion, divergence, has, masked_mean, squared_error, word_loss
-from featcache.tables.table import Task
+from featcache.tasks import Task
 
 FUSIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": torch.add,

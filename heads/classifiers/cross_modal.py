@@ -141,7 +141,7 @@ class ATNet(CrossModal):
         by_image = self.classify(self.deep_image(latent[:, : self.aligned]))
         by_words = self.classify(self.deep_words(self.words(self.predict_words(latent).sigmoid())))
         both = torch.stack([by_image, by_words]).float()
-        if self.problem.task == "single":
+        if self.problem.task.exclusive:
             return both.log_softmax(2).logsumexp(0)
         return F.logsigmoid(both).logsumexp(0) - F.logsigmoid(-both).logsumexp(0)
 

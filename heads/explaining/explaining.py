@@ -28,6 +28,7 @@ from featcache.pictures import BadPicture, open_picture
 from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.tables import Table
+from featcache.tasks import TASKS
 
 LONGEST_SIDE = 448
 
@@ -52,7 +53,7 @@ def explain(
         raise FeatcacheError("There is nothing to explain; give at least one picture.")
     model = load_model(run, variant, head=head, device="cpu", download=download)
     problem, texts = model.head.problem, [texts] if isinstance(texts, str) else list(texts)
-    pairs = problem.task == "pairs"
+    pairs = problem.task.paired
     if label is not None and label not in problem.classes:
         raise unknown("trained class", label, problem.classes)
     if pairs and (len(texts) not in (1, len(files)) or not all(text.strip() for text in texts)):
@@ -94,9 +95,9 @@ def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch,
     branches, words = _branches(head, batch) if isinstance(head, CMLTNet) else ({"prediction": logits}, {})
 
     target = int(logits.argmax()) if label is None else problem.classes.index(label)
-    probability = (logits.softmax(0) if problem.task == "single" else logits.sigmoid())[target].item()
+    probability = (logits.softmax(0) if problem.task.exclusive else logits.sigmoid())[target].item()
     name, sign = problem.classes[target], 1
-    if problem.task == "pairs" and label is None and logits[0] <= model.variant.kept.threshold:
+    if problem.task.paired and label is None and logits[0] <= model.variant.kept.threshold:
         name, probability, sign = "NO", 1 - probability, -1
 
     shown = picture.copy()
@@ -104,7 +105,7 @@ def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch,
     maps = {}
     for branch, scores in branches.items():
         # A softmax ignores whatever raises all classes alike, so the map does too.
-        score = sign * (scores[target] - (scores.mean() if problem.task == "single" else 0))
+        score = sign * (scores[target] - (scores.mean() if problem.task.exclusive else 0))
         layers = np.stack([look.painted(look.contributions(score), shown.size) for look in looks])
         raised = np.where(np.isnan(layers).all(0), np.nan, np.nansum(layers, 0).clip(min=0))
         maps[branch] = raised / (np.nanmax(raised) or 1)
@@ -152,7 +153,7 @@ def _moved_tokens(head: Head, raw: Batch, encoder: TextEncoder, text: str) -> li
 def _table(files: list[str], texts: list[str]) -> Table:
     frame = pd.DataFrame({"image": files, "label": "", "words": "", "text": texts or "", "split": "test"})
     return Table(
-        frame, "pairs" if texts else "single", Path.cwd(), [Path(file).absolute().as_posix() for file in files]
+        frame, TASKS["pairs" if texts else "single"], Path.cwd(), [Path(file).absolute().as_posix() for file in files]
     )
 
 

@@ -9,11 +9,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from featcache.errors import FeatcacheError
 from featcache.heads.config import Config, Fraction, TrainingConfig, validated
 from featcache.heads.head import Head
-from featcache.tables import Task
+from featcache.tasks import Task
 
 HeadConfig = TypeVar("HeadConfig", bound=TrainingConfig)
 
-PAPER_RATES = {"single": 5e-5, "multi": 5e-5, "pairs": 2e-5}
+CMLTNET_RATE, IGFE_RATE = 5e-5, 2e-5
 """For pretrained weights: the low end of the range in CMLTNet's paper, and BERT's usual rate, as IGFE's has none."""
 
 
@@ -55,7 +55,9 @@ class TuningConfig(Config):
 
 def tuning_config(settings: Mapping[str, Any], kind: type[Head], paper: bool, task: Task, rows: int) -> TuningConfig:
     """Of `settings`, those that are not the head's alone. Automatic epochs fall with the root of the training rows."""
-    recipe = {**kind.paper, "backbone_lr": PAPER_RATES[task], "size": "native"} if paper else {}
+    recipe = (
+        {**kind.paper, "backbone_lr": IGFE_RATE if task.paired else CMLTNET_RATE, "size": "native"} if paper else {}
+    )
     chosen = {**recipe, **settings}
     if chosen.get("backbone_lr") == "auto":
         del chosen["backbone_lr"]

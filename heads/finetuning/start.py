@@ -25,7 +25,7 @@ REFIT = "fine-tune a head that learns by gradient, then refit this one after `ex
 def starting_model(run: Run, variant: str | None, head: HeadName | None, device: str, progress: Progress) -> Model:
     """`variant`, or else the best on validation of those that learn by gradient, and that are `head` if it is ours."""
     if variant is None:
-        ours = HEADS[run.record.task]
+        ours = HEADS[run.record.task.family]
         results = [result for result in run.record.results if result.failure is None and result.tuning is None]
         if head is None:
             results = [r for r in results if not r.own_head and issubclass(ours.get(r.head, object), TrainedHead)]
@@ -62,7 +62,8 @@ def chosen_variant(
         head = head if start.variant.own_head else start.variant.head
         backbones, own = backbones or start.variant.backbones, start.variant.config | own
     elif head is None:
-        head = "igfe" if study.task == "pairs" else "cmltnet" if (study.training["words"] != "").any() else "linear"
+        usual, cached = study.task.tuned_heads, study.cache.backbones
+        head = next((name for name in usual if not study.lacks(find_head(name, study.task).kind, cached)), usual[-1])
     assert head is not None
     entry = find_head(head, study.task)
     if not issubclass(entry.kind, TrainedHead):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from featcache.heads.reports.evidence import Contender, Evidence
 from featcache.heads.runs.record import Gain, Record
-from featcache.heads.runs.tables import score_columns
+from featcache.heads.runs.tables import score_columns, scored_rows
 
 Verdict = Literal["better", "worse", "open"]
 ONE_SIDED = {"text-only": "the text alone", "image-only": "the picture alone", "always-no": "always answering NO"}
@@ -27,7 +27,7 @@ def findings(evidence: Evidence) -> list[Finding]:
     """The winner first; then what the controls say of the words, or of the two sides of a pair."""
     if not evidence.record.rows[evidence.record.split]:
         return [Finding(f"{evidence.winner.name} is trained, but not scored", "No row is left to score it on.")]
-    return [_winner(evidence), *(_sides(evidence) if evidence.record.task == "pairs" else _words(evidence))]
+    return [_winner(evidence), *(_sides(evidence) if evidence.record.task.paired else _words(evidence))]
 
 
 def verdict(gain: Gain | None) -> Verdict:
@@ -56,11 +56,6 @@ def contest(first: str, second: str, gain: Gain | None) -> str:
 def metric_name(record: Record) -> str:
     title = score_columns(record)[1][record.metric]
     return title[0].lower() + title[1:] if title[1].islower() else title
-
-
-def scored_rows(record: Record) -> str:
-    split, unit = "test" if record.split == "test" else "validation", "pairs" if record.task == "pairs" else "rows"
-    return f"{record.rows[record.split]:,} {split} {unit}"
 
 
 def _winner(evidence: Evidence) -> Finding:

@@ -45,7 +45,7 @@ class Comparison:
 
     def render(self) -> str:
         rows = [
-            [name, subject(evidence.record), answer.scored_rows(evidence.record), " ".join(evidence.record.notes)]
+            [name, subject(evidence.record), tables.scored_rows(evidence.record), " ".join(evidence.record.notes)]
             for name, evidence in self.runs.items()
         ]
         return render(
@@ -63,7 +63,7 @@ class Comparison:
         winner, record = self.runs[name].winner, self.runs[name].record
         gain = winner.over(self.runs[first].winner)
         grounds = (
-            f"Each run is represented by the variant that predict uses. On the same {answer.scored_rows(record)}, "
+            f"Each run is represented by the variant that predict uses. On the same {tables.scored_rows(record)}, "
             f"{self._title(name)} scores {100 * winner.score:.1f}% {answer.metric_name(record)}, "
             f"{answer.difference(gain, self._title(first))}."
         )
@@ -86,14 +86,14 @@ class Comparison:
         header = ["Run", "Variant", *(titles[column] for column in columns), "Gain [95% interval]"]
         caption = f"Scores in percent, compared by {answer.metric_name(first.record)}. Gains are over "
         caption += f"{self._title(group[0])}. Within a run, the best on validation comes first."
-        title = f"{', '.join(group)}: {answer.scored_rows(first.record)}"
+        title = f"{', '.join(group)}: {tables.scored_rows(first.record)}"
         return Section(title, caption, TextTable(header, rows, 2), gains)
 
 
 def _mismatch(one: Evidence, other: Evidence) -> str | None:
     if (one.record.task, one.record.split) != (other.record.task, other.record.split):
         return "were scored on different rows"
-    columns = ["image", "label", "text"] if one.record.task == "pairs" else ["image", "label"]
+    columns = [*one.record.task.inputs, "label"]
     ours, theirs = one.rows[columns], other.rows[columns]
     if not ours.equals(theirs):
         if ours["image"].equals(theirs["image"]) and not ours["label"].equals(theirs["label"]):

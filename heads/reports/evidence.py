@@ -10,7 +10,6 @@ import pandas as pd
 from safetensors import SafetensorError, safe_open
 
 from featcache.heads.intervals import Estimate
-from featcache.heads.metrics import decide
 from featcache.heads.runs.record import Gain, Result
 from featcache.heads.runs.run import PREDICTIONS, Run, damaged
 from featcache.heads.runs.tables import on_validation
@@ -69,7 +68,7 @@ class Contender:
 
     @cached_property
     def decisions(self) -> np.ndarray:
-        return decide(self.evidence.record.task, self.margins)
+        return self.evidence.record.task.decide(self.margins)
 
     @property
     def has_vocabulary(self) -> bool:

@@ -32,11 +32,11 @@ def confusions(contender: Contender) -> pd.DataFrame:
 def worst(contender: Contender) -> dict[str, list[Mistake]]:
     """Galleries by title. A class that training lacked has no score, and is no mistake of the head's."""
     evidence, record, (given, missed) = contender.evidence, contender.evidence.record, _wrong(contender)
-    if record.task == "single":
+    if record.task.exclusive:
         lead = given.assign(sureness=given["sureness"] - missed["sureness"])
         galleries = {"Surest of the wrong class": (lead, "taken for {}", SHOWN)}
     else:
-        pairs = record.task == "pairs"
+        pairs = record.task.paired
         titles = ("NO taken for YES", "YES taken for NO") if pairs else ("Labels wrongly given", "Labels missed")
         missed = missed.assign(sureness=-missed["sureness"])
         galleries = {
@@ -53,7 +53,7 @@ def worst(contender: Contender) -> dict[str, list[Mistake]]:
                 row["image"],
                 row["label"].replace("|", ", "),
                 error.format(record.classes[row["column"]]),
-                row["text"] if record.task == "pairs" else "",
+                row["text"] if record.task.paired else "",
             )
             for row in shown.drop_duplicates("image").head(count).to_dict("records")
         ]

@@ -18,8 +18,6 @@ from featcache.heads.runs.tables import TextTable
 if TYPE_CHECKING:
     from PIL import Image
 
-TASKS = {"single": "one label a picture", "multi": "several labels a picture", "pairs": "pictures paired with texts"}
-
 
 @dataclass
 class Extras:
@@ -34,14 +32,14 @@ class Extras:
 class RunPage:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        first = figures.precision_recall if evidence.record.task == "pairs" else figures.classes
+        first = figures.precision_recall if evidence.record.task.paired else figures.classes
         drawn = (draw(evidence) for draw in (first, figures.breakdown, figures.training))
         self.figures = {figure.name: figure for figure in drawn if figure}
         self.mistakes = mistakes.worst(evidence.winner)
 
     def render(self, extras: Extras | None = None) -> str:
         evidence, record = self.evidence, self.evidence.record
-        pairs = record.task == "pairs"
+        pairs = record.task.paired
         return render(
             "run.html",
             evidence=evidence,
@@ -97,9 +95,7 @@ class RunPage:
             for true, given, count in mistakes.confusions(self.evidence.winner).head(10).to_numpy()
         ]
         names = (
-            ["True class", "Taken for"]
-            if record.task == "single"
-            else ["Label missed", "Wrongly given in the same row"]
+            ["True class", "Taken for"] if record.task.exclusive else ["Label missed", "Wrongly given in the same row"]
         )
         return TextTable([*names, "Rows", "Share of the class"], rows, 2)
 
@@ -114,8 +110,8 @@ def summary(evidence: Evidence) -> str:
 def subject(record: Record) -> str:
     """The data in one line. Of a path only its last part is shown, since a report is for sending."""
     backbones = dict.fromkeys(name for result in record.results for name in result.backbones)
-    classes = [] if record.task == "pairs" else [f"{len(record.classes):,} classes"]
-    parts = [PureWindowsPath(record.cache).name, TASKS[record.task], *classes]
+    classes = [] if record.task.paired else [f"{len(record.classes):,} classes"]
+    parts = [PureWindowsPath(record.cache).name, record.task.long_name, *classes]
     return " · ".join([*parts, f"{record.rows['train']:,} training rows", ", ".join(backbones)])
 
 

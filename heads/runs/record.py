@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from featcache.heads.intervals import Estimate
-from featcache.heads.metrics import Metric
 from featcache.pictures.ranges import PixelRange
-from featcache.tables.table import Task
+from featcache.tasks import Metric, StoredTask
 
 FORMAT = 2
 
@@ -122,7 +121,7 @@ class Record:
     fingerprint: str
     """Of the cache's features and the rows, labels, words and splits that were used."""
     plan: dict[str, Any]
-    task: Task
+    task: StoredTask
     metric: Metric
     split: Literal["test", "val"]
     """The rows that were scored."""

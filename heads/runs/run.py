@@ -14,6 +14,7 @@ from featcache.heads.runs import tables
 from featcache.heads.runs.record import FORMAT, Record, Result
 from featcache.progress import Progress
 from featcache.tables import Table, read_table
+from featcache.tasks import TASKS
 
 RECORD = "run.json"
 REPORT = "report.html"
@@ -94,9 +95,9 @@ class Run:
     ) -> Table:
         """New pictures to predict for. A table's labels play no part, so it may have several a row whatever the run."""
         task = self.record.task
-        if task == "single" and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
-            task = "multi"
-        columns = columns if task == "pairs" else {"label": "none", **(columns or {})}
+        if task.exclusive and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
+            task = TASKS["multi"]
+        columns = columns if task.paired else {"label": "none", **(columns or {})}
         root = Path(root) if root else None
         return read_table(data, root=root, columns=columns, task=task, encoding=encoding, progress=progress)
 

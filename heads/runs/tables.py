@@ -8,6 +8,7 @@ import pandas as pd
 
 from featcache.heads.runs.record import Gain, Record, Result, Spread
 
+SIZES = ("head", "medium", "tail")
 TITLES = {
     "val": "Val",
     "all": "All",
@@ -57,10 +58,11 @@ def best(results: Iterable[Result]) -> Result:
 
 def score_columns(record: Record) -> tuple[list[str], dict[str, str]]:
     """The scores that a table shows, and the title of any score."""
-    if record.task == "pairs":
-        return ["macro-f1", "f1-no", "f1-yes", "accuracy", "map", "roc-auc"], TITLES | {"map": "AP"}
-    binary = record.metric != "roc-auc" and any("roc-auc" in result.scores for result in record.results)
-    return ["all", *["roc-auc"] * binary, "head", "medium", "tail"], TITLES
+    first, *others = record.task.columns
+    extra = set(record.task.metrics_for(len(record.classes))) - {*record.task.metrics, record.metric}
+    shown = [name for name in extra if any(name in result.scores for result in record.results)]
+    sized = len(set(record.groups)) > 1  # balanced data has no head or tail
+    return [first, *shown, *(name for name in others if sized or name not in SIZES)], {**TITLES, **record.task.titles}
 
 
 def text_tables(record: Record) -> list[TextTable]:
@@ -99,21 +101,23 @@ def _range(spread: Spread | None) -> str:
     return f"[{100 * spread.low:.1f}, {100 * spread.high:.1f}]"
 
 
+def scored_rows(record: Record) -> str:
+    return f"{record.rows[record.split]:,} {'test' if record.split == 'test' else 'validation'} {record.task.unit}"
+
+
 def caption(record: Record) -> str:
-    split = "test" if record.split == "test" else "validation"
-    text = f"{TITLES[record.metric]} (%) on {record.rows[record.split]:,} {split} rows"
-    if record.task == "pairs":
-        text = (
-            f"Scores (%) on {record.rows[record.split]:,} {split} pairs, chosen and compared by {TITLES[record.metric]}"
-        )
+    columns, titles = score_columns(record)
+    text = f"{titles[record.metric]} (%) on {scored_rows(record)}"
+    if "all" not in columns:
+        text = f"Scores (%) on {scored_rows(record)}, chosen and compared by {titles[record.metric]}"
+    repeats = [repeat for result in record.results for repeat in result.repeats]
+    seeds, folds = len({repeat.seed for repeat in repeats}), len({repeat.fold for repeat in repeats})
     if max(len(result.repeats) for result in record.results) > 1:
-        seeds, folds = record.plan["seeds"], record.plan["folds"]
-        by_fold = record.split == "test" and any(repeat.fold for r in record.results for repeat in r.repeats)
-        over = [f"{seeds} seeds"] * (seeds > 1) + [f"{folds} folds"] * by_fold
-        text += f"; mean ± standard deviation over {' and '.join(over)}" * bool(over)
-    if record.task != "pairs":
+        over = [f"{seeds} seeds"] * (seeds > 1) + [f"{folds} folds"] * (folds > 1 and record.split == "test")
+        text += f". A score with ± is the mean and standard deviation over {' and '.join(over)}" * bool(over)
+    if "tail" in columns:
         low, high = record.bounds
-        text += f". Head classes have over {high:,} training rows, tail classes under {low:,}"
+        text += f". Head classes have over {high:,} training rows, and tail classes under {low:,}"
     return text + "."
 
 

@@ -11,24 +11,24 @@ from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.store import Cache
 from featcache.store.grouping import row_groups
-from featcache.tables import Task, assign_splits, read_table, splits_to_keep
-from featcache.tables.groups import joined_by_text
+from featcache.tables import assign_splits, read_table, splits_to_keep
+from featcache.tables.groups import dealt_together
+from featcache.tasks import Task
 
 
 def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> tuple[pd.DataFrame, Task]:
     """The table's rows, indexed by position in the cache. A column that it lacks comes from the cache."""
     read = partial(read_table, source, need_images=False)
-    try:
-        table = read(task="pairs" if cache.task == "pairs" else None, progress=progress)
+    try:  # the labels may change a classification task, as when a row gains a second one
+        table = read(task=cache.task if cache.task.paired else None, progress=progress)
     except FeatcacheError:  # there is no --task here, so the cache settles labels that have two readings
         table = read(task=cache.task, progress=progress)
-    name = "The table" if isinstance(source, pd.DataFrame) else str(source)
-    task = table.task if "label" in table.given else cache.task
-    if task == "pairs" != cache.task:  # yes-or-no labels beside captions, in a cache of classes
+    if table.task.paired and not cache.task.paired:  # yes-or-no labels beside captions, in a cache of classes
         table = read(task="single")
-        task = "single"
-    if task != cache.task:
-        progress.note(f"The table's labels make this a {task}-label task, though the cache's do not.")
+    name = "The table" if isinstance(source, pd.DataFrame) else str(source)
+    task = table.task if "label" in table.given and table.task.family != cache.task.family else cache.task
+    if task is not cache.task:
+        progress.note(f"The table's labels make this a {task.long_name} task, though the cache's do not.")
     edited, cached = (frame.assign(image=_portable(frame)) for frame in (table.frame, cache.table))
 
     known = edited["image"].isin(cached["image"])
@@ -46,7 +46,7 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
             "give each a name of its own and import again."
         )
 
-    keys = ["image", "text"] if task == "pairs" else ["image"]
+    keys = task.inputs
     given = [column for column in edited if column in table.given]
     kept = [column for column in cached if column not in given]
     edited = edited[known].reset_index(drop=True)
@@ -57,7 +57,7 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
         partners = partners[partners >= 0].sort_values(kind="stable")
         edited, cached_part = edited.iloc[partners.to_numpy()], cached.loc[partners.index]
     frame = pd.concat([part.reset_index(drop=True) for part in (edited[given], cached_part[kept])], axis=1)
-    if task == "pairs" and "language" in kept:  # a new pair has its text's language, which --hold-out may name
+    if task.paired and "language" in kept:  # a new pair has its text's language, which --hold-out may name
         languages = cached.drop_duplicates("text").set_index("text")["language"]
         frame["language"] = frame["language"].fillna(frame["text"].map(languages))
     if "split" in kept:
@@ -76,8 +76,9 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     positions = np.asarray(first.index)[pd.Index(first).get_indexer(pd.Index(frame["image"]))]
     table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
     previous = splits_to_keep(cache.table, list(cache.pictures))
-    groups = row_groups(cache.copies[positions], table.frame, cache.index.manifest.group)
-    groups = joined_by_text(groups, table.frame["text"]) if task == "pairs" else groups
+    groups = dealt_together(
+        row_groups(cache.copies[positions], table.frame, cache.index.manifest.group), table.frame, task
+    )
     table = assign_splits(table, list(cache.pictures[positions]), groups, previous=previous, progress=progress)
     return table.frame.set_axis(positions), task
 

@@ -85,7 +85,7 @@ class Fitter:
     def _is_small(self, variant: Variant) -> bool:
         """Whether it trains on one thread. No other variant or seed plays a part, so its numbers depend on none."""
         study, rows = self._study, len(self._study.training)
-        if not cores.FORKS or study.device.type != "cpu" or study.task == "pairs" or rows > cores.SMALL_ROWS:
+        if not cores.FORKS or study.device.type != "cpu" or study.task.paired or rows > cores.SMALL_ROWS:
             return False
         if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead):
             return False

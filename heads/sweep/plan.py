@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 
 from featcache.errors import FeatcacheError
 from featcache.heads.config import validated
-from featcache.heads.metrics import Metric
+from featcache.tasks import Metric
 
 
 def listed(value: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from featcache.heads.digest import digest
 from featcache.heads.evaluating import score_rows
 from featcache.heads.fitting import Fit
 from featcache.heads.intervals import Estimate
-from featcache.heads.metrics import Outcome, labels_of
+from featcache.heads.metrics import Outcome
 from featcache.heads.outliers import WILD
 from featcache.heads.run_rows import save_rows
 from featcache.heads.runs import tables
@@ -95,7 +95,7 @@ class Recorder:
         if estimate := scores.estimates.get("all"):  # with it, a report can compare any two variants
             arrays |= asdict(estimate)
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
-        self._predictions[f"prediction:{variant.name}"] = labels_of(self._study.task, margins, scorer.classes)
+        self._predictions[f"prediction:{variant.name}"] = self._study.task.written(margins, scorer.classes)
         self._estimates[variant.name] = scores.estimates
         result = replace(
             _described(variant),
@@ -200,11 +200,7 @@ class Recorder:
             few = f"The scored rows form too few independent groups ({groups}, or in some class) for any interval."
             yield from [few] * bool(len(scorer.frame))
         if seen := (~scorer.unseen).sum():
-            shared = (
-                "an image, a near copy, a subject or a text"
-                if study.task == "pairs"
-                else "an image, a near copy or a subject"
-            )
+            shared = "a group or a text" if study.task.paired else "an image, a near copy or a subject"
             yield (
                 f"{seen:,} of the {len(scorer.frame):,} scored rows share {shared} with a row that was learned from, "
                 "which flatters the scores; Unseen leaves them out."

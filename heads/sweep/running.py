@@ -94,11 +94,11 @@ def open_study(
     (chosen, reason), manifest = choose_device(device), cache.index.manifest
     named = {part for name in plan.backbones for part in (name, *name.split("+"))} or set(cache.backbones)
     read = [record for record in manifest.backbones if record.name in named]
-    learned = set().union(*map(learned_by, [*read, *(manifest.text_encoders if task == "pairs" else ())]))
+    learned = set().union(*map(learned_by, [*read, *(manifest.text_encoders if task.paired else ())]))
     study = Study(cache, frame, task, plan.metric, chosen, plan.folds, plan.hold_out, table is not None, learned)
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
-    if task != "single" and study.folds:
+    if not task.exclusive and study.folds:
         aim = "accuracy" if study.metric == "accuracy" else "macro-F1"
         progress.note(f"Each head gets the one threshold with the best {aim} on the validation rows.")
     return study

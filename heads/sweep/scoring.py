@@ -8,10 +8,11 @@ import pandas as pd
 
 from featcache.errors import unknown
 from featcache.heads.intervals import Estimate
-from featcache.heads.metrics import Jackknife, Metric, Outcome, metrics_of, scored_classes
+from featcache.heads.metrics import Jackknife, Outcome
 from featcache.heads.runs.record import Spread
 from featcache.heads.sweep.study import Study
 from featcache.tables.names import count_names, multi_hot
+from featcache.tasks import Metric
 
 MOST_GROUPS = 200
 
@@ -46,7 +47,7 @@ class Scorer:
         self.jackknife = Jackknife.of(self.row_groups, self.truth)
         self._val_jackknife = Jackknife.of(study.groups(study.validation), self.val_truth)
 
-        if by is None and self.task == "pairs" and "language" in self.frame and self.frame["language"].nunique() > 1:
+        if by is None and self.task.paired and "language" in self.frame and self.frame["language"].nunique() > 1:
             by = "language"
         if by is not None and by not in self.frame:
             raise unknown("column", by, self.frame.columns)
@@ -84,18 +85,15 @@ class Scorer:
         return [outcome.subset(rows) for outcome in outcomes], Jackknife.of(self.row_groups[rows], self.truth[rows])
 
     def _estimate(self, outcomes: Sequence[Outcome], metric: Metric, jackknife: Jackknife) -> Estimate:
-        return Estimate.of([o.by_class(metric, jackknife).of(scored_classes(self.task, metric)) for o in outcomes])
+        return Estimate.of([o.by_class(metric, jackknife).of(self.task.averaged(metric)) for o in outcomes])
 
     def _measures(self, outcomes: Sequence[Outcome], jackknife: Jackknife) -> tuple[dict[str, Estimate], np.ndarray]:
         """Every score by name, and each class's value of the run's metric."""
-        if self.task == "pairs":
-            divided, parts = "macro-f1", {"f1-no": np.array([0]), "f1-yes": np.array([1])}
-        else:
-            divided, parts = self.metric, {group: self.groups == group for group in ("head", "medium", "tail")}
+        divided, parts = self.task.parts(self.metric, self.groups)
         measures, by_part = {}, {}
-        for metric in metrics_of(self.task, len(self.classes)):
+        for metric in self.task.metrics_for(len(self.classes)):
             seeds = [outcome.by_class(metric, jackknife) for outcome in outcomes]
-            measures[str(metric)] = Estimate.of([seed.of(scored_classes(self.task, metric)) for seed in seeds])
+            measures[str(metric)] = Estimate.of([seed.of(self.task.averaged(metric)) for seed in seeds])
             if metric == divided:
                 by_part = {name: Estimate.of([seed.of(some) for seed in seeds]) for name, some in parts.items()}
             if metric == self.metric:

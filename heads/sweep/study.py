@@ -19,17 +19,17 @@ from featcache.heads.data import Data, Need, Problem, Rows, TextSpace
 from featcache.heads.digest import digest
 from featcache.heads.head import Head
 from featcache.heads.inputs import lacking, read_rows, read_views, with_vocabulary
-from featcache.heads.metrics import Metric, metric_for
 from featcache.heads.outliers import tame
 from featcache.heads.pair_inputs import read_layers, text_inputs, towers
 from featcache.heads.runs.record import Validation
 from featcache.store import Cache, EncoderRecord
 from featcache.store.grouping import row_groups
 from featcache.store.shards import among
-from featcache.tables import Task, assign_folds
+from featcache.tables import assign_folds
 from featcache.tables import hold_out as hold_out_rows
-from featcache.tables.groups import joined_by_text
+from featcache.tables.groups import dealt_together
 from featcache.tables.names import count_names, multi_hot
+from featcache.tasks import Metric, Task
 
 T = TypeVar("T")
 _GROUP = " group"
@@ -66,9 +66,9 @@ class Study:
         labelled = self.frame[frame["label"] != ""]
         self.test = labelled[labelled["split"] == "test"]
         self.development = _without(labelled[labelled["split"] != "test"], hold_out or {})
-        self.classes = ["YES"] if task == "pairs" else count_names(labelled["label"]).index.tolist()
+        self.classes = list(task.outputs or count_names(labelled["label"]).index)
         """Those that are scored, whether or not training has them."""
-        self.metric = metric_for(task, len(self.classes), metric)
+        self.metric = task.metric(len(self.classes), metric)
         if not (folds and len(self.development)) and not (self.development["split"] == "train").any():
             raise FeatcacheError(
                 f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
@@ -106,13 +106,12 @@ class Study:
 
     def groups(self, rows: pd.DataFrame) -> np.ndarray:
         """[rows] group numbers from 0, for some of `frame`'s rows."""
-        groups = pd.factorize(rows[_GROUP])[0]
-        return joined_by_text(groups, rows["text"]) if self.task == "pairs" and len(rows) else groups
+        return dealt_together(pd.factorize(rows[_GROUP])[0], rows, self.task)
 
     def seen(self, rows: pd.DataFrame, learned: pd.DataFrame) -> np.ndarray:
         """Which `rows` share a group with one of the `learned` rows, or for pairs a text."""
         seen = rows[_GROUP].isin(learned[_GROUP]).to_numpy()
-        return seen | among(rows["text"], learned["text"]) if self.task == "pairs" else seen
+        return seen | among(rows["text"], learned["text"]) if self.task.paired else seen
 
     def lacks(self, kind: type[Head], backbones: Sequence[str]) -> str | None:
         """Why a head cannot train here, with the fix; None if it can."""
@@ -124,7 +123,7 @@ class Study:
     ) -> tuple[Data, str]:
         """What the head may learn from, and a key that changes whenever that does."""
         wanted = self._wanted(kind, backbones)
-        if self.task == "pairs":
+        if self.task.paired:
             extra = ["grid"] * ("grid" in wanted) + self._text_inputs(kind, config, backbones)
             return self._remember("data", (backbones, fold, tuple(extra)), self._pairs)
         words = config if isinstance(config, WordsConfig) else WordsConfig()
@@ -133,7 +132,7 @@ class Study:
 
     def encoders(self, kind: type[Head], config: Config, backbones: tuple[str, ...]) -> list[EncoderRecord]:
         """Those whose features of the scored rows the head reads."""
-        texts = self._text_inputs(kind, config, backbones) if self.task == "pairs" else []
+        texts = self._text_inputs(kind, config, backbones) if self.task.paired else []
         return [*map(self.cache.encoder, backbones), *(self.cache.text_encoder(key.partition(":")[2]) for key in texts)]
 
     def test_rows(self, problem: Problem) -> Rows:
@@ -166,7 +165,7 @@ class Study:
                 return "words, which no training row has; add a `words` or `text` column to the table"
             if len(holders := set(self.fold_of[self.development["words"] != ""])) == 1 and holders != {-1}:
                 return "words, which all lie in rows that are held out together; give more rows words"
-        if need == "tower" and self.task != "pairs":
+        if need == "tower" and not self.task.paired:
             names = count_names(self.training["label"]).index
             for tower in towers(self.cache, backbones):
                 if len(missing := names[~self.cache.class_vectors(tower, names.tolist())[1]]):
@@ -214,9 +213,9 @@ class Study:
         counts = count_names(frames[0]["label"])
         if counts.empty:
             raise FeatcacheError("No training row has any of the labels; add rows that do.")
-        if len(counts) < 2 and self.task != "multi":
+        if len(counts) < 2 and (self.task.exclusive or self.task.outputs):
             raise FeatcacheError(f"Every training row is labelled {counts.index[0]!r}; training needs two classes.")
-        counts = counts[["YES"]] if self.task == "pairs" else counts
+        counts = counts[list(self.task.outputs or counts.index)]
         train, *val = (
             replace(
                 read_rows(self.cache, frame, backbones, extra, self.device),

@@ -10,11 +10,11 @@ from typing import Any
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.config import Config, validated
 from featcache.heads.head import Head
-from featcache.heads.registry import DEFAULT_HEADS, Entry, find_head
+from featcache.heads.registry import Entry, find_head
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.presets import PRESETS, Row
 from featcache.progress import Progress
-from featcache.tables import Task
+from featcache.tasks import Task
 
 MOST_VARIANTS = 10_000
 
@@ -90,7 +90,7 @@ def _rows(plan: Plan, task: Task, backbones: Sequence[str]) -> list[Row]:
         if "head" not in settings:
             raise FeatcacheError(f'The variant {variant} names no head; add one, as in head = "cmltnet".')
         rows.append(Row(settings.pop("name", None), settings.pop("head"), settings))
-    return rows or [Row(None, head, optional=True) for head in DEFAULT_HEADS[task]]
+    return rows or [Row(None, head, optional=True) for head in task.default_heads]
 
 
 def _joined(name: str, cached: Sequence[str]) -> tuple[str, ...]:

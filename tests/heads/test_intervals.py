@@ -6,6 +6,7 @@ from scipy import stats
 
 from featcache.heads.intervals import Estimate
 from featcache.heads.metrics import Jackknife, Outcome
+from featcache.tasks import TASKS
 
 LONG_TAIL = [60, 40, 20, 10, 6, 4, 3, 2, 2, 2] + [1] * 10
 
@@ -15,7 +16,7 @@ def estimate(y, rights, groups=None, metric="balanced-accuracy"):
     one_hot = np.eye(y.max() + 1)
     truth = one_hot[y] > 0
     jackknife = Jackknife.of(np.arange(len(y)) if groups is None else groups, truth)
-    outcomes = (Outcome.of("single", truth, one_hot[np.where(right, y, y - 1)]) for right in rights)
+    outcomes = (Outcome.of(TASKS["single"], truth, one_hot[np.where(right, y, y - 1)]) for right in rights)
     return Estimate.of([outcome.by_class(metric, jackknife) for outcome in outcomes])
 
 

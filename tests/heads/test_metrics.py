@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from featcache.heads.metrics import Jackknife, Outcome, scored_classes
+from featcache.heads.metrics import Jackknife, Outcome
 from featcache.heads.thresholds import choose_threshold
+from featcache.tasks import TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 
@@ -44,12 +45,12 @@ CASES = {
 @pytest.mark.parametrize(("task", "metric"), [(task, metric) for task in CASES for metric in CASES[task]])
 def test_scores_equal_scikit_learns_on_all_rows_and_with_a_group_left_out(task, metric):
     truth, margins = sample(task)
-    outcome = Outcome.of(task, truth, margins)
-    assert outcome.score(task, metric) == pytest.approx(expected(task, metric, truth, margins, 1))
+    outcome = Outcome.of(TASKS[task], truth, margins)
+    assert outcome.score(TASKS[task], metric) == pytest.approx(expected(task, metric, truth, margins, 1))
 
     jackknife = Jackknife.of(np.arange(200) // 2, truth)
     assert (jackknife.units[::2] == jackknife.units[1::2]).all()
-    scores = outcome.by_class(metric, jackknife).of(scored_classes(task, metric)).mean()
+    scores = outcome.by_class(metric, jackknife).of(TASKS[task].averaged(metric)).mean()
     for unit in range(3):
         assert scores[1 + unit] == pytest.approx(expected(task, metric, truth, margins, 1 * (jackknife.units != unit)))
 
@@ -57,7 +58,7 @@ def test_scores_equal_scikit_learns_on_all_rows_and_with_a_group_left_out(task, 
 def test_the_threshold_parts_classes_that_can_be_parted():
     logits = np.linspace(3, 9, 100, dtype=np.float32)[:, None]
     truth = logits > 8
-    assert ((logits > choose_threshold("pairs", "macro-f1", truth, logits)) == truth).all()
+    assert ((logits > choose_threshold(TASKS["pairs"], "macro-f1", truth, logits)) == truth).all()
 
 
 @pytest.mark.parametrize("task", ["multi", "pairs"])
@@ -67,5 +68,5 @@ def test_the_threshold_is_close_to_the_best_of_a_full_search(task):
     def f1(cut):
         return sk.f1_score(truth.squeeze(), logits.squeeze() + 5 > cut, average="macro")
 
-    chosen = choose_threshold(task, "macro-f1", truth, logits + 5)
+    chosen = choose_threshold(TASKS[task], "macro-f1", truth, logits + 5)
     assert f1(chosen) > max(map(f1, np.arange(4.05, 6, 0.1))) - 0.015

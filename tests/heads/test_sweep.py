@@ -14,6 +14,7 @@ from featcache.heads.sweep.fitter import Fitter
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.variants import expand
 from featcache.progress import Progress
+from featcache.tasks import TASKS
 
 QUICK = {"epochs": 4, "width": 16, "lr": 0.02}
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "gated_head.py"
@@ -198,7 +199,7 @@ def test_a_setting_needs_to_count_in_only_one_variant_and_a_batch_may_exceed_the
 
 def test_the_igfe_ablation_keeps_to_the_backbones_that_were_named():
     plan = Plan(preset="igfe-ablation", backbones=["a", "c"])
-    variants = expand(plan, "pairs", ["a", "b", "c"], lambda *_: None, Progress())
+    variants = expand(plan, TASKS["pairs"], ["a", "b", "c"], lambda *_: None, Progress())
     assert {variant.backbones for variant in variants} == {("a", "c"), ("a",), ("c",)}
 
 

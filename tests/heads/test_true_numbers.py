@@ -248,7 +248,7 @@ def test_the_gpu_that_trains_is_the_one_that_is_seeded(monkeypatch):
 
 def test_a_stages_key_covers_the_code_that_it_runs_and_no_captions(single, monkeypatch):
     run, package = set(), str(Path(fitting.__file__).parents[1])
-    study = Study(single, single.table, "single", None, torch.device("cpu"))
+    study = Study(single, single.table, single.task, None, torch.device("cpu"))
     from featcache.heads.registry import CLASSIFIERS
 
     for kind in (CLASSIFIERS["auto"], CLASSIFIERS["cmltnet"]):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from featcache import FeatcacheError
 from featcache.tables import Table, assign_folds, assign_splits, hold_out, splits_to_keep
+from featcache.tasks import TASKS
 
 LONG_TAIL = ["a"] * 100 + ["b"] * 20 + ["c"] * 4 + ["d"] * 2 + ["e"]
 
@@ -21,7 +22,7 @@ def split(labels, splits="", pictures=None, groups=None, **options):
     pictures = pictures or [f"p{n}" for n in range(len(labels))]
     frame = pd.DataFrame({"image": pictures, "label": labels, "split": splits})
     return assign_splits(
-        Table(frame, "multi", Path(), pictures), pictures, numbers(groups or pictures), **options
+        Table(frame, TASKS["multi"], Path(), pictures), pictures, numbers(groups or pictures), **options
     ).frame
 
 

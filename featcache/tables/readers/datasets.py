@@ -10,7 +10,8 @@ from featcache.archives import read_file
 from featcache.errors import FeatcacheError
 from featcache.tables.names import Names, class_names, tidy
 from featcache.tables.source import Source
-from featcache.tables.table import COLUMNS, Table, Task
+from featcache.tables.table import COLUMNS, Table
+from featcache.tasks import task_named
 
 
 class _Download:
@@ -51,7 +52,7 @@ class _Download:
             )
         return rows
 
-    def table(self, frame: pd.DataFrame, task: Task, usual: str, bounds: tuple[int, int]) -> Table:
+    def table(self, frame: pd.DataFrame, task: str, usual: str, bounds: tuple[int, int]) -> Table:
         """Unless the user gave a root, it is the folder below which most images are found, or else the `usual` one."""
         if self.source.task not in (None, task):
             raise FeatcacheError(f"The task of {self.home} is {task!r}, not {self.source.task!r}; give other data.")
@@ -60,7 +61,7 @@ class _Download:
         holders = Counter("/".join(parts[:-2]) for parts in paths if "/".join(parts[-2:]) in wanted)
         root = self.source.root or self.home / max(holders, key=holders.__getitem__, default=usual)
         given = frozenset(COLUMNS) - {"text"}
-        return Table(frame, task, root, images, bounds, given, task_reason="that is the data set's task")
+        return Table(frame, task_named(task), root, images, bounds, given, task_reason="that is the data set's task")
 
 
 def nus_wide(source: Source) -> Table | None:

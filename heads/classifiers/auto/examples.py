@@ -55,7 +55,7 @@ class Examples:
         rarest = torch.full((len(self),), float(len(self))).scatter_reduce(0, example, self.counts.cpu()[label], "amin")
         self.reference = _draw_reference(rarest)
         """Example numbers for the statistics of the features. The first of them become the landmarks."""
-        if data.problem.task == "single":
+        if data.problem.task.exclusive:
             tests = torch.bincount(example[self.testable.cpu()[label]], minlength=len(self))
             appeal = _limit_share(1 / rarest, tests == 0)
         else:  # every example is a negative of most labels, so half of the sample is drawn without regard to them

@@ -29,7 +29,7 @@ class Auto(ClosedFormHead):
             state, left_out = Learner(examples, descriptions, backbone).fit()
             fitted |= {f"{backbone}/{key}": value for key, value in state.items()}
             scores |= {f"{backbone}/{member}": value for member, value in left_out.items()}
-        if self.problem.task == "single":
+        if self.problem.task.exclusive:
             weights, fitted["bias"] = stack_single(scores, examples, self.problem.prior_removal)
         else:
             weights, fitted["bias"] = stack_multi(scores, examples)

@@ -51,7 +51,7 @@ class Learner:
         data = examples.data
         columns = slice(sum(data.problem.widths[:backbone]), sum(data.problem.widths[: backbone + 1]))
         self.image = data.train.image[:, columns]
-        self.single = data.problem.task == "single"
+        self.single = data.problem.task.exclusive
 
         viewed, views = examples.reference, None
         if data.train.views is not None:

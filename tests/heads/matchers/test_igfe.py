@@ -14,7 +14,7 @@ from featcache.heads.sweep.study import Study
 
 
 def data_of(cache, config):
-    study = Study(cache, cache.table, "pairs", "macro-f1", torch.device("cpu"))
+    study = Study(cache, cache.table, cache.task, "macro-f1", torch.device("cpu"))
     return study.data(IGFE, config, tuple(cache.backbones), 0, 0)[0]
 
 

@@ -15,6 +15,7 @@ from featcache.heads.matchers.pairs import Pairs
 from featcache.heads.matchers.regression import Shelf, logistic, ridge, two_way_ridge
 from featcache.heads.registry import MATCHERS
 from featcache.heads.thresholds import choose_threshold
+from featcache.tasks import TASKS
 
 
 def precision(name, data, **settings):
@@ -125,7 +126,8 @@ def test_the_threshold_is_near_the_populations_best():
     best = cuts[(hit / (0.1 + hit + alarm) + (0.9 - alarm) / (1.9 - hit - alarm)).argmax()]
     truth, random = np.arange(1000)[:, None] < 100, np.random.default_rng(0)
     chosen = [
-        choose_threshold("pairs", "macro-f1", truth, 2 * truth + random.normal(size=(1000, 1))) for _ in range(30)
+        choose_threshold(TASKS["pairs"], "macro-f1", truth, 2 * truth + random.normal(size=(1000, 1)))
+        for _ in range(30)
     ]
     assert np.abs(np.array(chosen) - best).mean() < 0.06
 

@@ -1,0 +1,86 @@
+"""What a task is: how a row's answer is written, decided, scored and shown."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from featcache.errors import FeatcacheError
+
+Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
+
+
+class Task(str):
+    """A task equals its name, and caches and runs store only that. The defaults here are those of classification.
+
+    `margins` are a head's logits less the threshold, and `truth` is booleans. Both are [rows, classes].
+    """
+
+    long_name: ClassVar[str]
+    """As in "a single-label task"."""
+    family: ClassVar[str]
+    """The built-in task whose way of writing labels and whose heads this one shares."""
+    exclusive: ClassVar[bool] = False
+    """Whether a row has exactly one class. Then a softmax gives the probabilities, and there is no threshold."""
+    paired: ClassVar[bool] = False
+    """Whether a row is an image together with a text, and heads read both."""
+    outputs: ClassVar[tuple[str, ...]] = ()
+    """The labels for which a head gives a logit, if not all the classes of the table."""
+
+    metrics: ClassVar[tuple[Metric, ...]]
+    """The default comes first."""
+    binary_at: ClassVar[int] = 0
+    """With this many classes the task asks one yes-or-no question, and also has ROC AUC."""
+    default_heads: ClassVar[tuple[str, ...]] = ("linear", "cmltnet", "auto")
+    default_loss: ClassVar[str | None] = None
+    """None leaves each trained head its own."""
+    tuned_heads: ClassVar[tuple[str, ...]] = ("cmltnet", "linear")
+    """`finetune` takes the first that the cache can feed."""
+
+    unit: ClassVar[str] = "rows"
+    columns: ClassVar[tuple[str, ...]] = ("all", "head", "medium", "tail")
+    """The scores that a table shows."""
+    titles: ClassVar[Mapping[str, str]] = {}
+    """For scores that have another name in this task."""
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that a head reads, and by which a row is known."""
+        return ["image", "text"] if self.paired else ["image"]
+
+    def metrics_for(self, classes: int) -> tuple[Metric, ...]:
+        return (*self.metrics, "roc-auc") if classes == self.binary_at else self.metrics
+
+    def metric(self, classes: int, asked: Metric | None) -> Metric:
+        if asked not in (None, *(metrics := self.metrics_for(classes))):
+            raise FeatcacheError(f"The metric {asked} does not suit this task; choose from {', '.join(metrics)}.")
+        return asked or metrics[0]
+
+    def prior_removal(self, metric: Metric) -> float:
+        """How much of the log class prior the metric wants taken out of the logits."""
+        return 0.0
+
+    def decide(self, margins: np.ndarray) -> np.ndarray:
+        """[rows, classes] booleans."""
+        return margins > 0
+
+    def written(self, margins: np.ndarray, classes: Sequence[str]) -> list[str]:
+        """Each row's prediction as it is written in a table."""
+        names = np.array(classes, dtype=object)
+        return ["|".join(names[row]) for row in self.decide(margins)]
+
+    def probabilities(self, logits: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        """[rows] for each class, from float64 logits."""
+        return dict(zip(classes, np.exp(-np.logaddexp(0, -logits)).T, strict=True))
+
+    def outcome(self, truth: np.ndarray, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The truth, the scores to rank by and the decisions, with a column for each class that is scored."""
+        return truth, margins, self.decide(margins)
+
+    def averaged(self, metric: Metric) -> slice:
+        """The columns of `outcome` over which a metric is averaged."""
+        return slice(None)
+
+    def parts(self, metric: Metric, sizes: np.ndarray) -> tuple[Metric, dict[str, np.ndarray]]:
+        """A metric, and the sets of columns for which it is also shown. `sizes` is "head", "medium" or "tail"."""
+        return metric, {size: sizes == size for size in ("head", "medium", "tail")}
