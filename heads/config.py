@@ -10,7 +10,6 @@ from featcache.tasks import Task
 
 Validated = TypeVar("Validated", bound=BaseModel)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Loss = Literal["logit-adjusted", "ce", "focal", "cb-reweight", "ldam-drw", "asymmetric"]
 
 
 class Config(BaseModel):
@@ -35,10 +34,34 @@ class WordsConfig(Config):
     """How many of the training rows' commonest words are kept."""
 
 
-class TrainingConfig(Config):
-    """For heads that learn by gradient. `None` means chosen from the data."""
+class DescentConfig(Config):
+    """How gradient descent goes, on cached features or on live ones. `None` means chosen from the data."""
 
-    loss: Loss = "logit-adjusted"
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    schedule: Literal["one-cycle", "step"] = "one-cycle"
+    """`one-cycle` is a linear warm-up over the first tenth, and then a cosine decay."""
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    lr: PositiveFloat = 3e-3
+    weight_decay: NonNegativeFloat = 0.3
+    keep: Literal["last", "best"] = "last"
+    """Which epoch's weights: the last, or the best on validation with the starting point as a candidate."""
+    noise: NonNegativeFloat = 0.4
+    """Gaussian noise on the image vectors, relative to their spread."""
+    dropout: Fraction = 0.1
+    """Dropout on the image vectors."""
+    mixup: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Each row takes a share of another, drawn uniformly up to this bound. It is not the α of a Beta distribution."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
+
+
+class TrainingConfig(DescentConfig):
+    """For heads that learn by gradient."""
+
+    loss: str = "logit-adjusted"
+    loss_settings: dict[str, Any] = {}
+    """Those of a user's loss."""
     sampler: Literal["shuffle", "cb-resample"] = "shuffle"
     tau: NonNegativeFloat | None = None
     """Logit adjustment's strength; by default what the metric asks for."""
@@ -48,41 +71,16 @@ class TrainingConfig(Config):
     """Focal loss's weight of positives, against 1 - alpha for negatives; multi-label and pairs only."""
     beta: Fraction = 0.999
     """Class-balanced weights go from equal at 0 to inverse frequency near 1."""
-
-    optimizer: Literal["adamw", "adam"] = "adamw"
-    schedule: Literal["one-cycle", "step"] = "one-cycle"
-    epochs: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
-    lr: PositiveFloat = 3e-3
-    weight_decay: NonNegativeFloat = 0.3
-    keep: Literal["last", "best"] = "last"
-    """Which epoch's weights: the last, or the best on validation with the starting point as a candidate."""
-
-    noise: NonNegativeFloat = 0.4
-    """Gaussian noise on the image vectors, relative to their spread."""
-    dropout: Fraction = 0.1
-    """Dropout on the image vectors."""
-    mixup: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """Each row, with its labels and words, takes a share up to this of another row. Not for pairs."""
     views: bool = True
     """Whether to draw on the cache's augmented views."""
-    precision: Literal["auto", "fp32"] = "auto"
-    """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
 
     @property
     def chooses_on_validation(self) -> bool:
         return self.keep == "best"
 
     def idle(self, task: Task) -> dict[str, str]:
-        balanced = self.loss in ("cb-reweight", "ldam-drw") or self.sampler == "cb-resample"
-        conditions = {
-            "tau": (self.loss == "logit-adjusted", "loss=logit-adjusted"),
-            "gamma": (self.loss == "focal", "loss=focal"),
-            "alpha": (self.loss == "focal" and not task.exclusive, "loss=focal, on several labels or pairs"),
-            "beta": (balanced, "loss=cb-reweight, loss=ldam-drw or sampler=cb-resample"),
-            "mixup": (not task.paired, "classes, not pairs"),
-        }
-        return {key: condition for key, (met, condition) in conditions.items() if not met}
+        idle = {"alpha": "several labels or pairs"} if task.exclusive else {}
+        return idle | ({"mixup": "classes, not pairs"} if task.paired else {})
 
 
 class TokensConfig(TrainingConfig):

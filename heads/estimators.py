@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,12 +17,13 @@ from torch import Tensor
 
 from featcache.devices import choose_device
 from featcache.errors import FeatcacheError
-from featcache.heads.config import Config, WordsConfig, validated
+from featcache.heads.config import Config, WordsConfig
 from featcache.heads.data import Data, Problem, Rows
 from featcache.heads.evaluating import Diverged, score_rows, validate
 from featcache.heads.fitting import Choices, Fit, fit_head
 from featcache.heads.head import Head
-from featcache.heads.inputs import with_vocabulary
+from featcache.heads.inputs import with_words
+from featcache.heads.losses import configured
 from featcache.heads.outliers import tame
 from featcache.heads.registry import HeadName, find_head
 from featcache.store.shards import key_of
@@ -135,7 +135,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         entry, metric = find_head(self.head, task), task.metric(labels.shape[1], self.metric)
         if set(entry.kind.needs) - {"words"}:
             raise FeatcacheError(f"{entry.name} needs more than features and words; use train_heads on a cache.")
-        config = validated(entry.kind.Config, self.settings or {}, "setting")
+        config = configured(entry.kind.Config, self.settings or {}, task)
         state, device = self.random_state, choose_device(self.device)[0]
         seed = state if isinstance(state, int) else int(check_random_state(state).randint(2**31))
 
@@ -203,11 +203,7 @@ def _with_words(data: Data, kind: type[Head], config: Config, words: pd.Series |
             raise FeatcacheError("It learns from words, and none were given; call fit(X, y, words=...).")
         return data
     settings = config if isinstance(config, WordsConfig) else WordsConfig()
-    if settings.words == "shuffled":
-        words = words.iloc[np.random.default_rng(seed).permutation(len(words))]
-    hidden = settings.words == "none"
-    problem, known = with_vocabulary(data.problem, words, settings.vocabulary, data.train.device, hidden=hidden)
-    return Data(problem, replace(data.train, words=known), data.val)
+    return with_words(data, words.to_frame("words"), settings.words, settings.vocabulary, seed)[0]
 
 
 def _cells(words: Any, rows: int) -> pd.Series:

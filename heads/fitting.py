@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from featcache import devices
+from featcache import devices, tasks
 from featcache.accel import capabilities, matmul, probe
 from featcache.heads.augmenting import strength
 from featcache.heads.config import Config
@@ -25,6 +25,7 @@ from featcache.heads.cores import SMALL_ROWS, one_thread
 from featcache.heads.data import Data, Rows
 from featcache.heads.digest import digest
 from featcache.heads.head import ClosedFormHead, Head, Stage, TrainedHead
+from featcache.heads.losses import find_loss, idle_settings
 from featcache.heads.runs.record import Point
 from featcache.heads.stage_store import Choice, Finished, StageStore
 from featcache.heads.training import StageTrainer, batch_size, epochs, mixed_precision
@@ -107,9 +108,10 @@ def _solve(head: ClosedFormHead, data: Data, store: StageStore, key: str) -> Non
 def _train(
     head: TrainedHead, data: Data, seed: int, store: StageStore, key: str, choices: Choices
 ) -> tuple[list[Point], dict[str, Choice]]:
-    key, curve, made = digest(key, seed, mixed_precision(head.config, data.train.device)), [], {}
+    key = digest(key, seed, mixed_precision(head.config, data.train.device), find_loss(head.config.loss).source)
+    curve, made = [], {}
     ours = type(head).__module__.startswith("featcache.")
-    idle = head.config.idle(data.problem.task) if ours else {}  # a user's head may read any setting
+    idle = idle_settings(head.config, data.problem.task) if ours else {}  # a user's head may read any setting
     for stage in head.stages():
         modules, choice = nn.ModuleList(stage.modules), choices.get(stage.name, Choice())
         settings = head.config.model_dump(mode="json", exclude={*stage.ignores, *idle})
@@ -168,6 +170,7 @@ def training_files() -> list[Path]:
     """All the code that a stage may run."""
     home = Path(__file__).parent
     ours = [file for file in sorted(home.rglob("*.py")) if file.relative_to(home).parts[0] not in NOT_TRAINING]
+    ours += sorted(Path(tasks.__file__).parent.glob("*.py"))
     return ours + [Path(str(module.__file__)) for module in (devices, capabilities, matmul, probe, groups)]
 
 

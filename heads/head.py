@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from featcache.heads.config import Config, TrainingConfig
 from featcache.heads.data import Batch, Data, Need, Problem
 from featcache.heads.layers import CosineClassifier
-from featcache.heads.losses import Criterion
+from featcache.heads.losses.criterion import Criterion
 
 
 class Head(nn.Module):

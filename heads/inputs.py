@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from featcache.heads.data import Column, Flags, Need, Problem, Rows
+from featcache.heads.data import Column, Data, Flags, Need, Rows
 from featcache.heads.pair_inputs import read_texts, token_encoders, towers
 from featcache.store import Cache
 from featcache.tables.names import count_names, multi_hot
@@ -75,16 +75,22 @@ def side_by_side(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, -1))
 
 
-def with_vocabulary(
-    problem: Problem, words: pd.Series, size: int, device: torch.device, *, hidden: bool
-) -> tuple[Problem, Flags]:
-    """The problem with the commonest of the training rows' words, and which each row has: none, if `hidden`."""
+def with_words(data: Data, frame: pd.DataFrame, control: str, size: int, seed: int) -> tuple[Data, pd.DataFrame]:
+    """`data` with the `size` commonest `words` of its training rows, and `frame` as the `control` leaves it.
+
+    "shuffled" deals the rows of `frame` out at random, and "none" takes the words away but keeps the vocabulary.
+    Captions carry the same knowledge as words, so they go the same way.
+    """
+    frame = frame.iloc[np.random.default_rng(seed).permutation(len(frame))] if control == "shuffled" else frame
+    words = frame["words"]
     counts = count_names(words).sort_values(ascending=False, kind="stable")[:size]
     step = max(1, 2**26 // max(1, len(counts)))  # rows whose flags take 64 MB before they are packed
     parts = (words.iloc[start : start + step] for start in range(0, len(words), step))
     packed = np.concatenate([np.packbits(multi_hot(part, counts.index.tolist()), axis=1) for part in parts])
     per_row = round(float(counts.sum() / max(1, packed.any(1).sum())))
     problem = replace(
-        problem, vocabulary=tuple(counts.index), word_counts=tuple(counts.tolist()), words_per_row=per_row
+        data.problem, vocabulary=tuple(counts.index), word_counts=tuple(counts.tolist()), words_per_row=per_row
     )
-    return problem, Flags(torch.from_numpy(packed * (not hidden)).to(device), len(counts))
+    flags = Flags(torch.from_numpy(packed * (control != "none")).to(data.train.device), len(counts))
+    frame = frame.assign(text="") if control == "none" else frame
+    return replace(data, problem=problem, train=replace(data.train, words=flags)), frame

@@ -10,11 +10,11 @@ from featcache.heads.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
 from featcache.heads.classifiers.plain import MLP, Linear
 from featcache.heads.classifiers.zero_shot import ZeroShot
 from featcache.heads.head import ClosedFormHead, Head, TrainedHead
-from featcache.heads.head_files import head_in_file
 from featcache.heads.matchers.auto import AutoMatcher
 from featcache.heads.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from featcache.heads.matchers.cross_encoder import CrossEncoder
 from featcache.heads.matchers.igfe import IGFE
+from featcache.heads.user_files import class_in_file
 from featcache.tasks import Task
 
 CLASSIFIERS: dict[str, type[Head]] = {
@@ -63,7 +63,7 @@ def find_head(name: HeadName, task: Task) -> Entry:
     elif str(name) in heads:
         entry = Entry(str(name), heads[str(name)])
     elif ".py" in str(name):
-        title, kind, source, file = head_in_file(str(name))
+        title, kind, source, file = class_in_file(str(name), Head, "head")
         entry = Entry(title, kind, False, source, file)
     else:
         raise unknown("head for pairs" if task.paired else "classification head", str(name), heads)

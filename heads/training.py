@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Batch, Data
 from featcache.heads.evaluating import SCORING_ROWS, Diverged, finite, validate
 from featcache.heads.head import Stage, TrainedHead
-from featcache.heads.losses import Criterion
+from featcache.heads.losses.criterion import Criterion
 from featcache.heads.optimizer import Adam, rate
 from featcache.heads.runs.record import Point
 from featcache.heads.stage_store import Choice
@@ -41,6 +42,8 @@ def mixed_precision(config: TrainingConfig, device: torch.device) -> bool:
 class StageTrainer:
     """Draws its random numbers from torch's global generator, which the caller seeds."""
 
+    Optimizer: Any = Adam
+
     def __init__(
         self,
         head: TrainedHead,
@@ -58,7 +61,9 @@ class StageTrainer:
         self.epochs = epochs(self.config, len(data.train), stage.effort)
         self.criterion = Criterion(self.config, data.problem, data.train.labels)
         self.modules = nn.ModuleList(stage.modules)
-        self.optimizer = Adam((p for p in self.modules.parameters() if p.requires_grad), self.config, stage.rates)
+        self.optimizer = self.Optimizer(
+            [p for p in self.modules.parameters() if p.requires_grad], self.config, stage.rates
+        )
         most_rows = max(min(self.batch_size, len(data.train)), SCORING_ROWS)
         self.augment = Augmenter(self.config, data.problem, most_rows, self.device)
         self.autocast = torch.autocast("cpu", enabled=False)
@@ -121,9 +126,9 @@ class StageTrainer:
         self.modules.train()
         with closing(self._backward_passes(steps, epoch)) as losses:
             for step in range(len(steps)):
-                self.criterion.progress = (epoch - 1 + (step + 0.5) / len(steps)) / self.epochs
+                self.criterion.loss.progress = (epoch - 1 + (step + 0.5) / len(steps)) / self.epochs
                 total += next(losses)
-                self.optimizer.step(self.config.lr * rate(self.config, self.criterion.progress))
+                self.optimizer.step(self.config.lr * rate(self.config, self.criterion.loss.progress))
         if not total.isfinite():
             raise Diverged(f"its loss is not finite in epoch {epoch} of stage {self.stage.name!r}")
         return float(total) / len(steps)

@@ -17,11 +17,11 @@ LAYERS = """
     store emoji
     extraction
     heads.cores heads.digest heads.layers heads.logistic heads.metrics heads.config heads.outliers heads.group_blocks
-    heads.intervals heads.listed_images
+    heads.intervals heads.listed_images heads.user_files
     heads.data heads.thresholds heads.optimizer heads.runs+heads.reports
     heads.losses heads.augmenting heads.pair_inputs heads.encoding heads.stage_store heads.run_rows
     heads.head heads.inputs
-    heads.classifiers heads.matchers heads.head_files heads.evaluating heads.weights heads.run_encoders
+    heads.classifiers heads.matchers heads.evaluating heads.weights heads.run_encoders
     heads.registry heads.training
     heads.fitting heads.model
     heads.sweep heads.estimators heads.explaining heads.reports.reporting+heads.reports.spaces

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from featcache.errors import FeatcacheError
-from featcache.extraction.leaks import refuse_learned_pictures
+from featcache.extraction.leaks import refuse_learned_images
 from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
 from featcache.extraction.ranging import Ranging
 from featcache.extraction.request import Names, Request
@@ -175,7 +175,8 @@ class _Extraction:
             for record in self._roster.backbones.values()
         )
         index = self._index(backbones, self._progress)
-        refuse_learned_pictures(index)
+        records, table = (*backbones, *index.manifest.text_encoders), index.table
+        refuse_learned_images(records, self._rows["picture"], table["split"] == "train", table["label"] != "")
         imported = {record.shelf("vectors") for record in backbones if not record.source}
         writer.commit(index, index.manifest.shelves() - imported)
 

@@ -1,8 +1,12 @@
 """A fine-tuned encoder knows its training pictures' labels, so they must not be scored as if they were new."""
 
+from collections.abc import Iterable
+
+import pandas as pd
+
 from featcache.encoders.names import learned_pictures
 from featcache.errors import FeatcacheError
-from featcache.store.index import EncoderRecord, Index
+from featcache.store.index import EncoderRecord
 
 
 def learned_by(record: EncoderRecord) -> set[str]:
@@ -12,13 +16,13 @@ def learned_by(record: EncoderRecord) -> set[str]:
     return set(record.learned) or learned_pictures(record.source)
 
 
-def refuse_learned_pictures(index: Index) -> None:
-    keys, table = index.rows["picture"], index.table
-    for record in (*index.manifest.backbones, *index.manifest.text_encoders):
-        if learned := learned_by(record):
-            learned -= set(keys[table["split"] == "train"])  # a run reports those apart, as seen
-            if len(leaked := table["image"][(table["label"] != "") & keys.isin(learned)]):
-                raise FeatcacheError(
-                    f"{record.name} was fine-tuned on {len(leaked):,} of this table's val and test rows, such as "
-                    f"{leaked.iloc[0]}; extract into the cache that it was fine-tuned on, or give those splits."
-                )
+def refuse_learned_images(
+    records: Iterable[EncoderRecord], keys: pd.Series, trains: pd.Series, scored: pd.Series
+) -> None:
+    """For rows with these image `keys`. An image that also `trains` is let through: a run scores it apart, as seen."""
+    for record in records:
+        if (learned := learned_by(record)) and (leaked := (scored & keys.isin(learned - set(keys[trains]))).sum()):
+            raise FeatcacheError(
+                f"{record.name} was fine-tuned on {leaked:,} of the rows that would be scored here; keep the split "
+                "that it was fine-tuned with, and do not ask for --folds."
+            )

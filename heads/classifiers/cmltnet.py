@@ -23,7 +23,8 @@ from featcache.heads.config import Fraction, TrainingConfig, WordsConfig
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.layers import block
-from featcache.heads.losses import Criterion, divergence, has, masked_mean, squared_error, word_loss
+from featcache.heads.losses.criterion import Criterion
+from featcache.heads.losses.terms import divergence, has, masked_mean, squared_error, word_loss
 from featcache.tasks import Task
 
 FUSIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

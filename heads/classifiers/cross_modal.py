@@ -12,7 +12,8 @@ from featcache.heads.config import TrainingConfig, WordsConfig
 from featcache.heads.data import Batch, Problem
 from featcache.heads.head import TrainedHead
 from featcache.heads.layers import block
-from featcache.heads.losses import Criterion, divergence, has, masked_mean, squared_error, word_loss
+from featcache.heads.losses.criterion import Criterion
+from featcache.heads.losses.terms import divergence, has, masked_mean, squared_error, word_loss
 
 
 class CrossModal(TrainedHead):
@@ -100,8 +101,8 @@ class CMFL(CrossModal):
     def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
         image, words, labels, worded = self.image(batch.image), self.words(batch.words), batch.labels, has(batch.words)
         by_image, by_words = self.classify_image(image), self.classify_words(words)
-        p = criterion.log_likelihood(by_image, labels).exp()
-        q = criterion.log_likelihood(by_words, labels).exp() * worded[:, None]
+        p = criterion.loss.log_likelihood(by_image, labels).exp()
+        q = criterion.loss.log_likelihood(by_words, labels).exp() * worded[:, None]
         agreement = 2 * p * q / (p + q).clamp(min=1e-12)
 
         def branch(logits: Tensor, other: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from featcache.heads.augmenting import NARROW, strength
 from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
-from featcache.heads.losses import Criterion
+from featcache.heads.losses.criterion import Criterion
 
 SOLVED_SCORES = 2_000_000
 """The most rows times classes from which a narrow head's start is solved."""

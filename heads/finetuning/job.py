@@ -30,6 +30,7 @@ from featcache.heads.finetuning.trainer import Live, LiveTrainer
 from featcache.heads.fitting import Choices, Fit, fit_head, our_source, seeded, start_stage, train_stage, unfitted
 from featcache.heads.head import TrainedHead
 from featcache.heads.inputs import read_rows
+from featcache.heads.losses import find_loss
 from featcache.heads.model import Model
 from featcache.heads.runs.record import Encoder, Tuning
 from featcache.heads.stage_store import Choice, StageStore
@@ -93,7 +94,15 @@ class Job:
         encoders = live_encoders(head, self.sources, train, tuning, self.progress)
         # Nothing of the machine, the ranks or `accumulate` is in the key, so that a restart may change them.
         settings = self.variant.config.model_dump(), tuning.model_dump(exclude={"accumulate"})
-        key = digest(self.key, our_source(), type(head).__name__, settings, self._origin, astuple(choice))
+        key = digest(
+            self.key,
+            our_source(),
+            type(head).__name__,
+            settings,
+            find_loss(head.config.loss).source,
+            self._origin,
+            astuple(choice),
+        )
         self.checkpoint = Checkpoint(self.store.folder and self.store.folder / f"checkpoint-{key}", self.progress)
         with joined(study.device) as share:
             live = Live(encoders, train, val, share)

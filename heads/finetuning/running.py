@@ -22,7 +22,7 @@ from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run, open_run
 from featcache.heads.sweep.plan import listed, make_plan
 from featcache.heads.sweep.recording import Recorder
-from featcache.heads.sweep.running import open_study, refuse_learned_pictures
+from featcache.heads.sweep.running import open_study, refuse_leaks
 from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
 from featcache.ranks import Share
@@ -75,7 +75,7 @@ def finetune(
     study = open_study(cache, table, plan, device, progress)
     sources = Sources(study.cache, names, text)
     frozen = chosen_variant(study, model, head, sources.backbones, settings, plan)
-    refuse_learned_pictures(study, [frozen])
+    refuse_leaks(study, [frozen])
     tuning = tuning_config(settings, frozen.head.kind, plan.recipe == "paper", study.task, len(study.training))
     root = study.cache.root if root is None else Path(root).absolute()
     folds = dict.fromkeys([*study.folds, study.final])

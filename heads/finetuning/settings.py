@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import Config, Fraction, TrainingConfig, validated
+from featcache.heads.config import DescentConfig, TrainingConfig, validated
 from featcache.heads.head import Head
 from featcache.tasks import Task
 
@@ -17,8 +17,8 @@ CMLTNET_RATE, IGFE_RATE = 5e-5, 2e-5
 """For pretrained weights: the low end of the range in CMLTNet's paper, and BERT's usual rate, as IGFE's has none."""
 
 
-class TuningConfig(Config):
-    """The settings from `epochs` on stand in for the head's own, which suit cached features."""
+class TuningConfig(DescentConfig):
+    """The settings of `DescentConfig` stand in for the head's own, which suit cached features."""
 
     unfreeze: Literal["all"] | NonNegativeInt = "all"
     """How many of each encoder's last blocks train, with the layers after them."""
@@ -37,20 +37,13 @@ class TuningConfig(Config):
     """In how many parts each process takes its share of a batch."""
     seed: NonNegativeInt = 0
 
-    epochs: PositiveInt | None = None
     batch_size: PositiveInt = 32
     lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.05
-    optimizer: Literal["adamw", "adam"] = "adamw"
-    schedule: Literal["one-cycle", "step"] = "one-cycle"
     keep: Literal["last", "best"] = "best"
-    noise: NonNegativeFloat = 0.4
-    dropout: Fraction = 0.1
-    mixup: Annotated[float, Field(ge=0, le=1)] = 0.5
-    precision: Literal["auto", "fp32"] = "auto"
 
     def over(self, config: HeadConfig) -> HeadConfig:
-        return config.model_copy(update=self.model_dump(include=set(TrainingConfig.model_fields)))
+        return config.model_copy(update=self.model_dump(include=set(DescentConfig.model_fields)))
 
 
 def tuning_config(settings: Mapping[str, Any], kind: type[Head], paper: bool, task: Task, rows: int) -> TuningConfig:

@@ -11,6 +11,7 @@ from featcache.heads.data import Data
 from featcache.heads.finetuning.settings import TuningConfig
 from featcache.heads.fitting import Fit
 from featcache.heads.head import TrainedHead
+from featcache.heads.losses import LOSSES, find_loss
 from featcache.heads.model import Model, load_model
 from featcache.heads.registry import HEADS, HeadName, find_head
 from featcache.heads.runs import Run, tables
@@ -68,8 +69,13 @@ def chosen_variant(
     entry = find_head(head, study.task)
     if not issubclass(entry.kind, TrainedHead):
         raise FeatcacheError(f"The head {entry.name} is closed-form, so no gradient passes through it; {REFIT}.")
-    for key in own.keys() - entry.kind.Config.model_fields:
-        raise unknown("setting", key, {*entry.kind.Config.model_fields, *TuningConfig.model_fields})
+    if "loss" not in settings and own.get("loss", "ce") not in LOSSES:
+        raise FeatcacheError(
+            f"The run learned with the loss {own['loss']!r}, and holds no code; give --set loss=FILE.py."
+        )
+    known = {*entry.kind.Config.model_fields, *find_loss(own.get("loss", "ce")).kind.Config.model_fields}
+    for key in own.keys() - known:
+        raise unknown("setting", key, {*known, *TuningConfig.model_fields})
     joined = ["+".join(backbones)] if backbones else []
     plan = plan.model_copy(update={"variants": [{"head": head, **own}], "backbones": joined})
     [variant] = expand(plan, study.task, study.cache.backbones, study.lacks, Progress())
@@ -80,7 +86,7 @@ def carried_over(start: Model, variant: Variant, data: Data, progress: Progress)
     """The run's head, if it learned from just these training rows. One that did not may have seen validation rows."""
     head, (mean, scale) = start.head, data.spread
     assert isinstance(head, TrainedHead)
-    if head.config != variant.config:
+    if head.config != variant.config or head.config.loss not in LOSSES:  # a user's file may have changed
         reason = "other settings"
     elif head.problem != data.problem or not torch.allclose(head.mean * scale, mean * scale, atol=1e-3):
         reason = "other rows or features"

@@ -5,14 +5,16 @@ place, so a checkpoint needs no generator's state, and two ranks draw what one p
 """
 
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from featcache.errors import FeatcacheError
+from featcache.heads.config import TrainingConfig
 from featcache.heads.data import Data
 from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.live import LiveEncoders, Raw
@@ -37,8 +39,39 @@ class Live:
     share: Share
 
 
+class Optimizer:
+    """torch's own Adam, with a rate for each encoder and no weight decay on biases and norms."""
+
+    def __init__(self, parameters: list[Tensor], config: TrainingConfig, rates: Mapping[nn.Module, float]) -> None:
+        rate: dict[Tensor, float] = {parameter: lr for module, lr in rates.items() for parameter in module.parameters()}
+        self.parameters, groups = [p for p in parameters if rate.get(p) != 0], defaultdict(list)
+        for parameter in self.parameters:
+            groups[rate.get(parameter, config.lr) / config.lr, parameter.ndim > 1].append(parameter)
+        self.torch = (torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam)(
+            [
+                {"params": g, "factor": f, "weight_decay": config.weight_decay * decays}
+                for (f, decays), g in groups.items()
+            ],
+            fused=True,
+        )
+        for p in self.parameters:  # made now and not at the first step, so that a checkpoint can fill them
+            self.torch.state[p] = {
+                "step": p.new_zeros(()),
+                "exp_avg": torch.zeros_like(p),
+                "exp_avg_sq": torch.zeros_like(p),
+            }
+
+    def step(self, lr: float) -> None:
+        for group in self.torch.param_groups:
+            group["lr"] = lr * group["factor"]
+        self.torch.step()
+        self.torch.zero_grad()
+
+
 class LiveTrainer(StageTrainer):
     """Trains a head's first stage together with the encoders."""
+
+    Optimizer = Optimizer
 
     def __init__(
         self,
@@ -129,7 +162,7 @@ class LiveTrainer(StageTrainer):
 
     def _state(self) -> dict[str, Tensor]:
         """The tensors themselves, not copies."""
-        moments = (tensor for moment in self.optimizer.moments for tensor in moment)
+        moments = (tensor for moment in self.optimizer.torch.state.values() for tensor in moment.values())
         state = {f"moment/{number}": tensor for number, tensor in enumerate(moments)}
         state |= {f"best/{name}": tensor for name, tensor in (self.best or {}).items()}
         return state | self.modules.state_dict(prefix="now/")

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from featcache.heads.config import Loss
 from featcache.heads.data import Batch, Data, Problem
 from featcache.heads.head import Stage, TrainedHead
 from featcache.heads.matchers.pairs import BANK, Pairs, banks, crowding
@@ -25,7 +24,7 @@ COSINE_SCALE = 10.0
 
 
 class IGFEConfig(EncoderConfig):
-    loss: Loss = "focal"
+    loss: str = "focal"
     lr: PositiveFloat = 1e-3
     keep: Literal["last", "best"] = "best"
     instructor: bool = True

@@ -92,7 +92,7 @@ def _why_chosen(evidence: Evidence) -> str:
         return f"There are no validation rows to choose among the {count:,} variants, so predict uses {winner}."
     if evidence.winner is evidence.ranked[0]:
         return f"{winner} is the best of {count:,} variants on validation, and predict uses it."
-    return f"None of the {count:,} variants is clearly better on validation than {winner}, so predict uses it."
+    return f"Of {count:,} variants, none is clearly better on validation than {winner}, so predict uses it."
 
 
 def _words(evidence: Evidence) -> Iterator[Finding]:

@@ -120,7 +120,7 @@ def _settings(record: Record) -> TextTable:
     for result in record.results:
         settings = [*result.config.items(), *(result.tuning.settings.items() if result.tuning else ())]
         listed = [
-            ", ".join(f"{key}={value}" for key, value in values if value is not None)
+            ", ".join(f"{key}={value}" for key, value in values if value not in (None, {}))
             for values in (settings, result.resolved.items())
         ]
         rows.append([result.name, result.head, "+".join(result.backbones), *listed])

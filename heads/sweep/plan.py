@@ -62,15 +62,15 @@ def _read(file: Path) -> dict[str, Any]:
     except ValueError as error:
         raise FeatcacheError(f"{file} is not TOML in UTF-8 ({error}); correct it.") from None
 
-    def located(head: Any) -> Any:  # a head's file is named relative to the config
-        return str(file.parent / head) if isinstance(head, str) and ".py" in head else head
+    def located(value: Any, key: str = "") -> Any:
+        """The file of a head or a loss is named relative to the config."""
+        if isinstance(value, dict):
+            return {name: located(inner, name.rpartition(".")[2]) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [located(inner, key) for inner in value]
+        return str(file.parent / value) if key in ("heads", "head", "loss") and ".py" in str(value) else value
 
-    if "heads" in values:
-        values["heads"] = [located(head) for head in listed(values["heads"])]
-    for variant in listed(values.get("variants", [])):
-        if isinstance(variant, dict) and "head" in variant:
-            variant["head"] = located(variant["head"])
-    return values
+    return located(values)
 
 
 def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:

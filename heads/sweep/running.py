@@ -9,8 +9,7 @@ import pandas as pd
 
 from featcache.accel.capabilities import has_fast_bf16
 from featcache.devices import choose_device
-from featcache.errors import FeatcacheError
-from featcache.extraction.leaks import learned_by
+from featcache.extraction.leaks import learned_by, refuse_learned_images
 from featcache.heads.evaluating import Failed, failures_named
 from featcache.heads.registry import HeadName
 from featcache.heads.runs import Run
@@ -24,6 +23,8 @@ from featcache.heads.sweep.writing import drafting
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, open_cache
+from featcache.tables.negatives import with_negatives
+from featcache.tables.table import NO_LABELS
 from featcache.turns import taking_turns
 
 
@@ -61,7 +62,7 @@ def train_heads(
     plan = make_plan(Path(config) if config else None, options | {"settings": settings, "hold_out": hold_out})
     study = open_study(cache, table, plan, device, progress)
     variants = expand(plan, study.task, study.cache.backbones, study.lacks, progress)
-    refuse_learned_pictures(study, variants)
+    refuse_leaks(study, variants)
     recorder, fitter = Recorder(study, plan, variants), Fitter(study, variants, plan.seeds, progress)
     share = Share.from_environment()
     if share.rank:
@@ -92,6 +93,9 @@ def open_study(
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
     frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
     (chosen, reason), manifest = choose_device(device), cache.index.manifest
+    if manifest.val_from_train is None and task.family == "multi":  # format 1 stored a negative as an empty cell
+        labels = with_negatives(frame["label"], frame["label"] == NO_LABELS, frame["split"], "The cache", progress)
+        frame = frame.assign(label=labels)
     named = {part for name in plan.backbones for part in (name, *name.split("+"))} or set(cache.backbones)
     read = [record for record in manifest.backbones if record.name in named]
     learned = set().union(*map(learned_by, [*read, *(manifest.text_encoders if task.paired else ())]))
@@ -104,15 +108,9 @@ def open_study(
     return study
 
 
-def refuse_learned_pictures(study: Study, variants: Iterable[Variant]) -> None:
-    """Folds or an edited table can put a fine-tuned encoder's training pictures among the scored rows."""
-    read = (study.encoders(variant.head.kind, variant.config, variant.backbones) for variant in variants)
-    pictures = study.cache.pictures
-    for record in {record.identity: record for records in read for record in records}.values():
-        if learned := learned_by(record):
-            learned -= set(pictures[study.development.index[study.fold_of < 0]])  # reported apart, as seen
-            if not learned.isdisjoint(pictures[study.validation.index.append(study.test.index)]):
-                raise FeatcacheError(
-                    f"{record.name} was fine-tuned on rows that would be scored here; "
-                    "keep the splits that it was fine-tuned with, and drop --folds."
-                )
+def refuse_leaks(study: Study, variants: Iterable[Variant]) -> None:
+    """Folds or an edited table can put a fine-tuned encoder's training images among the scored rows."""
+    read = {r.identity: r for v in variants for r in study.encoders(v.head.kind, v.config, v.backbones)}
+    keys = pd.Series(study.cache.pictures[study.development.index.append(study.test.index)])
+    trains = pd.Series(study.fold_of < 0).reindex(keys.index, fill_value=False)
+    refuse_learned_images(read.values(), keys, trains, ~trains)

@@ -18,7 +18,7 @@ from featcache.heads.config import Config, TokensConfig, WordsConfig
 from featcache.heads.data import Data, Need, Problem, Rows, TextSpace
 from featcache.heads.digest import digest
 from featcache.heads.head import Head
-from featcache.heads.inputs import lacking, read_rows, read_views, with_vocabulary
+from featcache.heads.inputs import lacking, read_rows, read_views, with_words
 from featcache.heads.outliers import tame
 from featcache.heads.pair_inputs import read_layers, text_inputs, towers
 from featcache.heads.runs.record import Validation
@@ -178,22 +178,18 @@ class Study:
         extra = tuple(need for need in wanted if need == "grid")
         data, key = self._remember("pictures", (backbones, fold, extra), self._pictures)
         frame = self.parts(fold)[0]
-        control, size, seed = words
-        if control == "shuffled":  # captions carry the same knowledge as words, so they move too
-            order = np.random.default_rng(seed).permutation(len(frame))
-            frame = frame.assign(words=frame["words"].array[order], text=frame["text"].array[order])
-        problem, train = data.problem, data.train
         if "words" in wanted:
-            problem, flags = with_vocabulary(problem, frame["words"], size, self.device, hidden=control == "none")
-            train, key = replace(train, words=flags), digest(key, flags.packed)
-        texts = {}
+            data, frame = with_words(data, frame, *words)
+        problem, train, texts = data.problem, data.train, {}
         if "texts" in wanted:
-            captions = frame["text"].tolist() if control != "none" and (frame["text"] != "").any() else None
+            captions = frame["text"].tolist() if (frame["text"] != "").any() else None
             texts = {name: self._text_space(name, problem, captions) for name in self.cache.text_encoders}
             sizes = {f"text:{name}": space.classes.shape[1] for name, space in texts.items()}
             problem = replace(problem, sizes={**problem.sizes, **sizes})
         spaces = {name: list(vars(space).values()) for name, space in texts.items()}
-        return Data(problem, train, data.val, texts), digest(key, astuple(problem), spaces)
+        return Data(problem, train, data.val, texts), digest(
+            key, astuple(problem), spaces, getattr(train.words, "packed", None)
+        )
 
     def _pairs(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         data, key = self._pictures(backbones, fold, extra)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.config import Config, validated
+from featcache.heads.config import Config
 from featcache.heads.head import Head
+from featcache.heads.losses import configured, find_loss, idle_settings
 from featcache.heads.registry import Entry, find_head
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.presets import PRESETS, Row
@@ -44,8 +45,9 @@ def expand(
     rows = _rows(plan, task, tuple(dict.fromkeys(itertools.chain(*choices))))
     heads = [find_head(row.head, task) for row in rows]
     rows = [replace(row, name=row.name or head.name) for row, head in zip(rows, heads, strict=True)]
-    grids = [_grid(plan.settings, row, head) for row, head in zip(rows, heads, strict=True)]
-    _refuse_unused(plan.settings, rows, heads)
+    keys = [_keys(row, head, plan.settings) for row, head in zip(rows, heads, strict=True)]
+    grids = [{field: plan.settings[key] for key, field in own.items() if key in plan.settings} for own in keys]
+    _refuse_unused(plan.settings, rows, {key for own in keys for key in own})
     sizes = (
         math.prod(map(len, grid.values())) * (1 if row.backbones else len(choices))
         for row, grid in zip(rows, grids, strict=True)
@@ -55,7 +57,7 @@ def expand(
 
     variants = []
     wanting: dict[str, list[str | None]] = defaultdict(list)  # by key: what each variant lacks for it to count
-    for row, head, grid in zip(rows, heads, grids, strict=True):
+    for row, head, grid, own in zip(rows, heads, grids, keys, strict=True):
         for backbones in [row.backbones] if row.backbones else choices:
             family = str(row.name) + (f"@{'+'.join(backbones)}" if len(choices) > 1 and not row.backbones else "")
             if reason := lacks(head.kind, backbones):
@@ -65,9 +67,9 @@ def expand(
                 continue
             fixed = {**(head.kind.paper if plan.recipe == "paper" else {}), **row.settings}
             for values in itertools.product(*grid.values()):
-                variants.append(variant := _variant(family, head, backbones, fixed, grid, values))
-                idle = variant.config.idle(task) if head.ours else {}
-                for key, field in _keys(row, head).items():
+                variants.append(variant := _variant(family, head, backbones, fixed, grid, values, task))
+                idle = idle_settings(variant.config, task) if head.ours else {}
+                for key, field in own.items():
                     if key in plan.settings:
                         wanting[key].append(idle.get(field))
     for key, conditions in wanting.items():
@@ -101,18 +103,20 @@ def _joined(name: str, cached: Sequence[str]) -> tuple[str, ...]:
     return parts
 
 
-def _keys(row: Row, head: Entry) -> dict[str, str]:
-    """Each way to name a setting of this row, from the most general to the most particular."""
-    fields = [field for field in head.kind.Config.model_fields if field not in row.settings]
-    return {prefix + field: field for prefix in ("", f"{head.name}.", f"{row.name}.") for field in fields}
+def _keys(row: Row, head: Entry, settings: Mapping[str, list[Any]]) -> dict[str, str]:
+    """Each way to name a setting of this row or of its losses, from the most general to the most particular."""
+    prefixes, fields = ("", f"{head.name}.", f"{row.name}."), list(head.kind.Config.model_fields)
+    if "loss" in fields:
+        swept = [loss for prefix in prefixes for loss in settings.get(f"{prefix}loss", ())]
+        fields += _loss_fields([row.settings["loss"]] if "loss" in row.settings else swept)
+    return {prefix + field: field for prefix in prefixes for field in fields if field not in row.settings}
 
 
-def _grid(settings: Mapping[str, list[Any]], row: Row, head: Entry) -> dict[str, list[Any]]:
-    return {field: settings[key] for key, field in _keys(row, head).items() if key in settings}
+def _loss_fields(losses: Sequence[Any]) -> list[str]:
+    return [field for loss in losses for field in find_loss(loss).kind.Config.model_fields]
 
 
-def _refuse_unused(settings: Mapping[str, Any], rows: Sequence[Row], heads: Sequence[Entry]) -> None:
-    known = {key for row, head in zip(rows, heads, strict=True) for key in _keys(row, head)}
+def _refuse_unused(settings: Mapping[str, Any], rows: Sequence[Row], known: set[str]) -> None:
     for key in settings.keys() - known:
         if any(key in row.settings for row in rows):
             raise FeatcacheError(f"Every variant that has the setting {key!r} fixes its value; drop it from --set.")
@@ -126,14 +130,17 @@ def _variant(
     fixed: Mapping[str, Any],
     grid: Mapping[str, list[Any]],
     values: Sequence[Any],
+    task: Task,
 ) -> Variant:
     chosen = {**fixed, **dict(zip(grid, values, strict=True))}
     fields = head.kind.Config.model_fields
     automatic = {
         key: None for key, value in chosen.items() if value == "auto" and key in fields and fields[key].default is None
     }
-    config = validated(head.kind.Config, chosen | automatic, "setting")
-    swept = {key: getattr(config, key) for key, options in grid.items() if len(options) > 1}
+    read = {*fields, *fixed, *_loss_fields([chosen.get("loss", "ce")])}  # not the settings of other variants' losses
+    config = configured(head.kind.Config, {k: v for k, v in (chosen | automatic).items() if k in read}, task)
+    settled = {**chosen, **dict(config), **getattr(config, "loss_settings", {})}
+    swept = {key: settled[key] for key, options in grid.items() if len(options) > 1}
     suffix = ",".join(f"{key}={_shown(value)}" for key, value in swept.items())
     return Variant(f"{family}:{suffix}" if suffix else family, head, config, backbones, family, swept)
 

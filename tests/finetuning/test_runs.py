@@ -63,10 +63,10 @@ def test_from_a_run_and_back_to_the_fast_loop(cache, album, tiny_timm, tmp_path)
     assert featcache.train_heads(cache, "auto", backbones="tuned", out=tmp_path / "again").results["all"].item() > 60
 
     swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "test", "test": "train"}})
-    with pytest.raises(FeatcacheError, match="fine-tuned on 24 of this table's val and test rows"):
+    with pytest.raises(FeatcacheError, match="fine-tuned on 24 of the rows that would be scored"):
         featcache.extract(swapped, tmp_path / "leaky", root=album, backbones=run, text="none")
     shutil.rmtree(run)  # as on another machine
-    with pytest.raises(FeatcacheError, match="fine-tuned on rows that would be scored"):
+    with pytest.raises(FeatcacheError, match=r"fine-tuned on .* rows that would be scored"):
         featcache.train_heads(cache, "auto", backbones="tuned", folds=2, out=tmp_path / "folds")
 
 
@@ -75,7 +75,7 @@ def test_a_tuned_text_encoder_is_not_scored_on_the_pairs_that_it_learned(paired,
     run = featcache.finetune(cache, backbones="tiny_timm", settings=settings, out=tmp_path / "tuned").path
     featcache.extract(album / "pairs.csv", cache, text=run)
     shutil.rmtree(run)
-    with pytest.raises(FeatcacheError, match="tuned-tiny_bert was fine-tuned on rows that would be scored"):
+    with pytest.raises(FeatcacheError, match=r"tuned-tiny_bert was fine-tuned on .* rows that would be scored"):
         featcache.train_heads(cache, "auto", folds=2, out=tmp_path / "folds")
     options = {"settings": {"text": "tiny_bert", "epochs": 1}, "seeds": 1, "folds": 2}
     assert len(featcache.train_heads(cache, "igfe", out=tmp_path / "other", **options).variant().repeats) == 1
@@ -198,7 +198,7 @@ def test_a_head_from_other_rows_is_fitted_again(cache, album, tmp_path):
 
 def test_a_run_of_another_task_or_without_its_backbone_is_named(cache, paired, album, tmp_path):
     run = featcache.finetune(cache, "linear", settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
-    with pytest.raises(FeatcacheError, match="is of pairs and the other is not"):
+    with pytest.raises(FeatcacheError, match=r"is for classification, but the cache .* is for matching"):
         featcache.finetune(paired[0], start=run)
     shutil.rmtree(run.path / "backbones")
     with pytest.raises(FeatcacheError, match="tiny_timm is missing or damaged"):

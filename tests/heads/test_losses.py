@@ -6,7 +6,7 @@ import torch
 
 from featcache.heads.config import TrainingConfig
 from featcache.heads.layers import CosineClassifier
-from featcache.heads.losses import Criterion
+from featcache.heads.losses.criterion import Criterion
 from featcache.heads.optimizer import Adam, rate
 
 COUNTS = np.array([40, 8, 2])
@@ -26,7 +26,7 @@ def case(request, example):
 
     def loss(progress=0.0, **settings):
         criterion = Criterion(TrainingConfig(beta=0.9, **settings), problem, batch.labels)
-        criterion.progress = progress
+        criterion.loss.progress = progress
         return float(criterion(logits, batch.labels))
 
     return request.param, logits.double().numpy(), batch.labels.double().numpy(), loss

@@ -9,12 +9,12 @@ from torch import nn
 
 from featcache.heads.classifiers.cmltnet import CMLTNet
 from featcache.heads.classifiers.plain import MLP, Linear
-from featcache.heads.config import TrainingConfig
 from featcache.heads.data import TextSpace
 from featcache.heads.evaluating import score_rows, validate
 from featcache.heads.fitting import fit_head
 from featcache.heads.head import TrainedHead
 from featcache.heads.inputs import Shared
+from featcache.heads.losses import LOSSES
 from featcache.heads.registry import CLASSIFIERS
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.running import open_study
@@ -75,7 +75,7 @@ def test_a_head_learns_and_scores_the_same_refitted_reloaded_and_alone(name, tas
 @pytest.mark.parametrize("task", ["single", "multi"])
 def test_every_loss_and_sampler_trains_every_head(task, make_data):
     data = make_data(task)
-    losses = TrainingConfig.model_fields["loss"].annotation.__args__
+    losses = LOSSES
     for name in TRAINED:
         for options in [*({"loss": loss} for loss in losses), {"sampler": "cb-resample"}]:
             kind = CLASSIFIERS[name]

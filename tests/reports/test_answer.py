@@ -11,6 +11,7 @@ from featcache.heads.reports.answer import findings
 from featcache.heads.reports.evidence import Evidence
 from featcache.heads.runs import Run
 from featcache.heads.runs.record import Spread
+from featcache.tasks import TASKS
 
 NOISE = np.random.default_rng(0).normal(0, 0.01 / 1000**0.5, (4, 1, 1000))
 
@@ -99,8 +100,8 @@ def test_without_a_control_the_report_gives_a_command_that_settles_it(said, cach
 @pytest.mark.parametrize(("text", "claim"), [(0.5, "does better"), (0.79, "is not shown to do better")])
 def test_a_matcher_must_beat_each_side_alone(said, text, claim):
     variants = ("auto", 0.8, 0.8, None), ("text-only", 0.5, text, None), ("image-only", 0.5, 0.5, None)
-    assert said(*variants, head=None, task="pairs")[1].claim == f"auto {claim} than either side alone"
-    assert "--head image-only" in said(*variants[:2], head=None, task="pairs")[1].command
+    assert said(*variants, head=None, task=TASKS["pairs"])[1].claim == f"auto {claim} than either side alone"
+    assert "--head image-only" in said(*variants[:2], head=None, task=TASKS["pairs"])[1].command
 
 
 def test_runs_are_compared_only_on_the_same_rows(run, cache):

@@ -1,4 +1,4 @@
-"""A user's own head, from a Python file."""
+"""A user's own head or loss, from a Python file."""
 
 import sys
 import sysconfig
@@ -6,42 +6,53 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from featcache.errors import FeatcacheError, unknown
 from featcache.heads.digest import digest
-from featcache.heads.head import Head
 
 
-def head_in_file(name: str) -> tuple[str, type[Head], str, str]:
-    """For `FILE.py` or `FILE.py:CLASS`: the name, the class, a digest of all the user's code, and one of this file."""
+class UserClass(NamedTuple):
+    name: str
+    kind: Any
+    source: str
+    """A digest of all the user's code."""
+    file: str | None
+    """A digest of the class's own file alone."""
+
+
+def class_in_file(name: str, base: type, noun: str) -> UserClass:
+    """The subclass of `base` in `FILE.py`, or the one that `FILE.py:CLASS` names."""
     file, _, wanted = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     path = Path(file)
     if not path.is_file():
-        raise FeatcacheError(f"There is no file {file or name} to take a head from; check the path.")
+        raise FeatcacheError(f"There is no file {file or name} to take a {noun} from; check the path.")
     code = path.read_bytes()  # run what is hashed: an import could pick up stale bytecode
     module = ModuleType(f"featcache_head_{digest(code)}")
     module.__dict__["__file__"] = str(path.absolute())
     sys.modules[module.__name__] = module
     with _importing_from(path.absolute().parent):
         exec(compile(code, str(path), "exec"), module.__dict__)
-    heads = {
+    classes = {
         key: value
         for key, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, Head) and value.__module__ == module.__name__
+        if isinstance(value, type) and issubclass(value, base) and value.__module__ == module.__name__
     }
-    if wanted and wanted not in heads:
-        raise unknown(f"head in {path} called", wanted, heads)
-    if not wanted and len(heads) != 1:
-        raise FeatcacheError(f"{path} defines {len(heads)} heads; define one, or name it as {path}:CLASS.")
-    wanted = wanted or next(iter(heads))
+    if wanted and wanted not in classes:
+        raise unknown(f"{noun} in {path} called", wanted, classes)
+    if not wanted and len(classes) != 1:
+        raise FeatcacheError(
+            f"{path} defines {len(classes)} subclasses of {base.__name__}; define one, or name it as {path}:CLASS."
+        )
+    wanted = wanted or next(iter(classes))
     files = {*_uninstalled_modules().values(), *path.absolute().parent.glob("*.py")}  # a method may import one later
     source = digest(code, [other.read_bytes() for other in sorted(files) if other.is_file()])
-    return wanted, heads[wanted], source, digest(code.splitlines())
+    return UserClass(wanted, classes[wanted], source, digest(code.splitlines()))
 
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """Let a head import the modules beside it, as they are now: a notebook may hold them from before an edit."""
+    """Let a file import the modules beside it, as they are now: a notebook may hold them from before an edit."""
     packages = {name.split(".")[0] for name in _uninstalled_modules()} - {"__main__"}
     beside = {name for name in packages if (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py"))}
     for name in [name for name in sys.modules if name.split(".")[0] in beside]:

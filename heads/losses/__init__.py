@@ -1,0 +1,58 @@
+"""Losses by name, ours and a user's own in a file, and the settings that each reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.heads.config import Config, TrainingConfig, validated
+from featcache.heads.losses.long_tailed import LDAM, Asymmetric, ClassBalanced, CrossEntropy, Focal, LogitAdjusted
+from featcache.heads.losses.loss import Loss
+from featcache.heads.user_files import UserClass, class_in_file
+from featcache.tasks import Task
+
+LOSSES: dict[str, type[Loss]] = {
+    "logit-adjusted": LogitAdjusted,
+    "ce": CrossEntropy,
+    "focal": Focal,
+    "cb-reweight": ClassBalanced,
+    "ldam-drw": LDAM,
+    "asymmetric": Asymmetric,
+}
+
+
+def find_loss(name: object) -> UserClass:
+    """One of our names, `FILE.py` or `FILE.py:CLASS`. A file is run, so never pass a name that a stored run holds."""
+    if str(name) in LOSSES:
+        return UserClass(str(name), LOSSES[str(name)], "", None)
+    if ".py" not in str(name):
+        raise unknown("loss", str(name), LOSSES)
+    return class_in_file(str(name), Loss, "loss")
+
+
+def configured(model: type[Config], values: Mapping[str, Any], task: Task) -> Config:
+    """A head's settings from `values`, among which may be those of a user's loss."""
+    if not issubclass(model, TrainingConfig):
+        return validated(model, values, "setting")
+    name = str(values.get("loss") or task.default_loss or model.model_fields["loss"].default)
+    own = find_loss(name).kind.Config
+    if taken := own.model_fields.keys() & model.model_fields.keys() - _readers().keys():
+        raise FeatcacheError(f"The loss {name} and the head both have a setting {min(taken)}; rename the loss's.")
+    given = {
+        key: value for key, value in {**values.get("loss_settings", {}), **values}.items() if key in own.model_fields
+    }
+    chosen = {"loss": name, "loss_settings": validated(own, given, "setting").model_dump(mode="json")}
+    return validated(model, {key: value for key, value in values.items() if key not in given} | chosen, "setting")
+
+
+def idle_settings(config: Config, task: Task) -> dict[str, str]:
+    """The settings that the others leave without effect, each with what it would take."""
+    if not isinstance(config, TrainingConfig):
+        return config.idle(task)
+    read = {*LOSSES.get(config.loss, Loss).reads, *["beta"] * (config.sampler == "cb-resample")}
+    idle = config.idle(task) | {key: readers for key, readers in _readers().items() if key not in read}
+    return {key: condition for key, condition in idle.items() if key not in config.loss_settings}
+
+
+def _readers() -> dict[str, str]:
+    keys = {key for kind in LOSSES.values() for key in kind.reads}
+    return {key: " or ".join(f"loss={name}" for name, kind in LOSSES.items() if key in kind.reads) for key in keys}
