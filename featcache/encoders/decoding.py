@@ -11,6 +11,7 @@ import numpy as np
 import simplejpeg
 from PIL import JpegImagePlugin
 
+from featcache.encoders.drafts import is_detailed, is_periodic
 from featcache.pictures import MAX_PIXELS, open_picture, srgb_transform, upright_turn
 from featcache.pictures.ranges import PixelRange
 
@@ -18,7 +19,22 @@ APP1, APP2, START_OF_SCAN = 0xE1, 0xE2, 0xDA  # JPEG markers: EXIF or XMP, colou
 
 
 def decode(data: bytes, at_least: int | None, pixel_range: PixelRange = "plain") -> np.ndarray:
-    """`open_picture` as uint8 [height, width, 3]."""
+    """`open_picture` as uint8 [height, width, 3]. A JPEG is decoded whole if a smaller scale could show moiré."""
+    if at_least and _is_large_and_smooth(data, at_least):
+        draft = _decoded(data, at_least, pixel_range)
+        if not is_periodic(draft):
+            return draft
+    return _decoded(data, None, pixel_range)
+
+
+def _is_large_and_smooth(data: bytes, at_least: int) -> bool:
+    with suppress(Exception):  # it is no JPEG, or a damaged one
+        if min(simplejpeg.decode_jpeg_header(data)[:2]) >= 2 * at_least:
+            return not is_detailed(JpegImagePlugin.JpegImageFile(BytesIO(data)), len(data))
+    return False
+
+
+def _decoded(data: bytes, at_least: int | None, pixel_range: PixelRange) -> np.ndarray:
     with suppress(Exception):  # whatever is odd is Pillow's to read, or to give a reason for
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS and _needs_no_correction(data):

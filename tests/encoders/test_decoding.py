@@ -36,10 +36,30 @@ OTHER = {"turned": jpeg(exif=exif(6)), "cmyk": jpeg("CMYK"), "profiled": jpeg(ic
 @pytest.mark.parametrize("kind", PLAIN | OTHER)
 def test_the_short_cut_gives_pillows_pixels(kind, monkeypatch):
     data = (PLAIN | OTHER)[kind]
+    monkeypatch.setattr(decoding, "is_detailed", lambda *header: False)
+    monkeypatch.setattr(decoding, "is_periodic", lambda draft: False)
     if kind in PLAIN:
         monkeypatch.delattr(decoding, "open_picture")
     for at_least in (None, 150, 100, 50, 20):
         np.testing.assert_array_equal(decoding.decode(data, at_least), open_picture(data, at_least))
+
+
+Y, X = np.mgrid[:600, :800]
+SMOOTH = np.asarray(sample_picture(0, 200, 150).resize((800, 600), Image.Resampling.BICUBIC).convert("L"))
+TEXTURES = {
+    "stripes": 255 * (X % 6 < 3),
+    "stripes that a draft all but cancels": 128 + 120 * np.sin(2 * np.pi * X / 4.1),
+    "a slanted patch": np.where((X < 400) & (Y < 300), 128 + 100 * np.sin(X + Y / 3), SMOOTH),
+    "waves": SMOOTH + 50 * np.sin(1.4 * (X + 40 * np.sin(Y / 130))),
+}
+
+
+@pytest.mark.parametrize("orientation", [1, 3])
+@pytest.mark.parametrize("texture", [None, *TEXTURES])
+def test_fine_regular_texture_is_decoded_whole(texture, orientation):
+    image = Image.fromarray(TEXTURES.get(texture, SMOOTH).clip(0, 255).astype(np.uint8))
+    image.save(file := io.BytesIO(), "JPEG", quality=85, exif=exif(orientation))
+    assert decoding.decode(file.getvalue(), 150).shape[:2] == ((600, 800) if texture else (150, 200))
 
 
 @pytest.mark.parametrize("padding", [b"", bytes(20_000)], ids=["cut", "filled with zeros"])
