@@ -124,6 +124,10 @@ def test_hot_pixels_and_missing_values_do_not_set_it(fill):
     assert found(values) == (0, 1023)
 
 
+def test_noise_is_not_taken_for_hot_pixels():
+    assert found(np.random.default_rng(0).integers(-500, 501, (64, 64))) == (-500, 500)
+
+
 def test_a_declared_no_data_value_is_black_and_does_not_set_it():
     data = tiff(np.where(X < 20, 77, RAMP).astype(np.float32), extratags=[(42113, "s", 0, "77")])
     assert range_of([extent_of(read_samples(data))])[0] == (0, 1)

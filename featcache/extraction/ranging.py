@@ -12,7 +12,7 @@ import pandas as pd
 from featcache.extraction.request import Asked
 from featcache.extraction.scanning import read_picture, set_aside
 from featcache.pictures import BadPicture
-from featcache.pictures.ranges import Extent, PixelRange, Range, extent_of, range_of, spelled
+from featcache.pictures.ranges import Extent, PixelRange, Range, changes_reading, extent_of, range_of, spelled
 from featcache.pictures.samples import read_samples
 from featcache.progress import Progress
 from featcache.store.index import DEPTH, Index
@@ -43,24 +43,27 @@ class Ranging:
         if earlier and isinstance(stored, tuple) and wanted == stored:
             deep = deep[~among(deep["picture"], earlier.rows["picture"][earlier.rows["reason"] == ""])]
         extents = self._measured(deep, rows)
+        span: PixelRange
         if isinstance(wanted, tuple) and (extents or isinstance(stored, tuple)):
             span, reason = wanted, "as this cache has it" if self._asked == "auto" else "as given"
         elif extents:
             span, reason = range_of(list(extents.values()))
             reason = f"as {reason}" + (f" in a sample of {MEASURED}" if len(deep) > MEASURED else "")
         else:
-            return "8-bit" if stored == "8-bit" or (rows[DEPTH][rows["reason"] == ""] != "").any() else "plain"
-        if span not in self._settled:
-            self._settled.append(span)
+            span = "8-bit" if stored == "8-bit" or (rows[DEPTH][rows["reason"] == ""] != "").any() else "plain"
+        if span in self._settled:
+            return span
+        self._settled.append(span)
+        if isinstance(span, tuple):
             self._progress.note(
                 f"Deep images are scaled from the range {spelled(span)}, {reason}; --pixel-range sets another."
             )
-            if earlier and earlier.manifest.has_images and stored != span:
-                self._progress.warn(
-                    "The cache was made without this range, so its image features are computed again; "
-                    "train your heads again on them."
-                )
             self._warn_of_misfits(span, extents)
+        if earlier and earlier.manifest.has_images and stored != span and changes_reading(span):
+            self._progress.warn(
+                "The cache was not made with this reading of deep and multichannel images, so its image features "
+                "are computed again; train your heads again on them."
+            )
         return span
 
     def _measured(self, deep: pd.DataFrame, rows: pd.DataFrame) -> dict[str, Extent]:

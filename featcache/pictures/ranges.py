@@ -74,8 +74,9 @@ def extent_of(samples: Samples) -> Extent | None:
     unfilled = np.where(np.isin(values, _FILL_VALUES), np.nan, values)
     if np.fmin.reduce(unfilled, None) < np.fmax.reduce(unfilled, None):  # or else it is a mask, and they are its data
         values = unfilled
-    low, high = -_highest_patch(-values), _highest_patch(values)
     kept = values[~np.isnan(values)]
+    low, high = np.quantile(kept, (0.05, 0.95))  # noise and thin lines fill no patch
+    low, high = min(low, -_highest_patch(-values)), max(high, _highest_patch(values))
     kept = kept[_near(kept, low, high)] if low < high else kept
     step = int(np.gcd.reduce(kept.astype(np.int64))) or 1 if np.abs(kept).max() < 2**53 and not (kept % 1).any() else 0
     return Extent(float(kept.min()), float(kept.max()), step)

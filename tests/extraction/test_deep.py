@@ -9,6 +9,7 @@ from PIL import Image
 import featcache
 from featcache.errors import FeatcacheError
 from featcache.extraction import ranging, scanning
+from featcache.heads.finetuning.pictures import Pictures
 from featcache.heads.reports.reporting import thumbnails
 from featcache.store.reclaiming import reclaim
 
@@ -109,6 +110,12 @@ def test_a_run_reads_new_images_under_its_own_range(album, tiny_timm, plain, tmp
     assert len(probabilities(run, cache)) == len(files)
     with pytest.raises(FeatcacheError, match="extract it again with --pixel-range 0,1020"):
         probabilities(run, album.extract(pixel_range=(0, 4095)))
+
+
+def test_fine_tuning_reads_under_the_range(album, tiny_timm):
+    fill(album, 4)
+    cache = album.extract(tiny_timm)
+    np.testing.assert_array_equal(Pictures(cache, cache.table, cache.root, True)._decoded(0, 64)[..., 0], grey(0))
 
 
 def test_a_run_of_8_bit_images_takes_deep_ones(album, tiny_timm, tmp_path):
