@@ -142,7 +142,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         copies = [key_of(row.tobytes()) for row in features]
         groups = linked([pd.Series(copies), *([] if subjects is None else [subjects])])
         image = torch.tensor(np.ascontiguousarray(features), device=device)
-        if len(wild := tame(image)):
+        if len(wild := tame(image, torch.tensor(np.ascontiguousarray(labels), device=device))):
             message = f"{len(wild):,} rows of X, such as row {wild[0]}, are far out of scale, and were scaled down."
             warnings.warn(message, stacklevel=4)
 

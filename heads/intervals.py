@@ -4,19 +4,25 @@ Two things make a score uncertain: which groups happened to be scored, and the s
 jackknife that leaves out one group at a time. A bootstrap would be too narrow here, since it sees no variance in a
 class with one scored row and only half of it in a class with two. Each of the two variances gets Student's t for the
 few values that it rests on, and the two margins are added in squares (Banerjee's interval).
+
+Pairs can share an image with some rows and a text with others. The jackknife is then run in three ways: by image, by
+text and by both. The variance is the first plus the second less the third (two-way clustering).
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from featcache.heads.metrics import ClassScores, ratio
+from featcache.heads.metrics import ClassScores, Jackknife, ratio
 
 FEWEST_GROUPS = 10
 FEWEST_EFFECTIVE = 5
 """Groups count by their weight in the score: beside one class of 1,000 rows, a class of one row leaves just 4."""
+PRIOR_GROUPS = 10
+"""The weight of the belief that a score varies as coin flips would, against what its own groups show."""
 
 Interval = tuple[float, float]
 
@@ -30,15 +36,17 @@ class Estimate:
     effects: np.ndarray
     """[seeds, units] how far leaving out each unit moves the score. Their squares add up to its variance."""
     shares: np.ndarray
-    """[units] each unit's weight in the score."""
+    """[units] each unit's weight in the score, among those of its way."""
+    ways: np.ndarray
+    """[units] as in `Jackknife`."""
 
     @classmethod
-    def of(cls, seeds: Sequence[ClassScores]) -> Self:
+    def of(cls, seeds: Sequence[ClassScores], jackknife: Jackknife) -> Self:
         """From each seed's jackknife samples."""
         first = seeds[0]
         leverage = 1 - ratio(first.support[1:], np.broadcast_to(first.support[0], first.support[1:].shape), 1)
         shares = leverage @ first.weights[0]
-        shares = shares / (shares.sum() or 1)
+        shares = shares * len(jackknife.units) / (shares.sum() or 1)
         # Leaving out a share h of a class overstates the variance by a factor 1 / (1 - h), as HC3 does beside HC2.
         damping = np.sqrt(np.where(leverage < 1, 1 - leverage, 1))
         effects = []
@@ -49,21 +57,26 @@ class Estimate:
                 effects.append(damped.mean() - whole)
             else:
                 effects.append((seed.mean()[1:] - whole) * np.sqrt((1 - shares).clip(0)))
-        return cls(np.array([seed.mean()[0] for seed in seeds]), np.array(effects), shares)
+        return cls(np.array([seed.mean()[0] for seed in seeds]), np.array(effects), shares, jackknife.ways)
 
     @property
     def mean(self) -> float:
         return float(self.scores.mean())
 
     def interval(self) -> Interval | None:
-        """Wilson's, for as many coin flips as would leave the same margin. So it stays between 0 and 1, and is not
-        empty for a score of 100%."""
+        """Wilson's interval, for as many coin flips as would leave the same margin, so it stays between 0 and 1.
+
+        A few rows that all happen to be right show no variance at all. So where few groups carry the weight, the margin
+        is raised towards that of one flip for each effective group.
+        """
         if not self._is_enough():
             return None
-        mean, margin = self.mean, self._margin(self.scores, self.effects)
-        ratio_of_margins = margin**2 / (mean * (1 - mean)) if 1e-9 < mean < 1 - 1e-9 else 0
-        spread = ratio_of_margins or _quantile(self._effective - 1) ** 2 / self._effective  # t² / flips
-        centre, half = mean + spread / 2, np.sqrt(spread * max(mean * (1 - mean), 0) + spread**2 / 4)
+        mean, squares = float(np.clip(self.mean, 0, 1)), np.square(min(self._shares, key=_effective))
+        flips = _quantile(1 / squares.sum() - 1) ** 2 * squares.sum()  # each spread is t² / flips
+        seen = self._margin(self.scores, self.effects) ** 2 / (mean * (1 - mean)) if 1e-9 < mean < 1 - 1e-9 else flips
+        doubt = PRIOR_GROUPS / (PRIOR_GROUPS + squares.sum() ** 2 / np.square(squares).sum())
+        spread = seen + doubt * max(flips - seen, 0)
+        centre, half = mean + spread / 2, np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
         return _rounded((centre - half) / (1 + spread), (centre + half) / (1 + spread))
 
     def over(self, other: "Estimate") -> Interval | None:
@@ -73,20 +86,26 @@ class Estimate:
         if len({len(self.scores), len(other.scores)} - {1}) < 2:
             margin = self._margin(self.scores - other.scores, self.effects - other.effects)
         else:
-            rows = _margin_of_rows(self.effects.mean(0) - other.effects.mean(0))
-            margin = float(np.linalg.norm([rows, *(_margin_of_seeds(e.scores, e.effects) for e in (self, other))]))
+            rows = self._margin(np.zeros(1), (self.effects.mean(0) - other.effects.mean(0))[None])
+            margin = math.hypot(rows, *(_margin_of_seeds(e.scores, e.effects[:, e.ways == 0]) for e in (self, other)))
         return _rounded(self.mean - other.mean - margin, self.mean - other.mean + margin)
 
     @property
-    def _effective(self) -> float:
-        return 1 / np.square(self.shares).sum()
+    def _shares(self) -> list[np.ndarray]:
+        return [self.shares[self.ways == way] for way in np.unique(self.ways)]
 
     def _is_enough(self) -> bool:
-        defined = np.isfinite(self.scores).all() and np.isfinite(self.effects).all()
-        return bool(defined and np.count_nonzero(self.shares) >= FEWEST_GROUPS and self._effective >= FEWEST_EFFECTIVE)
+        enough = (np.count_nonzero(s) >= FEWEST_GROUPS and _effective(s) >= FEWEST_EFFECTIVE for s in self._shares)
+        return bool(np.isfinite(self.scores).all() and np.isfinite(self.effects).all() and all(enough))
 
     def _margin(self, scores: np.ndarray, effects: np.ndarray) -> float:
-        return float(np.hypot(_margin_of_rows(effects.mean(0)), _margin_of_seeds(scores, effects)))
+        squares = [_margin_of_rows(effects.mean(0)[self.ways == way]) ** 2 for way in np.unique(self.ways)]
+        rows = max(*squares[:2], sum(squares[:2]) - sum(squares[2:]))
+        return (rows + _margin_of_seeds(scores, effects[:, self.ways == 0]) ** 2) ** 0.5
+
+
+def _effective(shares: np.ndarray) -> float:
+    return 1 / np.square(shares).sum()
 
 
 def _margin_of_rows(effects: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 A unit is a group of rows, or a random batch of groups. Scores and their intervals so come from the same code.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,28 +21,30 @@ class Jackknife:
     """Its samples are all the rows, and then the rows without each unit."""
 
     units: np.ndarray
-    """[rows] each row's unit, from 0."""
-    size: int
-    """How many units are left out: all of them, or none if only the plain score is wanted."""
+    """[ways, rows] each row's unit, for each way of grouping the rows. No two ways share a unit's number."""
+    ways: np.ndarray
+    """[units] the way to which each unit belongs. It is empty if only the plain score is wanted."""
 
     @classmethod
     def whole(cls, rows: int) -> Self:
-        return cls(np.zeros(rows, np.intp), 0)
+        return cls(np.zeros((1, rows), np.intp), np.zeros(0, np.intp))
 
     @classmethod
-    def of(cls, groups: np.ndarray, truth: np.ndarray) -> Self:
+    def of(cls, groupings: Sequence[np.ndarray], truth: np.ndarray) -> Self:
         """Each group is a unit. Very many groups are dealt into random batches first, which bounds the work."""
-        numbers, distinct = pd.factorize(groups)
-        size = min(len(distinct), int(np.clip(5e5 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 1000)))
-        return cls(np.random.default_rng(0).permutation(len(distinct))[numbers] % max(size, 1), size)
+        most, units, ways = int(np.clip(5e5 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 1000)), [], list[int]()
+        for way, (numbers, distinct) in enumerate(map(pd.factorize, groupings)):
+            units.append(len(ways) + np.random.default_rng(0).permutation(len(distinct))[numbers] % most)
+            ways += [way] * min(len(distinct), most)
+        return cls(np.array(units), np.array(ways, np.intp))
 
     def count(self, rows: np.ndarray, bins: np.ndarray, size: int, *, cumulative: bool = False) -> np.ndarray:
         """[samples, size]: how many of `rows` lie in each bin, or in it and the bins before."""
-        units = max(self.size, 1)
-        table = np.bincount(self.units[rows] * size + bins, minlength=units * size).reshape(units, size)
+        units = max(len(self.ways), 1)
+        table = np.bincount((self.units[:, rows] * size + bins).ravel(), minlength=units * size).reshape(units, size)
         table = table.cumsum(1) if cumulative else table
-        counts = np.tile(table.sum(0, dtype=float), (1 + self.size, 1))
-        counts[1:] -= table[: self.size]
+        counts = np.tile(table.sum(0) / len(self.units), (1 + len(self.ways), 1))
+        counts[1:] -= table[: len(self.ways)]
         return counts
 
     def total(self, flags: np.ndarray) -> np.ndarray:
@@ -126,7 +129,7 @@ class _Ranking:
         self._cuts = np.unique(self.negated[self.positive])
 
     def is_coarse(self, jackknife: Jackknife) -> bool:
-        return jackknife.size > 0 and len(self._cuts) > CURVE_STEPS
+        return len(jackknife.ways) > 0 and len(self._cuts) > CURVE_STEPS
 
     def counted(self, jackknife: Jackknife) -> "_Counts":
         steps = np.linspace(0, len(self._cuts) - 1, CURVE_STEPS).round().astype(int)

@@ -7,16 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-WILD = 10
-"""A row is wild beyond this many times the distance from the centre that nine rows in ten stay within."""
+WILD = 20
+"""A row is wild beyond this many times the distance from the centre that three rows in four stay within."""
 SAMPLE = 512
 
 
-def tame(image: Tensor) -> np.ndarray:
-    """Draw the wild rows of `image` [rows, width] in to that distance, in place, and return their positions."""
+def tame(image: Tensor, labels: Tensor) -> np.ndarray:
+    """Draw the wild rows of `image` [rows, width] in to the usual distance, in place, and return their positions.
+
+    A rare class may truly lie far out. So a row is spared if it is like the others of a class of three rows or more.
+    """
+    centre, distances = _distances(image)
+    usual = distances.kthvalue(max(1, int(0.75 * len(image)))).values
+    far = (distances > WILD * usual) & (usual > 0)
+    for column in labels[far].any(0).nonzero()[:, 0]:
+        if len(members := labels[:, column].nonzero()[:, 0]) > 2:
+            within = _distances(image[members])[1]
+            far[members[within <= WILD / 2 * within.median().maximum(usual)]] = False
+    image[far] = (centre + (image[far] - centre) * (usual / distances[far])[:, None]).to(image.dtype)
+    return far.nonzero()[:, 0].cpu().numpy()
+
+
+def _distances(image: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' median [width], and their distances from it [rows]."""
     centre = image[:: max(1, len(image) // SAMPLE)].float().median(0).values
-    distances = torch.cat([torch.linalg.vector_norm(part - centre, dim=1) for part in image.split(256)])
-    usual = distances.kthvalue(max(1, int(0.9 * len(image)))).values
-    wild = ((distances > WILD * usual) & (usual > 0)).nonzero()[:, 0]
-    image[wild] = (centre + (image[wild] - centre) * (usual / distances[wild])[:, None]).to(image.dtype)
-    return wild.cpu().numpy()
+    return centre, torch.cat([torch.linalg.vector_norm(part - centre, dim=1) for part in image.split(256)])

@@ -44,10 +44,7 @@ def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, 
 
 
 def run_splits(run: Run, cache: Cache) -> pd.Series:
-    """The split of every row of `cache`, set aside or not: the run's for the rows that it knows, else the cache's.
-
-    A new row that shares a group with one of the run's training rows counts as one.
-    """
+    """The split of every row of `cache`, set aside or not: the run's for the rows that it knows, else the cache's."""
     splits = cache.index.table["split"].copy()
     if (stored := _load(run)) is None:
         if run.record.plan.get("edited_table"):
@@ -62,8 +59,6 @@ def run_splits(run: Run, cache: Cache) -> pd.Series:
     known = played.any(1)
     # A user's split may have one image in two parts. Each of its rows then keeps the part that it has in the cache.
     parts = np.where(~known | played[np.arange(len(own)), own], own, played.argmax(1))
-    if known.any() and not known.all():
-        parts[~known & np.isin(cache.groups, cache.groups[played[:, 0]])] = 0
     splits[splits.index.difference(cache.failures.index)] = _PARTS.take(parts)
     return splits
 

@@ -13,6 +13,7 @@ from featcache.store.index import Index, Manifest, no_former
 from featcache.store.shards import among
 from featcache.tables import Table, assign_splits, splits_to_keep
 from featcache.tables.groups import dealt_together
+from featcache.tables.splits import SHARE
 from featcache.tables.subjects import DECLINED, subject_columns
 
 
@@ -37,7 +38,7 @@ def split_index(
     previous, frame = _stored_splits(table, rows, earlier), table.frame
     stored = rows["picture"].map(previous).fillna("") if previous else pd.Series("", rows.index)
     borrowed = (frame["split"] == "train") & (stored == "val")
-    if not (earlier and earlier.manifest.val_from_train) or (frame["split"] == "val").any():
+    if earlier is None or earlier.manifest.val_from_train is False or (frame["split"] == "val").any():
         borrowed[:] = False
     frame = frame.assign(split=frame["split"].mask(borrowed, "val"))
 
@@ -50,7 +51,7 @@ def split_index(
         subject_columns(part.frame, table.group, progress)
         _tell_of_copies(part.frame, pictures, images, progress)
     is_open = (part.frame["split"] == "").to_numpy()
-    dealt = dealt_together(groups, part.frame, table.task) if is_open.any() else groups
+    dealt = dealt_together(groups, part.frame, table.task, [SHARE, SHARE]) if is_open.any() else groups
     part = assign_splits(part, pictures.tolist(), dealt, previous=previous, progress=progress or _Quiet())
     if progress:
         _tell_of_leaks(part, groups, is_open & (stored[usable] != "").to_numpy(), progress)
@@ -119,12 +120,14 @@ def _tell_of_copies(frame: pd.DataFrame, pictures: pd.Series, images: np.ndarray
 
 def _tell_of_leaks(table: Table, groups: np.ndarray, stored: np.ndarray, progress: Progress) -> None:
     split = table.frame["split"]
-    leaked = (split != "train").to_numpy() & np.isin(groups, groups[split == "train"])
-    leaked &= (table.frame["label"] != "").to_numpy()
+    leaked, texts = np.isin(groups, groups[split == "train"]), table.frame["text"]
+    leaked |= among(texts, texts[split == "train"]) if table.task.paired else False
+    leaked &= ((split != "train") & (table.frame["label"] != "")).to_numpy()
     if leaked.any():
         counts = " and ".join(f"{count:,} {name}" for name, count in split[leaked].value_counts().items())
-        whose = "The stored split is kept (--replace makes a new one)" if stored[leaked].any() else "Your split is kept"
+        shared = "a group or a text" if table.task.paired else "an image, a near copy or a subject"
+        kept = " The stored split is kept, and --replace makes a new one." * bool(stored[leaked].any())
         progress.warn(
-            f"{counts} rows share an image, a near copy or a subject with a training row, such as "
-            f"{table.frame['image'][leaked].iloc[0]}. {whose}, and runs score the other rows apart, as Unseen."
+            f"{counts} rows share {shared} with a training row, such as {table.frame['image'][leaked].iloc[0]}. "
+            f"Runs count them, and score the other test rows apart, as Unseen.{kept}"
         )

@@ -12,11 +12,17 @@ FEWEST_VECTORS = 10
 
 
 def image_groups(manifest: Manifest, rows: pd.DataFrame) -> np.ndarray:
-    """[rows] numbers, equal for one image and its near copies. Without images, rows with equal features are copies."""
+    """[rows] numbers, equal for one image and its near copies. Without images, rows with equal features are copies.
+
+    One of several imported sets may be mere metadata, so it counts alone only if its vectors are seldom repeated.
+    """
     keys = [rows[COPY if COPY in rows else "picture"]]
-    if manifest.backbones and not manifest.has_images:
-        vectors = rows.groupby([IMPORTED + record.name for record in manifest.backbones], sort=False).ngroup()
+    if names := [IMPORTED + record.name for record in manifest.backbones if not manifest.has_images]:
+        vectors = rows.groupby(names, sort=False).ngroup()
         keys += [vectors] * bool(vectors.max() + 1 >= FEWEST_VECTORS)
+        keys += [
+            rows[name] for name in names if names[1:] and rows[name].nunique() >= max(FEWEST_VECTORS, len(rows) / 10)
+        ]
     return linked(keys)
 
 

@@ -104,8 +104,8 @@ class Manifest:
     """What `--column group=` was given: a column of the table, or "none"."""
     no_text: bool = False
     """Whether `--text none` was given."""
-    val_from_train: bool = True
-    """Whether the stored validation rows may be ones that the user marked as train, as in any cache of format 1."""
+    val_from_train: bool | None = None
+    """Whether the stored validation rows are ones that the user marked as train. Format 1 does not say."""
 
     @property
     def has_images(self) -> bool:

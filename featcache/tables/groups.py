@@ -4,7 +4,8 @@ Rows are one group when they share a key, directly or through other rows. A key 
 subject. Pairs also share texts, which join groups only as far as that leaves enough of them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from heapq import heapify, heappop, heappush
 
 import numpy as np
 import numpy.typing as npt
@@ -14,8 +15,10 @@ from featcache.tasks import Task
 
 LARGEST_BY_TEXT = 0.15
 """Texts may join up to this share of the rows into a group. A larger one would not fit into a test set."""
-PIECE = 0.02
-"""Where texts would join more, the groups grow only to this share of the rows."""
+PIECES = (0.02,) * 50
+"""The shares into which a chain is cut for folds and for leaving groups out."""
+COMMON_TEXT = 100
+"""A text that more groups share will cross the pieces in any case."""
 
 
 def linked(keys: Iterable[pd.Series | np.ndarray]) -> np.ndarray:
@@ -28,40 +31,41 @@ def linked(keys: Iterable[pd.Series | np.ndarray]) -> np.ndarray:
     return groups
 
 
-def dealt_together(groups: np.ndarray, frame: pd.DataFrame, task: Task) -> np.ndarray:
-    """The groups of a table's rows for splitting and scoring: `groups`, and for pairs also the shared texts."""
-    return joined_by_text(groups, frame["text"]) if task.paired and len(frame) else groups
+def dealt_together(groups: np.ndarray, frame: pd.DataFrame, task: Task, pieces: Sequence[float] = PIECES) -> np.ndarray:
+    """[rows] numbers from 0: `groups`, which for pairs are joined where they share a text.
 
-
-def joined_by_text(groups: np.ndarray, texts: pd.Series) -> np.ndarray:
-    """`groups` of pairs, joined where they share a text.
-
-    Images and texts that are each used a few times can chain a whole table together. Such a chain is rebuilt in
-    small pieces, from its rarest texts on, and the texts that are left over cross the pieces.
+    Images and texts that are each used a few times can chain a whole table together. From such a chain `pieces` are
+    cut, each a share of its rows, and what is left is one more. Some texts then cross the pieces.
     """
-    groups, text = _numbered(groups), _numbered(texts)
-    whole = linked([groups, text])
+    if not task.paired or frame.empty:
+        return groups
+    whole = linked([groups, _numbered(frame["text"])])
     chained = np.bincount(whole)[whole] > LARGEST_BY_TEXT * len(whole)
-    if not chained.any():
-        return whole
-    links = pd.DataFrame({"text": texts.to_numpy()[chained], "group": groups[chained]}).drop_duplicates()
-    holders = links["group"].to_numpy()
-    parents, sizes = list(range(groups.max() + 1)), np.bincount(groups).tolist()
+    if chained.any():
+        rows = frame[chained].assign(group=groups[chained]).reset_index(drop=True).sort_values(["image", "text"])
+        numbers = pd.factorize(rows["group"])[0]  # in an order that does not depend on the table's
+        cut = _cut(numbers, pd.factorize(rows["text"])[0], [share * len(rows) for share in pieces])
+        whole[np.flatnonzero(chained)[rows.index]] = len(whole) + cut[numbers]
+    return _numbered(whole)
 
-    def root(group: int) -> int:
-        while parents[group] != group:
-            parents[group] = parents[parents[group]]
-            group = parents[group]
-        return group
 
-    for _, rows in sorted(links.groupby("text").indices.items(), key=lambda item: (len(item[1]), item[0])):
-        first, *others = roots = {root(group) for group in holders[rows].tolist()}
-        if (size := sum(sizes[group] for group in roots)) <= PIECE * len(whole):
-            sizes[first] = size
-            for group in others:
-                parents[group] = first
-    pieces = np.array([root(group) for group in range(len(parents))])
-    return _numbered(np.where(chained, len(whole) + pieces[groups], whole))
+def _cut(groups: np.ndarray, texts: np.ndarray, sizes: list[float]) -> np.ndarray:
+    """A piece for each group. A piece grows by the group whose texts it would then hold most completely."""
+    links = pd.DataFrame({"group": groups, "text": texts}).drop_duplicates()
+    texts_of, holders = (links.groupby(a)[b].agg(list).tolist() for a, b in (("group", "text"), ("text", "group")))
+    rows, pieces = np.bincount(groups).tolist(), [len(sizes)] * len(texts_of)
+    alone = [sum(1 / len(holders[text]) for text in own) / len(own) for own in texts_of]
+    for piece, room in enumerate(sizes):
+        held = alone.copy()
+        heapify(queue := [(-share, group) for group, share in enumerate(held) if pieces[group] == len(sizes)])
+        while room > 0 and queue:
+            if pieces[group := heappop(queue)[1]] == len(sizes):
+                pieces[group], room = piece, room - rows[group]
+                for text in texts_of[group]:
+                    for other in holders[text] if len(holders[text]) <= COMMON_TEXT else ():
+                        held[other] += 1 / len(holders[text]) / len(texts_of[other])
+                        heappush(queue, (-held[other], other))
+    return np.array(pieces)
 
 
 def _numbered(keys: npt.ArrayLike | pd.Series) -> np.ndarray:

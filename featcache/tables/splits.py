@@ -170,14 +170,15 @@ def assign_folds(
     deck = _Deck(pd.Series(pd.Index(labels, dtype=str)), pictures, groups, seed)
     if not 2 <= folds <= (count := np.count_nonzero(deck.sizes)):
         raise FeatcacheError(f"Cannot make {folds} folds of {count:,} groups of rows; ask for 2 up to one a group.")
-    fold_of, held, sizes = np.zeros(len(deck.sizes), int), np.zeros((deck.width, folds), int), np.zeros(folds, int)
+    fold_of, held, sizes = np.zeros(len(deck.sizes), int), [[0] * folds for _ in range(deck.width)], [0] * folds
+    starts, classes, rows = deck.starts.tolist(), deck.classes.tolist(), deck.rows.tolist()
     for stratum, members in enumerate(deck.strata):
         for group in members[np.argsort(-deck.sizes[members], kind="stable")].tolist():
             # An empty fold comes first, then the one with the fewest rows of this class, then the smallest.
-            fold_of[group] = fold = np.lexsort((sizes, held[stratum], sizes > 0))[0]
-            entries = slice(deck.starts[group], deck.starts[group + 1])
-            held[deck.classes[entries], fold] += deck.rows[entries]
-            sizes[fold] += deck.sizes[group]
+            fold_of[group] = fold = min(zip(map(bool, sizes), held[stratum], sizes, range(folds), strict=True))[-1]
+            for entry in range(starts[group], starts[group + 1]):
+                held[classes[entry]][fold] += rows[entry]
+                sizes[fold] += rows[entry]
     return fold_of[groups]
 
 

@@ -111,7 +111,7 @@ class Job:
             ranks = f", shared by {share.ranks} ranks" if share.ranks > 1 else ""
             self.progress.note(
                 f"Fine-tuning {self.variant.head.name} on {' and '.join(self.variant.backbones)}: {count:,} weights, "
-                f"for {tuning.epochs} epochs in batches of {tuning.batch_size}{ranks}."
+                f"for {round(trainer.choice.progress * trainer.epochs)} epochs in batches of {tuning.batch_size}{ranks}."
             )
             curve = trainer.run()
         values = {

@@ -76,7 +76,7 @@ class Run:
         """By default the run's `auto` head, unless it has none or another variant is clearly better on validation."""
         results = {result.name: result for result in self.record.results}
         if name is None and self.record.chosen is None:
-            return choose(self.record.results, partial(_is_far_ahead, self.record.rows["val"]))
+            return choose(self.record.results, partial(is_far_ahead, self.record.rows["val"]))
         name = self.record.chosen if name is None else name
         assert name is not None
         if name not in results:
@@ -114,9 +114,9 @@ def choose(results: Iterable[Result], is_clearly_better: Callable[[Result, Resul
     return best if not automatic or is_clearly_better(best, tables.best(automatic)) else tables.best(automatic)
 
 
-def _is_far_ahead(rows: int, result: Result, other: Result) -> bool:
-    """Format 1 holds no predictions for the validation rows. Two scores on them differ by chance by at most this."""
-    return tables.on_validation(result) - tables.on_validation(other) > 1.96 * (0.5 / rows) ** 0.5
+def is_far_ahead(rows: int, result: Result, other: Result) -> bool:
+    """For want of an interval: whether the lead is larger than luck can make it on this many validation rows."""
+    return tables.on_validation(result) - tables.on_validation(other) > 1.96 * (0.5 / max(rows, 1)) ** 0.5
 
 
 def variant_folder(run: Path, position: int) -> Path:

@@ -13,6 +13,7 @@ from featcache.store import Cache
 from featcache.store.grouping import row_groups
 from featcache.tables import assign_splits, read_table, splits_to_keep
 from featcache.tables.groups import dealt_together
+from featcache.tables.splits import SHARE
 from featcache.tasks import Task
 
 
@@ -77,7 +78,7 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
     previous = splits_to_keep(cache.table, list(cache.pictures))
     groups = dealt_together(
-        row_groups(cache.copies[positions], table.frame, cache.index.manifest.group), table.frame, task
+        row_groups(cache.copies[positions], table.frame, cache.index.manifest.group), table.frame, task, [SHARE, SHARE]
     )
     table = assign_splits(table, list(cache.pictures[positions]), groups, previous=previous, progress=progress)
     return table.frame.set_axis(positions), task

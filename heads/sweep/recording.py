@@ -22,15 +22,16 @@ from featcache.heads.outliers import WILD
 from featcache.heads.run_rows import save_rows
 from featcache.heads.runs import tables
 from featcache.heads.runs.record import FORMAT, Encoder, Gain, Point, Record, Repeat, Result, Tuning
-from featcache.heads.runs.run import choose, variant_folder
+from featcache.heads.runs.run import choose, is_far_ahead, variant_folder
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.scoring import Scorer
-from featcache.heads.sweep.study import Study
+from featcache.heads.sweep.study import ALL_ROWS, Study
 from featcache.heads.sweep.variants import Variant
 from featcache.heads.sweep.writing import write_results
 from featcache.heads.thresholds import choose_threshold
 from featcache.heads.weights import save_head
 from featcache.store import EncoderRecord
+from featcache.store.index import COPY
 
 LIBRARIES = ("featcache", "torch", "numpy", "pandas", "h5py", "safetensors")
 
@@ -121,7 +122,9 @@ class Recorder:
 
     def _is_clearly_better(self, result: Result, other: Result) -> bool:
         gain = self._gain(result.name, other.name, "val")
-        return gain is not None and gain.low is not None and gain.low > 0
+        if gain is None or gain.low is None:
+            return is_far_ahead(len(self._study.validation), result, other)
+        return gain.low > 0
 
     def write(self, run: Path) -> Record:
         study, scorer, cache = self._study, self._scorer, self._study.cache
@@ -146,7 +149,7 @@ class Recorder:
             task=study.task,
             metric=study.metric,
             split="test" if len(study.test) else "val",
-            rows=rows | {"groups": int(scorer.row_groups.max(initial=-1) + 1)},
+            rows=rows | {"groups": scorer.group_count},
             classes=scorer.classes,
             counts=scorer.counts.tolist(),
             groups=scorer.groups.tolist(),
@@ -169,7 +172,7 @@ class Recorder:
         """For each row of the study, the part that it played: none, if `--hold-out` kept it from playing any."""
         study = self._study
         splits = study.frame["split"]
-        splits = splits.mask(splits == "val", "train") if study.validated_on == "folds" else splits
+        splits = splits.mask(splits == "val", "train") if study.final == ALL_ROWS else splits
         for column, value in self._plan.hold_out.items():
             splits = splits.mask((study.frame[column] == value) & (study.frame["split"] != "test"), "")
         return splits
@@ -196,15 +199,19 @@ class Recorder:
         elif not len(study.test):
             yield "No test row has a label, so these scores come from the rows that choices are made on."
         if all(result.scores["all"].low is None for result in self._results if "all" in result.scores):
-            groups = f"{scorer.row_groups.max(initial=-1) + 1:,} in all"
+            groups = f"{scorer.group_count:,} in all"
             few = f"The scored rows form too few independent groups ({groups}, or in some class) for any interval."
             yield from [few] * bool(len(scorer.frame))
+        shared = "a group or a text" if study.task.paired else "an image, a near copy or a subject"
         if seen := (~scorer.unseen).sum():
-            shared = "a group or a text" if study.task.paired else "an image, a near copy or a subject"
             yield (
                 f"{seen:,} of the {len(scorer.frame):,} scored rows share {shared} with a row that was learned from, "
                 "which flatters the scores; Unseen leaves them out."
             )
+        if len(study.test) and (leaked := sum(study.seen(*study.parts(fold)[::-1]).sum() for fold in study.folds)):
+            yield f"Val is flattered by {leaked:,} validation rows that share {shared} with a training row."
+        if study.cache.index.manifest.has_images and COPY not in study.cache.index.rows:
+            yield "This cache was never searched for near copies, which may leak; run `featcache extract` on it again."
         if study.tamed:
             yield (
                 f"The features of {len(study.tamed):,} training rows, such as {next(iter(study.tamed))}, are over "

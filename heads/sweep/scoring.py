@@ -43,9 +43,10 @@ class Scorer:
             self.unseen = ~study.seen(rows, study.development)
         for fold in () if len(study.test) else study.folds:
             self.unseen[study.fold_of[study.fold_of >= 0] == fold] = ~study.seen(*study.parts(fold)[::-1])
-        self.row_groups = study.groups(rows)
-        self.jackknife = Jackknife.of(self.row_groups, self.truth)
-        self._val_jackknife = Jackknife.of(study.groups(study.validation), self.val_truth)
+        self._groupings = study.groupings(rows)
+        self.group_count = min(len(np.unique(groups)) for groups in self._groupings)
+        self.jackknife = Jackknife.of(self._groupings, self.truth)
+        self._val_jackknife = Jackknife.of(study.groupings(study.validation), self.val_truth)
 
         if by is None and self.task.paired and "language" in self.frame and self.frame["language"].nunique() > 1:
             by = "language"
@@ -82,10 +83,11 @@ class Scorer:
         return Scores(overall, {value: _spreads(part) for value, part in parts.items()}, by_class, compared)
 
     def _subset(self, outcomes: Sequence[Outcome], rows: np.ndarray) -> tuple[list[Outcome], Jackknife]:
-        return [outcome.subset(rows) for outcome in outcomes], Jackknife.of(self.row_groups[rows], self.truth[rows])
+        jackknife = Jackknife.of([groups[rows] for groups in self._groupings], self.truth[rows])
+        return [outcome.subset(rows) for outcome in outcomes], jackknife
 
     def _estimate(self, outcomes: Sequence[Outcome], metric: Metric, jackknife: Jackknife) -> Estimate:
-        return Estimate.of([o.by_class(metric, jackknife).of(self.task.averaged(metric)) for o in outcomes])
+        return Estimate.of([o.by_class(metric, jackknife).of(self.task.averaged(metric)) for o in outcomes], jackknife)
 
     def _measures(self, outcomes: Sequence[Outcome], jackknife: Jackknife) -> tuple[dict[str, Estimate], np.ndarray]:
         """Every score by name, and each class's value of the run's metric."""
@@ -93,9 +95,11 @@ class Scorer:
         measures, by_part = {}, {}
         for metric in self.task.metrics_for(len(self.classes)):
             seeds = [outcome.by_class(metric, jackknife) for outcome in outcomes]
-            measures[str(metric)] = Estimate.of([seed.of(self.task.averaged(metric)) for seed in seeds])
+            measures[str(metric)] = Estimate.of([seed.of(self.task.averaged(metric)) for seed in seeds], jackknife)
             if metric == divided:
-                by_part = {name: Estimate.of([seed.of(some) for seed in seeds]) for name, some in parts.items()}
+                by_part = {
+                    name: Estimate.of([seed.of(some) for seed in seeds], jackknife) for name, some in parts.items()
+                }
             if metric == self.metric:
                 values = np.mean([seed.values[0] for seed in seeds], 0)[-len(self.classes) :]
         return {"all": measures[self.metric], **by_part, **measures}, values

@@ -87,7 +87,9 @@ class Study:
     def _folds(self, folds: int | None, learned: Collection[str]) -> tuple[np.ndarray, Validation]:
         rows = self.development
         if not folds and (given := (rows["split"] == "val").to_numpy()).any():
-            return given.astype(int) - 1, "given"
+            return given.astype(
+                int
+            ) - 1, "hold-out" if self.cache.index.manifest.val_from_train and not self.edited else "given"
         pictures, groups = self.cache.pictures[rows.index], self.groups(rows)
         if folds:
             return assign_folds(rows["label"].tolist(), pictures.tolist(), groups, folds), "folds"
@@ -107,6 +109,14 @@ class Study:
     def groups(self, rows: pd.DataFrame) -> np.ndarray:
         """[rows] group numbers from 0, for some of `frame`'s rows."""
         return dealt_together(pd.factorize(rows[_GROUP])[0], rows, self.task)
+
+    def groupings(self, rows: pd.DataFrame) -> list[np.ndarray]:
+        """The ways in which scored rows depend on each other: by group, and by text if texts cross the groups."""
+        groups = rows[_GROUP].to_numpy()
+        if not self.task.paired or rows.drop_duplicates([_GROUP, "text"])["text"].is_unique:
+            return [groups]
+        texts = pd.factorize(rows["text"])[0]
+        return [groups, texts, groups * len(rows) + texts]
 
     def seen(self, rows: pd.DataFrame, learned: pd.DataFrame) -> np.ndarray:
         """Which `rows` share a group with one of the `learned` rows, or for pairs a text."""
@@ -207,10 +217,12 @@ class Study:
     def _pictures(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         frames = self.parts(fold)
         counts = count_names(frames[0]["label"])
-        if counts.empty:
-            raise FeatcacheError("No training row has any of the labels; add rows that do.")
-        if len(counts) < 2 and (self.task.exclusive or self.task.outputs):
-            raise FeatcacheError(f"Every training row is labelled {counts.index[0]!r}; training needs two classes.")
+        if len(counts) < (2 if self.task.exclusive or self.task.outputs else 1):
+            found = f"only the label {counts.index[0]!r}" if len(counts) else "none of the labels"
+            where, fix = (
+                (f" outside fold {fold + 1}", ", or drop --folds") if self.validated_on == "folds" else ("", "")
+            )
+            raise FeatcacheError(f"The training rows{where} have {found}; add rows of another class{fix}.")
         counts = counts[list(self.task.outputs or counts.index)]
         train, *val = (
             replace(
@@ -221,9 +233,10 @@ class Study:
             if len(frame)
         )
         widths = tuple(self.cache.encoder(name).width for name in backbones)
+        assert train.labels is not None
         for name, part in zip(backbones, train.image.split(widths, 1), strict=True):
             if self.cache.encoder(name).source is None:
-                self.tamed |= dict.fromkeys(frames[0]["image"].iloc[tame(part)])
+                self.tamed |= dict.fromkeys(frames[0]["image"].iloc[tame(part, train.labels)])
         views = read_views(self.cache, frames[0].index.to_numpy(), backbones, train.image)
         train = replace(train, views=views, groups=torch.from_numpy(self.groups(frames[0])).to(self.device))
         sample = train.take(torch.zeros(1, dtype=torch.long, device=self.device))

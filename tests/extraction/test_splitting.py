@@ -3,12 +3,14 @@
 import json
 import shutil
 import zipfile
+from dataclasses import replace
 from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from featcache import import_features, train_heads
 from featcache.store.index import INDEX, read_index
 from featcache.store.sealed import seal, unsealed
 
@@ -70,8 +72,22 @@ def test_a_cache_of_format_1_keeps_its_split_and_learns_of_its_leak(album, tiny_
         assert (cache.table["split"].tolist(), cache.groups.tolist(), album.encoded) == (stored, origin.tolist(), [])
     assert album.said("20 test rows share an image, a near copy or a subject with a training row")
     assert json.loads((album.cache / "featcache.json").read_bytes()) == {"format": 2}
+    assert train_heads(cache, "auto", out=album.folder / "run").record.rows["train"] == 70  # the val rows train too
     assert "val" not in set(album.extract(tiny_timm, replace=True).table["split"])
     assert not read_index(album.cache).manifest.val_from_train
+
+
+def test_the_negatives_of_a_cache_of_format_1_count(tmp_path):
+    table = pd.DataFrame(
+        {"image": range(60), "label": ["a|b", "", "b", "a", ""] * 12, "split": ["train", "val", "test"] * 20}
+    )
+    cache = import_features(
+        table.replace("", "a"), {"x": np.random.default_rng(0).normal(size=(60, 4))}, tmp_path / "c"
+    )
+    index = replace(cache.index, table=cache.index.table.assign(label=table["label"]))
+    (cache.path / INDEX).write_bytes(index.sealed()[1])
+    as_format_1(cache.path)
+    assert train_heads(cache.path, "auto", out=tmp_path / "run").record.rows["test"] == 20
 
 
 def test_one_file_under_two_labels_is_named(album, tiny_timm):

@@ -15,9 +15,9 @@ def estimate(y, rights, groups=None, metric="balanced-accuracy"):
     """`rights` says for each seed which rows it gets right."""
     one_hot = np.eye(y.max() + 1)
     truth = one_hot[y] > 0
-    jackknife = Jackknife.of(np.arange(len(y)) if groups is None else groups, truth)
+    jackknife = Jackknife.of(np.atleast_2d(np.arange(len(y)) if groups is None else groups), truth)
     outcomes = (Outcome.of(TASKS["single"], truth, one_hot[np.where(right, y, y - 1)]) for right in rights)
-    return Estimate.of([outcome.by_class(metric, jackknife) for outcome in outcomes])
+    return Estimate.of([outcome.by_class(metric, jackknife) for outcome in outcomes], jackknife)
 
 
 def claims(counts, chances=(0.6, 0.6), seeds=1, luck=0.0, copies=1, trials=600):
@@ -43,6 +43,24 @@ def claims(counts, chances=(0.6, 0.6), seeds=1, luck=0.0, copies=1, trials=600):
 )
 def test_equally_good_variants_are_told_apart_about_one_time_in_twenty(case):
     assert 0.025 < claims(**case) < 0.075
+
+
+def test_luck_that_goes_by_image_and_by_text_is_covered():
+    random, found = np.random.default_rng(0), []
+    image, text = np.divmod(np.arange(600), 15)
+    y, ways = (image + text) % 2, [image, text, np.arange(600)]
+    for _ in range(400):
+        luck = (random.normal(0.6, 0.1, 40)[image] + random.normal(0, 0.1, 15)[text] for _ in "ab")
+        a, b = (estimate(y, [random.random(600) < chance], ways) for chance in luck)
+        found.append(np.prod(a.over(b)) > 0)
+    assert 0.015 < np.mean(found) < 0.075
+    assert estimate(y, [y > 0], [image, text % 3, np.arange(600)]).interval() is None
+
+
+def test_a_scores_own_interval_covers_although_a_rare_class_is_often_all_right():
+    random, y = np.random.default_rng(0), np.r_[np.zeros(294, int), np.ones(6, int)]
+    intervals = np.array([estimate(y, [random.random(300) < 0.84]).interval() for _ in range(400)])
+    assert ((intervals[:, 0] < 0.84) & (intervals[:, 1] > 0.84)).mean() > 0.93
 
 
 def test_a_real_gap_is_found():

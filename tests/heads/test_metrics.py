@@ -48,11 +48,13 @@ def test_scores_equal_scikit_learns_on_all_rows_and_with_a_group_left_out(task, 
     outcome = Outcome.of(TASKS[task], truth, margins)
     assert outcome.score(TASKS[task], metric) == pytest.approx(expected(task, metric, truth, margins, 1))
 
-    jackknife = Jackknife.of(np.arange(200) // 2, truth)
-    assert (jackknife.units[::2] == jackknife.units[1::2]).all()
+    jackknife = Jackknife.of([np.arange(200) // 2], truth)
+    assert (jackknife.units[0, ::2] == jackknife.units[0, 1::2]).all()
     scores = outcome.by_class(metric, jackknife).of(TASKS[task].averaged(metric)).mean()
     for unit in range(3):
-        assert scores[1 + unit] == pytest.approx(expected(task, metric, truth, margins, 1 * (jackknife.units != unit)))
+        assert scores[1 + unit] == pytest.approx(
+            expected(task, metric, truth, margins, 1 * (jackknife.units[0] != unit))
+        )
 
 
 def test_the_threshold_parts_classes_that_can_be_parted():

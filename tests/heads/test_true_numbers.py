@@ -150,15 +150,15 @@ def test_the_final_fit_stops_at_the_epoch_that_the_hold_out_chose(imported):
     assert result.resolved["epochs"] == {"all": max(p.epoch for p in result.kept.curve if p.val == best)}
 
 
-@pytest.mark.parametrize(("handicap", "chosen"), [(0.02, "auto"), (0.5, "linear")])
-def test_predict_and_the_report_leave_auto_only_if_it_is_clearly_worse(imported, monkeypatch, handicap, chosen):
+@pytest.mark.parametrize(("handicap", "size", "chosen"), [(0.02, 1, "auto"), (0.5, 1, "linear"), (0.5, 30, "linear")])
+def test_predict_and_the_report_leave_auto_only_if_it_is_clearly_worse(imported, monkeypatch, handicap, size, chosen):
     def forward(self, batch, honest=Auto.forward):
         logits = honest(self, batch)
         return torch.where(torch.arange(len(logits))[:, None] < handicap * len(logits), -logits, logits)
 
     monkeypatch.setattr(Auto, "forward", forward)
     y = np.arange(600) % 3
-    run = train_heads(imported(blobs(y, spread=2), label=y), ["linear", "auto"], seeds=1)
+    run = train_heads(imported(blobs(y, spread=2), label=y, group=np.arange(600) // size), ["linear", "auto"], seeds=1)
     assert run.results["val"].idxmax() == "linear"
     assert load_model(run).variant.name == chosen
     assert f"On 90 test rows it scores {run.results['all'][chosen]:.1f}%" in report(run).findings[0].grounds
@@ -284,6 +284,25 @@ def test_a_wildly_out_of_scale_row_is_named_and_does_no_harm(imported, factor):
     assert any("such as 7.jpg" in note for note in run.record.notes)
     with pytest.warns(UserWarning, match="row 7"):
         assert HeadClassifier("linear").fit(x[:150], y[:150]).score(x[150:], y[150:]) > 0.9
+
+
+def test_many_sentinel_rows_are_tamed_but_a_rare_class_that_lies_far_out_is_not(imported):
+    y, split = np.arange(1200) % 40, ["train"] * 800 + ["val", "val", "test"] * 133 + ["test"]
+    y = y * (y < 3)
+    x = blobs(y, 4, 0)
+    x[:, 0] += 50 * y
+    run = train_heads(imported(x, label=y, split=split), "auto")
+    assert (run.results["all"]["auto"], [note for note in run.record.notes if "scaled down" in note]) == (100, [])
+    y = np.arange(1200) % 3
+    x = blobs(y)
+    x[:800:7] = -9999
+    assert train_heads(imported(x, "other", label=y, split=split), "mlp", seeds=1).results["all"]["mlp"] > 90
+
+
+def test_one_of_several_imported_sets_is_enough_to_show_copies(imported):
+    origin, table = np.arange(300) % 60, pd.DataFrame({"image": range(300), "label": list("abc") * 100})
+    features = {"x": blobs(np.arange(60))[origin], "meta": blobs(origin, 2), "site": np.eye(12)[np.arange(300) // 25]}
+    assert import_features(table, features, "cache").groups.tolist() == origin.tolist()
 
 
 @pytest.mark.parametrize("width", [1, 2, 8])

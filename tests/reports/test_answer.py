@@ -30,7 +30,9 @@ def said(run):
             (folder := run.path / "variants" / str(place)).mkdir(exist_ok=True)
             (folder / "head.json").write_bytes(description)
             estimate = {"scores": np.array([test]), "effects": NOISE[place], "shares": np.full(1000, 0.001)}
-            (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(estimate | {"units": np.arange(1000)}))
+            (folder / "margins.safetensors").write_bytes(
+                safetensors.numpy.save(estimate | {"units": np.arange(1000), "ways": np.zeros(1000, int)})
+            )
         record = replace(run.record, results=results, baseline=variants[0][0], chosen=None, **changes)
         return findings(Evidence(Run(run.path, record)))
 
