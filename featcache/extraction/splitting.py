@@ -58,7 +58,7 @@ def split_index(
 
     splits = frame["split"].where(frame["split"] != "", stored)  # a row that is set aside keeps its place
     splits[usable] = part.frame["split"].array
-    manifest = replace(manifest, group=table.group, val_from_train=bool(borrowed.any()))
+    manifest = replace(manifest, group=table.group, reading=table.options, val_from_train=bool(borrowed.any()))
     return Index(manifest, frame.assign(split=splits), rows, _former(frame, rows, earlier))
 
 

@@ -102,6 +102,8 @@ class Manifest:
     shards: tuple[str, ...] = ()
     group: str | None = None
     """What `--column group=` was given: a column of the table, or "none"."""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """`Table.options`"""
     no_text: bool = False
     """Whether `--text none` was given."""
     val_from_train: bool | None = None

@@ -9,11 +9,11 @@ from featcache import archives
 from featcache.errors import FeatcacheError
 
 IMAGE_SUFFIXES = tuple(
-    ".avif .bmp .gif .heic .heif .hif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pcx .pgm .png .pnm .ppm .psd .qoi "  # noqa: SIM905
-    ".tga .tif .tiff .webp".split()
+    ".avif .bmp .dcm .gif .heic .heif .hif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pcx .pgm .png .pnm .ppm "  # noqa: SIM905
+    ".psd .qoi .tga .tif .tiff .webp".split()
 )
-IMAGE_SUFFIX = rf"\.(?:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)}|dcm)"
-"""A pattern, to be matched without regard to case. It includes DICOM, which tables name though it is not decoded."""
+IMAGE_SUFFIX = rf"\.(?:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})"
+"""A pattern, to be matched without regard to case."""
 DERIVED = r"masks?|thumb(?:nail)?s?|segs?|segmentations?|ground[ _-]?truths?|gt|annotations?|labels|trimaps?|previews?"
 """A pattern for the names of folders and files that hold something made from the images."""
 STRAY_IMAGES = 5

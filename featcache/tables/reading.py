@@ -58,6 +58,7 @@ def read_table(
     else:
         path = Path(source).expanduser()
         table = _read(replace(given, path=path.absolute(), name=str(path)))
+    table = replace(table, options={"columns": {} if given.declines_labels else renames, "uncertain": uncertain})
     if given.declines_labels:
         table = replace(table, given=table.given | {"label"})
     return replace(table, task=asked or table.task, group=stated_group(table.frame, group) or table.group)

@@ -1,7 +1,8 @@
 """The one table type. Every reader produces it, and nothing downstream knows the source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -42,3 +43,5 @@ class Table:
     """The column that names each row's group, or "none", if the user or the format said; see `subjects.py`."""
     task_reason: str = ""
     """Why the task is this one, as a clause that follows "as"."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The `columns` and `uncertain` that it was read with, so that an edited copy can be read in the same way."""

@@ -109,9 +109,10 @@ class Job:
             trainer = LiveTrainer(head, self.data, live, self.checkpoint, self.progress, choice)
             count = sum(parameter.numel() for parameter in trainer.optimizer.parameters)
             ranks = f", shared by {share.ranks} ranks" if share.ranks > 1 else ""
+            epochs = round(trainer.choice.progress * trainer.epochs)
             self.progress.note(
                 f"Fine-tuning {self.variant.head.name} on {' and '.join(self.variant.backbones)}: {count:,} weights, "
-                f"for {round(trainer.choice.progress * trainer.epochs)} epochs in batches of {tuning.batch_size}{ranks}."
+                f"for {epochs} epochs in batches of {tuning.batch_size}{ranks}."
             )
             curve = trainer.run()
         values = {

@@ -1,7 +1,8 @@
 """`--table`: edited labels, words or splits, or a subset, joined to a cache's pictures by `image`."""
 
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.store import Cache
 from featcache.store.grouping import row_groups
-from featcache.tables import assign_splits, read_table, splits_to_keep
+from featcache.tables import Table, assign_splits, read_table, splits_to_keep
 from featcache.tables.groups import dealt_together
 from featcache.tables.splits import SHARE
 from featcache.tasks import Task
@@ -19,13 +20,7 @@ from featcache.tasks import Task
 
 def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> tuple[pd.DataFrame, Task]:
     """The table's rows, indexed by position in the cache. A column that it lacks comes from the cache."""
-    read = partial(read_table, source, need_images=False)
-    try:  # the labels may change a classification task, as when a row gains a second one
-        table = read(task=cache.task if cache.task.paired else None, progress=progress)
-    except FeatcacheError:  # there is no --task here, so the cache settles labels that have two readings
-        table = read(task=cache.task, progress=progress)
-    if table.task.paired and not cache.task.paired:  # yes-or-no labels beside captions, in a cache of classes
-        table = read(task="single")
+    table = _read(cache, source, progress)
     name = "The table" if isinstance(source, pd.DataFrame) else str(source)
     task = table.task if "label" in table.given and table.task.family != cache.task.family else cache.task
     if task is not cache.task:
@@ -82,6 +77,21 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     )
     table = assign_splits(table, list(cache.pictures[positions]), groups, previous=previous, progress=progress)
     return table.frame.set_axis(positions), task
+
+
+def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> Table:
+    """A table may have the user's own headers, as at extraction, or ours, as `export` writes them.
+
+    Its labels may change a classification task, as when a row gains a second one. Where they have two readings, the
+    cache's task settles it, since there is no --task here.
+    """
+    stored = {key: cache.index.manifest.reading.get(key) for key in ("columns", "uncertain")}
+    for options, task in product((stored, stored | {"columns": None}), (None, cache.task)[cache.task.paired :]):
+        with suppress(FeatcacheError):
+            table = read_table(source, task=task, need_images=False, progress=progress, **options)
+            if table.task.paired == cache.task.paired:  # not yes-or-no classes beside captions, taken for pairs
+                return table
+    return read_table(source, task=cache.task, need_images=False, progress=progress)
 
 
 def _partners(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:

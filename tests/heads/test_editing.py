@@ -53,3 +53,10 @@ def test_a_new_pair_has_the_language_of_its_text(tmp_path):
     cache = featcache.import_features(table, {"x": np.eye(4)}, tmp_path / "cache", task="pairs")
     frame, _ = edited_rows(cache, table[["image"]].assign(text=[*"qpsr"], label="NO"), Progress())
     assert frame.language.tolist() == ["de", "en"] * 2
+
+
+def test_a_table_may_have_the_users_own_headers_or_ours(single):
+    own = single.table.rename(columns={"image": "file", "label": "species"})
+    cache = featcache.import_features(own, {"x": single.features()}, "own", columns={"image": "file", "label": "species"})
+    for table in (own, cache.table):
+        assert "wasp" in featcache.train_heads(cache, "auto", table=table.replace("bee", "wasp")).record.classes
