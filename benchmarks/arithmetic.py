@@ -12,7 +12,7 @@ import torch
 
 from featcache.accel.flop_counter import Tally
 from featcache.accel.matmul import fastest_linear
-from featcache.heads import cores
+from featcache.heads.training import forking
 
 SIDE = 2048
 
@@ -32,7 +32,7 @@ def best_rate(device, dtype):
 
 
 def seconds(work):
-    cores.FORKS = False  # what other processes compute would not be counted
+    forking.FORKS = False  # what other processes compute would not be counted
     with Tally() as tally:
         work()
     return tally.factorising + sum(count / best_rate(*kind) for kind, count in tally.operations.items())

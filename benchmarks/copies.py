@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 
-from featcache.copies import find_copies, thumbnail
+from featcache.data.copies import find_copies, thumbnail
 
 SIZE = 128
 """The side of an invented image."""

@@ -25,11 +25,11 @@ from processes import python
 from stock import BATCH
 
 from featcache.accel.capabilities import has_fast_bf16
-from featcache.archives import read_file
+from featcache.data.archives import read_file
 from featcache.devices import choose_device
 from featcache.encoders import load_backbone, load_text_encoder
-from featcache.encoders.picture_engine import Picture, PictureEngine
-from featcache.encoders.text_engine import TextEngine
+from featcache.encoders.runtime.image_engine import Picture, PictureEngine
+from featcache.encoders.runtime.text_engine import TextEngine
 
 
 def autocast_pays(device):

@@ -6,9 +6,10 @@ import sys
 
 import typer
 
-from featcache.cli import caches, demo, finetuning, predicting, reports, training
-from featcache.cli.options import OnceEach
 from featcache.errors import FeatcacheError
+
+from . import caches, demo, finetuning, predicting, reports, training
+from .options import OnceEach
 
 app = typer.Typer(
     cls=OnceEach,
@@ -41,6 +42,6 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    from featcache.cli.output import plain
+    from .output import plain
 
     sys.exit(f"Error: {plain(message)}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from featcache.cli.options import CachePath, Columns, Device, Encoding, Json, Root, assignments
+from .options import CachePath, Columns, Device, Encoding, Json, Root, assignments
 
 commands = typer.Typer()
 
@@ -66,13 +66,13 @@ def extract(
     dry_run: Annotated[bool, Option("--dry-run", help="Only show how the data is read; write nothing.")] = False,
 ) -> None:
     """Encode pictures and texts once, into a cache."""
-    from featcache.cli.output import first_rank_progress, is_first_rank, print_line
+    from .output import first_rank_progress, is_first_rank, print_line
 
     reading: dict[str, Any] = {"root": root, "columns": assignments("--column", column), "task": task}
     reading |= {"encoding": encoding, "uncertain": uncertain, "progress": first_rank_progress()}
     if dry_run:
-        from featcache.tables import read_table
-        from featcache.tables.describing import announce
+        from featcache.data.readers.describing import announce
+        from featcache.data.readers.reading import read_table
 
         return announce(read_table(data, **reading), data, print_line)
 
@@ -108,8 +108,9 @@ def import_(
     replace: Replace = False,
 ) -> None:
     """Make a cache of features that were computed elsewhere."""
-    from featcache.cli.output import RichProgress
     from featcache.extraction import import_features
+
+    from .output import RichProgress
 
     _print_overview(
         import_features(
@@ -133,11 +134,12 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a cache's rows, classes, encoders and failures, and verify it."""
-    from featcache.cli.output import print_json, print_line, print_table
+    from featcache.data.tables.table import SPLITS
     from featcache.store import open_cache
-    from featcache.store.sealed import Damaged
+    from featcache.store.checksummed import Damaged
     from featcache.store.summary import summary
-    from featcache.tables.table import SPLITS
+
+    from .output import print_json, print_line, print_table
 
     def section(header: list[str], rows: list[list[Any]], left: tuple[int, ...] = (0,)) -> None:
         if len(rows) > _SHOWN and not everything:
@@ -178,8 +180,9 @@ def export(
     ],
 ) -> None:
     """Write a cache as one HDF5 file, or its table with the stored split."""
-    from featcache.cli.output import print_line
     from featcache.store import exporting, open_cache
+
+    from .output import print_line
 
     opened = open_cache(cache)
     exporting.export(opened, out)
@@ -189,9 +192,10 @@ def export(
 @commands.command("list")
 def list_(as_json: Json = False) -> None:
     """List the caches under cache/."""
-    from featcache.cli.output import print_json, print_line, print_table
     from featcache.store.index import HOME
     from featcache.store.summary import overviews
+
+    from .output import print_json, print_line, print_table
 
     found = overviews(HOME)
     if as_json:
@@ -211,15 +215,17 @@ def list_(as_json: Json = False) -> None:
 @commands.command()
 def gc(cache: CachePath) -> None:
     """Delete the features that no row of a cache uses any more."""
-    from featcache.cli.output import RichProgress, print_line
     from featcache.store.reclaiming import reclaim
+
+    from .output import RichProgress, print_line
 
     print_line(f"{cache}: freed {_size(reclaim(cache, RichProgress()))}")
 
 
 def _print_overview(cache: Any) -> None:
-    from featcache.cli.output import print_line
     from featcache.store.summary import overview
+
+    from .output import print_line
 
     facts = overview(cache)
     path = cache.path.relative_to(Path.cwd()) if cache.path.is_relative_to(Path.cwd()) else cache.path

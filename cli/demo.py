@@ -28,8 +28,9 @@ def demo(
     text: Annotated[list[str] | None, Option(metavar="NAME", help="Text encoders, as for extract.")] = None,
 ) -> None:
     """Extract 1,619 emoji and compare heads on them: on 88 long-tailed classes, or on matching names."""
-    from featcache.cli.output import print_line
     from featcache.emoji import constructed_pairs, unpacked
+
+    from .output import print_line
 
     if task not in TASKS:
         raise unknown("task", task, TASKS)

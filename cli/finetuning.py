@@ -6,14 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from featcache.cli.options import (
-    CachePath,
-    Device,
-    EditedTable,
-    Json,
-    assignments,
-)
-from featcache.cli.training import print_run
+from .options import CachePath, Device, EditedTable, Json, assignments
+from .training import print_run
 
 commands = typer.Typer()
 
@@ -58,8 +52,9 @@ def finetune(
 
     opened, values = open_cache(cache), assignments("--set", settings)  # a mistake here should not wait for torch
 
-    from featcache.cli.output import first_rank_progress
     from featcache.heads import finetuning
+
+    from .output import first_rank_progress
 
     run = finetuning.finetune(
         opened,

@@ -8,19 +8,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from featcache.cli.options import (
-    Columns,
-    Device,
-    Download,
-    Encoding,
-    Json,
-    OwnHead,
-    Root,
-    RunPath,
-    VariantOption,
-    assignments,
-)
 from featcache.errors import FeatcacheError
+
+from .options import Columns, Device, Download, Encoding, Json, OwnHead, Root, RunPath, VariantOption, assignments
 
 commands = typer.Typer()
 
@@ -51,9 +41,10 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict with a run's head, for new pictures or cached rows."""
-    from featcache.cli.output import RichProgress, print_json, print_table
+    from featcache.data.tables.table_files import write_table
     from featcache.heads.runs import open_run
-    from featcache.tables import write_table
+
+    from .output import RichProgress, print_json, print_table
 
     opened, progress, table = open_run(run), RichProgress(), None
     if out is not None:
@@ -64,7 +55,7 @@ def predict(
                 f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
                 "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
             )
-        from featcache.heads.model import load_model
+        from featcache.heads.inference.model import load_model
 
         model = load_model(opened, variant, head=head, device=device, download=download)
         frame = model.submit(data, out, root=root, progress=progress)
@@ -74,7 +65,7 @@ def predict(
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
         table = opened.read_table(data, root, assignments("--column", column), progress, encoding)
 
-    from featcache.heads.model import load_model
+    from featcache.heads.inference.model import load_model
 
     model = load_model(opened, variant, head=head, device=device, download=download)
     frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
@@ -91,9 +82,9 @@ def predict(
 
 def _check_output(out: Path) -> None:
     """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
-    from featcache.tables import read_table
-    from featcache.tables.readers.musti import pairs_in, read_musti
-    from featcache.tables.writing import table_suffix
+    from featcache.data.readers.musti import pairs_in, read_musti
+    from featcache.data.readers.reading import read_table
+    from featcache.data.tables.table_files import table_suffix
 
     is_submission = out.suffix.lower() == ".json"
     if not is_submission:

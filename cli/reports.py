@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from featcache.cli.options import Download, OwnHead, RunPath, VariantOption
+from .options import Download, OwnHead, RunPath, VariantOption
 
 commands = typer.Typer()
 
@@ -25,8 +25,9 @@ def report(
     ] = None,
 ) -> None:
     """Add pictures, t-SNE and figure files to a run's report, or compare runs."""
-    from featcache.cli.output import RichProgress, print_line
     from featcache.heads.reports import reporting
+
+    from .output import RichProgress, print_line
 
     made = reporting.report(*runs, out=out, classes=classes or (), cache=cache, root=root, progress=RichProgress())
     for finding in made.findings:
@@ -52,8 +53,9 @@ def explain(
     ] = None,
 ) -> None:
     """Show where in each picture a head finds its answer."""
-    from featcache.cli.output import RichProgress, print_line
     from featcache.heads.runs import open_run
+
+    from .output import RichProgress, print_line
 
     opened, progress = open_run(run), RichProgress()  # a mistake here should not wait for torch
 

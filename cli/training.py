@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from featcache.cli.options import CachePath, Device, EditedTable, Json, assignments
 from featcache.errors import FeatcacheError
+
+from .options import CachePath, Device, EditedTable, Json, assignments
 
 if TYPE_CHECKING:
     from featcache.heads.runs import Run
@@ -71,8 +72,9 @@ def train_heads(
 
     opened, values = open_cache(cache), _swept(settings)  # a mistake here should not wait for torch
 
-    from featcache.cli.output import first_rank_progress
     from featcache.heads import sweep
+
+    from .output import first_rank_progress
 
     run = sweep.train_heads(
         opened,
@@ -105,14 +107,15 @@ def _swept(settings: list[str] | None) -> dict[str, list[str]]:
 def print_run(run: "Run", as_json: bool = False) -> None:
     from dataclasses import asdict
 
-    from featcache.cli.output import print_json, print_line, print_wide_table
-    from featcache.heads.runs import tables
+    from featcache.heads.runs import result_tables
+
+    from .output import print_json, print_line, print_wide_table
 
     if as_json:
         print_json({"run": str(run.path), **asdict(run.record)})
         return
-    print_line(tables.caption(run.record))
-    for table in tables.text_tables(run.record):
+    print_line(result_tables.caption(run.record))
+    for table in result_tables.text_tables(run.record):
         print_wide_table(table.header, table.rows, table.names)
     for line in ("", *run.record.notes, f"The run is in {run.path}"):
         print_line(line)

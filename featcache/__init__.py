@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from featcache.heads.estimators import HeadClassifier
     from featcache.heads.explaining import explain
     from featcache.heads.finetuning import finetune
-    from featcache.heads.model import load_model
+    from featcache.heads.inference.model import load_model
     from featcache.heads.reports.reporting import report
     from featcache.heads.runs import Run, open_run
     from featcache.heads.sweep import train_heads
@@ -46,7 +46,7 @@ _HOMES = {
     "extract": "featcache.extraction",
     "finetune": "featcache.heads.finetuning",
     "import_features": "featcache.extraction",
-    "load_model": "featcache.heads.model",
+    "load_model": "featcache.heads.inference.model",
     "open_cache": "featcache.store",
     "open_run": "featcache.heads.runs",
     "report": "featcache.heads.reports.reporting",

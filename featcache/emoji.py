@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from featcache.data.tables.table_files import write_table
 from featcache.errors import FeatcacheError
-from featcache.tables import write_table
 
 MISMATCHES = 3
 """Constructed NO pairs for each YES."""

@@ -15,23 +15,24 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
+from featcache.data.groups.linking import linked
+from featcache.data.groups.splits import hold_out
+from featcache.data.tables.table import NO_LABELS
 from featcache.devices import choose_device
 from featcache.errors import FeatcacheError
-from featcache.heads.config import Config, WordsConfig
-from featcache.heads.data import Data, Problem, Rows
-from featcache.heads.evaluating import Diverged, score_rows, validate
-from featcache.heads.fitting import Choices, Fit, fit_head
-from featcache.heads.head import Head
-from featcache.heads.inputs import with_words
-from featcache.heads.losses import configured
-from featcache.heads.outliers import tame
-from featcache.heads.registry import HeadName, find_head
 from featcache.store.shards import key_of
-from featcache.tables import hold_out
-from featcache.tables.groups import linked
-from featcache.tables.table import NO_LABELS
 from featcache.tasks import TASKS, Metric, Task
-from featcache.turns import taking_turns
+from featcache.torch_lock import taking_turns
+
+from .base import Head
+from .batch import Data, Problem, Rows
+from .config import Config, WordsConfig
+from .data.inputs import with_words
+from .data.outliers import tame
+from .losses import configured
+from .registry import HeadName, find_head
+from .training.fitting import Choices, Fit, fit_head
+from .training.validation import Diverged, score_rows, validate
 
 NEVER = -1e4
 """The score of a label that no training row has."""

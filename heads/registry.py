@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.classifiers.auto import Auto
-from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
-from featcache.heads.classifiers.plain import MLP, Linear
-from featcache.heads.classifiers.zero_shot import ZeroShot
-from featcache.heads.head import ClosedFormHead, Head, TrainedHead
-from featcache.heads.matchers.auto import AutoMatcher
-from featcache.heads.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
-from featcache.heads.matchers.cross_encoder import CrossEncoder
-from featcache.heads.matchers.igfe import IGFE
-from featcache.heads.user_files import class_in_file
 from featcache.tasks import Task
+
+from .base import ClosedFormHead, Head, TrainedHead
+from .models.classifiers.auto import Auto
+from .models.classifiers.cmltnet import CMLTNet
+from .models.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
+from .models.classifiers.linear import MLP, Linear
+from .models.classifiers.zero_shot import ZeroShot
+from .models.matchers.auto_matcher import AutoMatcher
+from .models.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
+from .models.matchers.cross_encoder import CrossEncoder
+from .models.matchers.igfe import IGFE
+from .user_files import class_in_file
 
 CLASSIFIERS: dict[str, type[Head]] = {
     "linear": Linear,

@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.digest import digest
+
+from .digest import digest
 
 
 class UserClass(NamedTuple):

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from featcache import FeatcacheError, archives
+from featcache import FeatcacheError
+from featcache.data import archives
 
 CONTENTS = [random.Random(number).randbytes(2000 + number) for number in range(60)]
 

@@ -7,10 +7,10 @@ import pytest
 import tifffile
 from PIL import Image
 
+from featcache.data.images import BadPicture, open_picture
+from featcache.data.images.ranges import extent_of, parse_range, range_of, spelled
+from featcache.data.images.samples import Samples, depth_of, read_samples
 from featcache.errors import FeatcacheError
-from featcache.pictures import BadPicture, open_picture
-from featcache.pictures.ranges import extent_of, parse_range, range_of, spelled
-from featcache.pictures.samples import Samples, depth_of, read_samples
 
 Y, X = np.mgrid[:48, :64]
 RGB = np.dstack([X * 4, Y * 5, (X + Y) * 2]).astype(np.uint8)

@@ -41,7 +41,7 @@ def after_demo(tmp_path_factory, tiny_hf_clip, tiny_timm, tiny_bert):
     home = tmp_path_factory.mktemp("manual")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
-        patch.setattr("featcache.heads.training.epochs", lambda *arguments: 1)
+        patch.setattr("featcache.heads.training.loop.epochs", lambda *arguments: 1)
         tiny = {"clip-b32": tiny_hf_clip, "resnet18": tiny_timm, "mbert": tiny_bert, "minilm-multilingual": tiny_bert}
         for name, folder in tiny.items():
             patch.delitem(SHORT_NAMES, name)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from featcache.pictures import BadPicture, open_picture
+from featcache.data.images import BadPicture, open_picture
 
 Y, X = np.mgrid[:64, :96]
 PIXELS = np.dstack([X * 2.6, Y * 4, (X + Y) * 1.5]).astype(np.uint8)

@@ -5,9 +5,9 @@ Importing this package costs no torch: names and file stamps are enough to see t
 """
 
 from featcache.encoders.custom import CustomBackbone
-from featcache.encoders.files import unchanged
 from featcache.encoders.loading import load_backbone, load_text_encoder
 from featcache.encoders.names import DEFAULT_BACKBONE, SHORT_NAMES, Source, parse_name
+from featcache.encoders.weight_files import unchanged
 
 __all__ = [
     "DEFAULT_BACKBONE",

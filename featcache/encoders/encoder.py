@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from featcache.encoders.files import Stamp, commit_of, identify, stamp
 from featcache.encoders.names import Source, is_int8
 from featcache.encoders.preprocessing import Preprocessing
+from featcache.encoders.weight_files import Stamp, commit_of, identify, stamp
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from featcache.encoders.files import identify
 from featcache.encoders.names import Name, Source, folder_family, in_float, parse_name
+from featcache.encoders.weight_files import identify
 from featcache.errors import FeatcacheError, cause_of
 
 if TYPE_CHECKING:
@@ -20,11 +20,11 @@ def load_backbone(name: Name) -> "Backbone":
     """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
         from featcache.accel.quantization import SCHEME
-        from featcache.encoders import slices
+        from featcache.encoders import wiser
 
         backbone, folder = family.load_backbone(source), source.location
-        if isinstance(folder, Path) and (folder / slices.FILE).is_file():
-            backbone = slices.with_saved_slices(backbone, folder)
+        if isinstance(folder, Path) and (folder / wiser.FILE).is_file():
+            backbone = wiser.with_saved_slices(backbone, folder)
         if source.int8:  # an identity of its own keeps caches and runs from mixing its features with float ones
             return replace(backbone, identity=identify([], {"float": backbone.identity, "int8": SCHEME})[0])
         return backbone
@@ -41,11 +41,11 @@ def family_of(name: Name) -> Iterator[tuple[ModuleType, Source]]:
     source = parse_name(name)
     with _failures_explained(source), nullcontext() if source.download else _without_downloads(source):
         if source.family == "hf" and isinstance(source.location, str):
-            from featcache.encoders.hub import hub_folder
+            from featcache.encoders.backends.hub import hub_folder
 
             folder = hub_folder(source.location, source.revision)  # timm and open_clip keep their models there too
             source = replace(source, family=folder_family(folder), location=folder)
-        yield import_module(f"featcache.encoders.from_{source.family}"), source
+        yield import_module(f"featcache.encoders.backends.from_{source.family}"), source
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def _failures_explained(source: Source) -> Iterator[None]:
 
 @contextmanager
 def _without_downloads(source: Source) -> Iterator[None]:
-    from featcache.encoders import hub
+    from featcache.encoders.backends import hub
 
     try:
         with hub.offline():

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
-from featcache.encoders.picture_engine import Picture, PictureEngine, Want
-from featcache.encoders.text_engine import TextEngine
-from featcache.extraction.roster import Roster
+from featcache.encoders.runtime.image_engine import Picture, PictureEngine, Want
+from featcache.encoders.runtime.text_engine import TextEngine
+from featcache.extraction.encoder_set import Roster
+from featcache.extraction.missing_items import PictureWork
 from featcache.extraction.scanning import read_picture
-from featcache.extraction.work import PictureWork
-from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.store.index import Kind, thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys

@@ -15,25 +15,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from featcache.data.images.ranges import PixelRange
+from featcache.data.readers.describing import announce
+from featcache.data.readers.reading import read_table
+from featcache.data.tables.source import Uncertain
+from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
+from featcache.extraction.encoder_set import Roster
 from featcache.extraction.leaks import refuse_learned_images
+from featcache.extraction.missing_items import PictureWork, picture_work, text_work
 from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
-from featcache.extraction.ranging import Ranging
+from featcache.extraction.pixel_range import Ranging
 from featcache.extraction.request import Names, Request
-from featcache.extraction.roster import Roster
-from featcache.extraction.rows import cache_folder, imported_keys, overlap, refuse_takeover
 from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
 from featcache.extraction.splitting import split_index, with_remembered_group
-from featcache.extraction.work import PictureWork, picture_work, text_work
-from featcache.pictures.ranges import PixelRange
+from featcache.extraction.takeover import cache_folder, imported_keys, overlap, refuse_takeover
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord, open_cache
 from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Kind, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing
-from featcache.tables import Table, read_table
-from featcache.tables.describing import announce
-from featcache.tables.source import Uncertain
 
 if TYPE_CHECKING:
     from featcache.extraction.encoding import Encoding

@@ -8,17 +8,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from featcache.data.readers.describing import announce
+from featcache.data.readers.reading import read_table
+from featcache.data.tables.source import Uncertain
+from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
-from featcache.extraction.rows import by_image, cache_folder, imported_keys, refuse_takeover
 from featcache.extraction.splitting import split_index, with_remembered_group
+from featcache.extraction.takeover import by_image, cache_folder, imported_keys, refuse_takeover
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
 from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest
 from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
-from featcache.tables import Table, read_table
-from featcache.tables.describing import announce
-from featcache.tables.source import Uncertain
 
 
 def import_features(

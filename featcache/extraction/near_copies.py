@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from featcache.copies import find_copies, thumbnail
-from featcache.encoders.decoding import decode
+from featcache.data.copies import find_copies, thumbnail
+from featcache.data.images import BadPicture
+from featcache.data.images.ranges import PixelRange
+from featcache.encoders.runtime.decoding import decode
 from featcache.extraction.scanning import read_picture
-from featcache.pictures import BadPicture
-from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
 from featcache.store.index import COPY, Index, thumbnail_shelf
 from featcache.store.shards import EXACT, among

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any, Literal, Self
 
+from featcache.data.images.ranges import Range, parse_range
 from featcache.encoders.custom import CustomBackbone
 from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
-from featcache.pictures.ranges import Range, parse_range
 
 PRECISIONS = ("auto", "fp32", "int8")
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import pandas as pd
 import xxhash
 
-from featcache.archives import file_status, read_file
+from featcache.data.archives import file_status, read_file
+from featcache.data.images import BadPicture, open_picture
+from featcache.data.images.samples import depth_of
+from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
-from featcache.pictures import BadPicture, open_picture
-from featcache.pictures.samples import depth_of
 from featcache.progress import Progress
 from featcache.store.index import DEPTH, Index
 from featcache.store.shards import among, key_of
-from featcache.tables import Table
 
 SETTLED_NS = 2 * 10**9
 """File times tick this coarsely at worst (FAT). A file younger than a tick may change again and keep its time."""

@@ -6,15 +6,15 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
+from featcache.data.groups.linking import dealt_together
+from featcache.data.groups.splits import SHARE, assign_splits, splits_to_keep
+from featcache.data.groups.subjects import DECLINED, subject_columns
+from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
-from featcache.store.grouping import image_groups, row_groups
 from featcache.store.index import Index, Manifest, no_former
+from featcache.store.row_groups import image_groups, row_groups
 from featcache.store.shards import among
-from featcache.tables import Table, assign_splits, splits_to_keep
-from featcache.tables.groups import dealt_together
-from featcache.tables.splits import SHARE
-from featcache.tables.subjects import DECLINED, subject_columns
 
 
 def with_remembered_group(table: Table, earlier: Index | None) -> Table:

@@ -13,9 +13,9 @@ import pandas as pd
 import xxhash
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.store.grouping import image_groups, row_groups
+from featcache.store.checksummed import Damaged
 from featcache.store.index import INDEX, SHARDS, EncoderRecord, Index, Kind, is_cache, packed, read_index
-from featcache.store.sealed import Damaged
+from featcache.store.row_groups import image_groups, row_groups
 from featcache.store.shards import Shard, Shelf, text_keys
 
 

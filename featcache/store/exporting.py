@@ -7,11 +7,11 @@ import h5py
 import numpy as np
 import pandas as pd
 
+from featcache.atomic_files import output
+from featcache.data.tables.table_files import write_table
 from featcache.errors import FeatcacheError
-from featcache.publishing import output
 from featcache.store.cache import Cache
 from featcache.store.index import strings_of
-from featcache.tables import write_table
 
 _VALUES_A_STEP = 1 << 24
 _TEXTS_A_STEP = 1000

@@ -12,11 +12,11 @@ import pyarrow as pa
 import xxhash
 from pydantic import TypeAdapter
 
+from featcache.data.images.ranges import PixelRange, changes_reading
+from featcache.data.tables.name_lists import count_names
 from featcache.errors import FeatcacheError
-from featcache.pictures.ranges import PixelRange, changes_reading
-from featcache.store.sealed import Damaged, Sealed, refuse_link, seal, unsealed
+from featcache.store.checksummed import Damaged, Sealed, refuse_link, seal, unsealed
 from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
-from featcache.tables.names import count_names
 from featcache.tasks import StoredTask, Task
 
 FORMAT = 2

@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from featcache.publishing import published
-from featcache.store.sealed import Damaged, Extent, seal, unsealed
+from featcache.atomic_files import published
+from featcache.store.checksummed import Damaged, Extent, seal, unsealed
 
 SHARD_NAME = re.compile(r"([a-z]+-[0-9a-f]{16})\.([0-9a-f]{32})\.h5")
 SHARD_BYTES = 32 << 20

@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
+from featcache.data.tables.name_lists import count_names
+from featcache.data.tables.table import SPLITS
 from featcache.errors import FeatcacheError
 from featcache.store.cache import Cache, open_cache
+from featcache.store.checksummed import Damaged
 from featcache.store.index import INDEX, SHARDS, EncoderRecord, Kind, check_format, is_cache
 from featcache.store.reclaiming import shard_bytes
-from featcache.store.sealed import Damaged
 from featcache.store.shards import Shard
-from featcache.tables.names import count_names
-from featcache.tables.table import SPLITS
 
 
 def overview(cache: Cache) -> dict[str, Any]:

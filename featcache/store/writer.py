@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from featcache.atomic_files import TEMPORARY, published
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
-from featcache.publishing import TEMPORARY, published
+from featcache.store.checksummed import Damaged, refuse_link
 from featcache.store.index import FORMAT, INDEX, LOCKS, MARKER, SHARDS, Index, check_format, is_cache, read_index
 from featcache.store.merging import merge
-from featcache.store.sealed import Damaged, refuse_link
 from featcache.store.shards import SHARD_BYTES, SHARD_NAME, Shard, Shelf, Strings, narrowed, offsets_of
 
 PUBLISH_SECONDS = 2.0

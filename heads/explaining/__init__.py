@@ -1,6 +1,6 @@
 """Why a head answered as it did for one picture: the CMLTNet paper's Figure 5, and its like for any head."""
 
-from featcache.heads.explaining.explaining import explain
-from featcache.heads.explaining.explanation import Explanation, Explanations
+from .explaining import explain
+from .explanation import Explanation, Explanations
 
 __all__ = ["Explanation", "Explanations", "explain"]

@@ -12,23 +12,24 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from featcache.archives import read_file
+from featcache.data.archives import read_file
+from featcache.data.images import BadPicture, open_picture
+from featcache.data.images.ranges import PixelRange
+from featcache.data.tables.table import Table
 from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.data import Batch
-from featcache.heads.explaining.explanation import Explanation, Explanations
-from featcache.heads.explaining.grad_cam import Look
-from featcache.heads.head import Head
-from featcache.heads.matchers.igfe import IGFE
-from featcache.heads.model import Model, load_model
-from featcache.heads.registry import HeadName
-from featcache.heads.runs import Run
-from featcache.pictures import BadPicture, open_picture
-from featcache.pictures.ranges import PixelRange
 from featcache.progress import Progress
-from featcache.tables import Table
 from featcache.tasks import TASKS
+
+from ..base import Head
+from ..batch import Batch
+from ..inference.model import Model, load_model
+from ..models.classifiers.cmltnet import CMLTNet
+from ..models.matchers.igfe import IGFE
+from ..registry import HeadName
+from ..runs import Run
+from .explanation import Explanation, Explanations
+from .grad_cam import Look
 
 LONGEST_SIDE = 448
 

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from featcache.errors import FeatcacheError
-from featcache.heads.reports.pages import refuse_others_file, render, write_page
+
+from ..reports.pages import refuse_others_file, render, write_page
 
 FORMATS = (".html", ".png", ".pdf", ".svg")
 HEAT = np.array([(0, 0, 60), (120, 28, 109), (237, 105, 37), (252, 255, 164)])
@@ -74,7 +75,7 @@ class Explanations:
             write_page(path, render("explanations.html", **values))
             return
 
-        from featcache.heads.reports.saving import drawing, printable
+        from ..reports.saving import drawing, printable
 
         columns = 1 + len(self[0].maps)
         with drawing(2.4 * columns, 2.6 * len(self), [path]) as canvas:

@@ -1,5 +1,5 @@
 """Fine-tuning: a head's own training, with features from live encoders instead of from the cache."""
 
-from featcache.heads.finetuning.running import finetune
+from .tuning import finetune
 
 __all__ = ["finetune"]

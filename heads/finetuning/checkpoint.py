@@ -10,9 +10,10 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from featcache.heads.runs.record import Point
+from featcache.atomic_files import published
 from featcache.progress import Progress
-from featcache.publishing import published
+
+from ..runs.record import Point
 
 _CURVE = "curve.json"
 

@@ -16,29 +16,30 @@ import torch
 from torch import nn
 
 from featcache.errors import FeatcacheError
-from featcache.heads.data import Data, Rows
-from featcache.heads.digest import digest
-from featcache.heads.encoding import cached_table, extract_for, texts_read
-from featcache.heads.finetuning.checkpoint import Checkpoint
-from featcache.heads.finetuning.encoders import Sources, live_encoders, save_tuned
-from featcache.heads.finetuning.live import LiveEncoders
-from featcache.heads.finetuning.pictures import Pictures
-from featcache.heads.finetuning.ranks import joined
-from featcache.heads.finetuning.settings import TuningConfig
-from featcache.heads.finetuning.start import carried_over
-from featcache.heads.finetuning.trainer import Live, LiveTrainer
-from featcache.heads.fitting import Choices, Fit, fit_head, our_source, seeded, start_stage, train_stage, unfitted
-from featcache.heads.head import TrainedHead
-from featcache.heads.inputs import read_rows
-from featcache.heads.losses import find_loss
-from featcache.heads.model import Model
-from featcache.heads.runs.record import Encoder, Tuning
-from featcache.heads.stage_store import Choice, StageStore
-from featcache.heads.sweep.recording import described_encoder
-from featcache.heads.sweep.study import Study
-from featcache.heads.sweep.variants import Variant
-from featcache.heads.training import mixed_precision
 from featcache.progress import Progress
+
+from ..base import TrainedHead
+from ..batch import Data, Rows
+from ..data.inputs import read_rows
+from ..data.study import Study
+from ..digest import digest
+from ..inference.model import Model
+from ..inference.reencoding import cached_table, extract_for, texts_read
+from ..losses import find_loss
+from ..runs.record import Encoder, Tuning
+from ..sweep.recorder import described_encoder
+from ..sweep.variants import Variant
+from ..training.fitting import Choices, Fit, fit_head, our_source, seeded, start_stage, train_stage, unfitted
+from ..training.loop import mixed_precision
+from ..training.stage_store import Choice, StageStore
+from .checkpoint import Checkpoint
+from .distributed import joined
+from .image_loader import Pictures
+from .live import LiveEncoders
+from .settings import TuningConfig
+from .start import carried_over
+from .trainer import Live, LiveTrainer
+from .tuned_encoders import Sources, live_encoders, save_tuned
 
 
 class Job:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from featcache.encoders.encoder import Backbone, TextEncoder, map_to_cells
 from featcache.encoders.preprocessing import sample_picture
-from featcache.heads.data import Batch, Problem
-from featcache.heads.finetuning.freezing import blocks, trains, unfreeze_last
-from featcache.heads.finetuning.settings import TuningConfig
-from featcache.heads.head import Stage
+
+from ..base import Stage
+from ..batch import Batch, Problem
+from .freezing import blocks, trains, unfreeze_last
+from .settings import TuningConfig
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import DescentConfig, TrainingConfig, validated
-from featcache.heads.head import Head
 from featcache.tasks import Task
+
+from ..base import Head
+from ..config import DescentConfig, TrainingConfig, validated
 
 HeadConfig = TypeVar("HeadConfig", bound=TrainingConfig)
 

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.data import Data
-from featcache.heads.finetuning.settings import TuningConfig
-from featcache.heads.fitting import Fit
-from featcache.heads.head import TrainedHead
-from featcache.heads.losses import LOSSES, find_loss
-from featcache.heads.model import Model, load_model
-from featcache.heads.registry import HEADS, HeadName, find_head
-from featcache.heads.runs import Run, tables
-from featcache.heads.sweep.plan import Plan
-from featcache.heads.sweep.study import Study
-from featcache.heads.sweep.variants import Variant, expand
 from featcache.progress import Progress
+
+from ..base import TrainedHead
+from ..batch import Data
+from ..data.study import Study
+from ..inference.model import Model, load_model
+from ..losses import LOSSES, find_loss
+from ..registry import HEADS, HeadName, find_head
+from ..runs import Run, result_tables
+from ..sweep.plan import Plan
+from ..sweep.variants import Variant, expand
+from ..training.fitting import Fit
+from .settings import TuningConfig
 
 REFIT = "fine-tune a head that learns by gradient, then refit this one after `extract --backbone RUN`"
 
@@ -37,7 +38,7 @@ def starting_model(run: Run, variant: str | None, head: HeadName | None, device:
                 f"The run {run.path} has no {head or 'head that learns by gradient'} to start from; "
                 "drop --from, or give the code of a head of your own with --head."
             )
-        variant = tables.best(results).name
+        variant = result_tables.best(results).name
         progress.note(f"Starting from {variant}, the best on validation of the run's heads that can be fine-tuned.")
     model = load_model(run, variant, head=head, device=device)
     if model.variant.tuning is not None:

@@ -14,19 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import TrainingConfig
-from featcache.heads.data import Data
-from featcache.heads.finetuning.checkpoint import Checkpoint
-from featcache.heads.finetuning.live import LiveEncoders, Raw
-from featcache.heads.finetuning.pictures import Pictures
-from featcache.heads.finetuning.ranks import SharedLoss, follow_first, summed
-from featcache.heads.fitting import seeded
-from featcache.heads.head import TrainedHead
-from featcache.heads.runs.record import Point
-from featcache.heads.stage_store import Choice
-from featcache.heads.training import StageTrainer
 from featcache.progress import Progress
 from featcache.ranks import Share
+
+from ..base import TrainedHead
+from ..batch import Data
+from ..config import TrainingConfig
+from ..runs.record import Point
+from ..training.fitting import seeded
+from ..training.loop import StageTrainer
+from ..training.stage_store import Choice
+from .checkpoint import Checkpoint
+from .distributed import SharedLoss, follow_first, summed
+from .image_loader import Pictures
+from .live import LiveEncoders, Raw
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.config import Config, TrainingConfig, validated
-from featcache.heads.losses.long_tailed import LDAM, Asymmetric, ClassBalanced, CrossEntropy, Focal, LogitAdjusted
-from featcache.heads.losses.loss import Loss
-from featcache.heads.user_files import UserClass, class_in_file
 from featcache.tasks import Task
+
+from ..config import Config, TrainingConfig, validated
+from ..user_files import UserClass, class_in_file
+from .long_tailed import LDAM, Asymmetric, ClassBalanced, CrossEntropy, Focal, LogitAdjusted
+from .loss import Loss
 
 LOSSES: dict[str, type[Loss]] = {
     "logit-adjusted": LogitAdjusted,

@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import TrainingConfig
-from featcache.heads.data import Problem
-from featcache.heads.losses import LOSSES, Loss, find_loss
-from featcache.heads.losses.terms import masked_mean
+
+from ..batch import Problem
+from ..config import TrainingConfig
+from . import LOSSES, Loss, find_loss
+from .terms import masked_mean
 
 
 class Criterion:

@@ -5,8 +5,8 @@ from functools import cached_property
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.heads.layers import LDAM_SCALE
-from featcache.heads.losses.loss import Loss
+from ..layers import LDAM_SCALE
+from .loss import Loss
 
 
 class CrossEntropy(Loss):

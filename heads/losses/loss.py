@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.heads.config import Config
-from featcache.heads.data import Problem
+from ..batch import Problem
+from ..config import Config
 
 
 class Loss:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from featcache.heads.reports.evidence import Contender, Evidence
-from featcache.heads.runs.record import Gain, Record
-from featcache.heads.runs.tables import score_columns, scored_rows
+from ..runs.record import Gain, Record
+from ..runs.result_tables import score_columns, scored_rows
+from .evidence import Contender, Evidence
 
 Verdict = Literal["better", "worse", "open"]
 ONE_SIDED = {"text-only": "the text alone", "image-only": "the picture alone", "always-no": "always answering NO"}

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from featcache.heads.reports import answer
-from featcache.heads.reports.answer import Finding
-from featcache.heads.reports.evidence import Evidence
-from featcache.heads.reports.pages import render
-from featcache.heads.reports.run_page import subject
-from featcache.heads.runs import Run, tables
-from featcache.heads.runs.record import Gain
-from featcache.heads.runs.tables import TextTable
+from ..runs import Run, result_tables
+from ..runs.record import Gain
+from ..runs.result_tables import TextTable
+from . import answer
+from .answer import Finding
+from .evidence import Evidence
+from .pages import render
+from .run_page import subject
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,12 @@ class Comparison:
 
     def render(self) -> str:
         rows = [
-            [name, subject(evidence.record), tables.scored_rows(evidence.record), " ".join(evidence.record.notes)]
+            [
+                name,
+                subject(evidence.record),
+                result_tables.scored_rows(evidence.record),
+                " ".join(evidence.record.notes),
+            ]
             for name, evidence in self.runs.items()
         ]
         return render(
@@ -63,7 +68,7 @@ class Comparison:
         winner, record = self.runs[name].winner, self.runs[name].record
         gain = winner.over(self.runs[first].winner)
         grounds = (
-            f"Each run is represented by the variant that predict uses. On the same {tables.scored_rows(record)}, "
+            f"Each run stands for the variant that predict uses. On the same {result_tables.scored_rows(record)}, "
             f"{self._title(name)} scores {100 * winner.score:.1f}% {answer.metric_name(record)}, "
             f"{answer.difference(gain, self._title(first))}."
         )
@@ -75,18 +80,18 @@ class Comparison:
         first = self.runs[group[0]]
         # Head, medium and tail follow each run's own training rows, so they may mean other classes.
         grouped = all(self.runs[name].record.groups == first.record.groups for name in group)
-        columns, titles = tables.score_columns(first.record)
+        columns, titles = result_tables.score_columns(first.record)
         columns = columns if grouped else ["all"]
         rows, gains = [], []
         for name in group:
             for contender in self.runs[name].ranked:
                 gains.append(None if contender is first.winner else contender.over(first.winner))
-                gain = "baseline" if contender is first.winner else tables.gain_text(gains[-1])
-                rows.append([name, contender.name, *tables.cells(contender.result.scores, columns), gain])
+                gain = "baseline" if contender is first.winner else result_tables.gain_text(gains[-1])
+                rows.append([name, contender.name, *result_tables.cells(contender.result.scores, columns), gain])
         header = ["Run", "Variant", *(titles[column] for column in columns), "Gain [95% interval]"]
         caption = f"Scores in percent, compared by {answer.metric_name(first.record)}. Gains are over "
         caption += f"{self._title(group[0])}. Within a run, the best on validation comes first."
-        title = f"{', '.join(group)}: {tables.scored_rows(first.record)}"
+        title = f"{', '.join(group)}: {result_tables.scored_rows(first.record)}"
         return Section(title, caption, TextTable(header, rows, 2), gains)
 
 

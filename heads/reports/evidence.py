@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from safetensors import SafetensorError, safe_open
 
-from featcache.heads.intervals import Estimate
-from featcache.heads.runs.record import Gain, Result
-from featcache.heads.runs.run import PREDICTIONS, Run, damaged
-from featcache.heads.runs.tables import on_validation
-from featcache.tables.names import multi_hot
+from featcache.data.tables.name_lists import multi_hot
+
+from ..evaluation.intervals import Estimate
+from ..runs.record import Gain, Result
+from ..runs.result_tables import on_validation
+from ..runs.run import PREDICTIONS, Run, damaged
 
 
 class Evidence:

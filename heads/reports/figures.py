@@ -4,10 +4,10 @@ from itertools import groupby
 
 import numpy as np
 
-from featcache.heads.reports.answer import metric_name
-from featcache.heads.reports.charts import COLOURS, Chart, Figure, Series
-from featcache.heads.reports.evidence import Contender, Evidence
-from featcache.heads.runs.record import Point
+from ..runs.record import Point
+from .answer import metric_name
+from .charts import COLOURS, Chart, Figure, Series
+from .evidence import Contender, Evidence
 
 GROUPS = {"head": COLOURS[0], "medium": COLOURS[2], "tail": COLOURS[1]}
 MOST_CATEGORIES = 20

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from featcache.heads.reports.evidence import Contender
+from .evidence import Contender
 
 SHOWN = 12
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from featcache.atomic_files import output
 from featcache.errors import FeatcacheError
-from featcache.heads.reports.answer import verdict
-from featcache.heads.reports.charts import Layout
-from featcache.publishing import output
+
+from .answer import verdict
+from .charts import Layout
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -8,19 +8,20 @@ from pathlib import Path
 
 from PIL import Image
 
-from featcache.archives import read_file
+from featcache.data.archives import read_file
+from featcache.data.images import BadPicture, open_picture
 from featcache.errors import FeatcacheError
-from featcache.heads.reports.answer import Finding, findings
-from featcache.heads.reports.comparing import Comparison
-from featcache.heads.reports.evidence import Evidence
-from featcache.heads.reports.pages import refuse_others_file, render, write_page
-from featcache.heads.reports.run_page import Extras, RunPage
-from featcache.heads.runs import Run, open_run
-from featcache.heads.runs.run import REPORT
-from featcache.pictures import BadPicture, open_picture
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 from featcache.store.shards import key_of
+
+from ..runs import Run, open_run
+from ..runs.run import REPORT
+from .answer import Finding, findings
+from .comparing import Comparison
+from .evidence import Evidence
+from .pages import refuse_others_file, render, write_page
+from .run_page import Extras, RunPage
 
 THUMBNAIL = 256
 LARGEST_FILE = 500 * 10**6
@@ -63,7 +64,7 @@ def report(
         write_page(path, comparison.render())
         return Report(path, comparison.findings)
 
-    from featcache.heads.reports.saving import save_figure
+    from .saving import save_figure
 
     path = opened[0].path / REPORT if out is None else Path(out)
     folder = path.with_name("figures" if out is None else f"{path.stem}-figures")
@@ -86,7 +87,7 @@ def _extras(page: RunPage, classes: list[str], given: str | Path | Cache | None,
     evidence, extras = page.evidence, Extras(no_thumbnails="", no_spaces="")
     drawn = bool(classes or evidence.ours(["cmltnet"]))
     if drawn:
-        from featcache.heads.reports.spaces import check_classes, spaces
+        from .spaces import check_classes, spaces
 
         check_classes(evidence, classes)
     try:

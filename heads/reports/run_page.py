@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from featcache.heads.reports import answer, figures, mistakes
-from featcache.heads.reports.charts import Figure
-from featcache.heads.reports.evidence import Evidence
-from featcache.heads.reports.pages import render
-from featcache.heads.runs import tables
-from featcache.heads.runs.record import Record
-from featcache.heads.runs.tables import TextTable
+from ..runs import result_tables
+from ..runs.record import Record
+from ..runs.result_tables import TextTable
+from . import answer, figures, mistakes
+from .charts import Figure
+from .evidence import Evidence
+from .pages import render
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -46,8 +46,8 @@ class RunPage:
             record=record,
             findings=answer.findings(evidence),
             subject=subject(record),
-            caption=tables.caption(record),
-            tables=tables.text_tables(record),
+            caption=result_tables.caption(record),
+            tables=result_tables.text_tables(record),
             gains=[result.gain for result in record.results],
             figures=self.figures,
             controls=self._controls() if pairs else None,
@@ -66,7 +66,12 @@ class RunPage:
             return None
         gains = [winner.over(control) for control in controls]
         rows = [
-            [control.name, answer.ONE_SIDED[control.result.head], f"{100 * control.score:.1f}", tables.gain_text(gain)]
+            [
+                control.name,
+                answer.ONE_SIDED[control.result.head],
+                f"{100 * control.score:.1f}",
+                result_tables.gain_text(gain),
+            ]
             for control, gain in zip(controls, gains, strict=True)
         ]
         return TextTable(["Control", "Answers by", "Score", f"Lead of {winner.name} [95% interval]"], rows, 2), gains
@@ -103,7 +108,11 @@ class RunPage:
 def summary(evidence: Evidence) -> str:
     """The answer and the tables as a piece of HTML, for a notebook."""
     record = evidence.record
-    values = {"caption": tables.caption(record), "tables": tables.text_tables(record), "notes": record.notes}
+    values = {
+        "caption": result_tables.caption(record),
+        "tables": result_tables.text_tables(record),
+        "notes": record.notes,
+    }
     return render("summary.html", findings=answer.findings(evidence), **values)
 
 

@@ -14,8 +14,9 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from featcache.heads.reports.charts import Chart, Figure
-from featcache.publishing import output
+from featcache.atomic_files import output
+
+from .charts import Chart, Figure
 
 PAGE_WIDTH = 1040
 STYLE: dict[Any, Any] = {

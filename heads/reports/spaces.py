@@ -8,14 +8,15 @@ import pandas as pd
 import torch
 from sklearn.manifold import TSNE
 
+from featcache.data.tables.name_lists import multi_hot
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.model import Model, load_model
-from featcache.heads.reports.charts import COLOURS, Chart, Figure, Series
-from featcache.heads.reports.evidence import Contender, Evidence
-from featcache.heads.reports.mistakes import confusions
 from featcache.store import Cache
-from featcache.tables.names import multi_hot
+
+from ..inference.model import Model, load_model
+from ..models.classifiers.cmltnet import CMLTNet
+from .charts import COLOURS, Chart, Figure, Series
+from .evidence import Contender, Evidence
+from .mistakes import confusions
 
 MOST_ROWS = 75
 """Of each class, among the scored rows and among the others."""

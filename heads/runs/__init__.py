@@ -1,5 +1,5 @@
 """Runs: the folder that a sweep leaves, and its tables. Reading one needs no torch."""
 
-from featcache.heads.runs.run import Run, open_run
+from .run import Run, open_run
 
 __all__ = ["Run", "open_run"]

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from featcache.heads.intervals import Estimate
-from featcache.pictures.ranges import PixelRange
+from featcache.data.images.ranges import PixelRange
 from featcache.tasks import Metric, StoredTask
+
+from ..evaluation.intervals import Estimate
 
 FORMAT = 2
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import pandas as pd
 from pydantic import TypeAdapter
 
+from featcache.data.readers.reading import read_table
+from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.runs import tables
-from featcache.heads.runs.record import FORMAT, Record, Result
 from featcache.progress import Progress
-from featcache.tables import Table, read_table
 from featcache.tasks import TASKS
+
+from . import result_tables
+from .record import FORMAT, Record, Result
 
 RECORD = "run.json"
 REPORT = "report.html"
@@ -47,23 +49,23 @@ class Run:
     record: Record
 
     def __repr__(self) -> str:
-        return tables.markdown(self.record)
+        return result_tables.markdown(self.record)
 
     def _repr_html_(self) -> str:
-        from featcache.heads.reports.evidence import Evidence
-        from featcache.heads.reports.run_page import summary
+        from ..reports.evidence import Evidence
+        from ..reports.run_page import summary
 
         return summary(Evidence(self))
 
     @property
     def results(self) -> pd.DataFrame:
         """A row for each variant, with every score in percent."""
-        return tables.results_frame(self.record)
+        return result_tables.results_frame(self.record)
 
     @property
     def per_class(self) -> pd.DataFrame:
         """A row for each class, with its training rows, its group, and each variant's score in percent."""
-        return tables.class_frame(self.record)
+        return result_tables.class_frame(self.record)
 
     def predictions(self, columns: list[str] | None = None) -> pd.DataFrame:
         """The scored rows as text, with a column `prediction:NAME` for each variant; or only some `columns`."""
@@ -109,14 +111,18 @@ def choose(results: Iterable[Result], is_clearly_better: Callable[[Result, Resul
     """The variant to predict with. Among many, the best on validation is often only the luckiest, so `auto` is kept
     unless that one is clearly better."""
     trained = [result for result in results if result.failure is None]
-    best = tables.best(trained)
+    best = result_tables.best(trained)
     automatic = [result for result in trained if result.head == "auto" and not result.own_head]
-    return best if not automatic or is_clearly_better(best, tables.best(automatic)) else tables.best(automatic)
+    return (
+        best
+        if not automatic or is_clearly_better(best, result_tables.best(automatic))
+        else result_tables.best(automatic)
+    )
 
 
 def is_far_ahead(rows: int, result: Result, other: Result) -> bool:
     """For want of an interval: whether the lead is larger than luck can make it on this many validation rows."""
-    return tables.on_validation(result) - tables.on_validation(other) > 1.96 * (0.5 / max(rows, 1)) ** 0.5
+    return result_tables.on_validation(result) - result_tables.on_validation(other) > 1.96 * (0.5 / max(rows, 1)) ** 0.5
 
 
 def variant_folder(run: Path, position: int) -> Path:

@@ -1,5 +1,5 @@
 """Sweeps: many variants of heads, trained on one cache and compared in one table."""
 
-from featcache.heads.sweep.running import train_heads
+from .sweeping import train_heads
 
 __all__ = ["train_heads"]

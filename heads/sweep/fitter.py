@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 from torch import nn
 
-from featcache.heads import cores
-from featcache.heads.data import Data
-from featcache.heads.evaluating import Failed, failures_named
-from featcache.heads.fitting import Choices, Fit, agreed, fit_head, unfitted
-from featcache.heads.head import ClosedFormHead, TrainedHead
-from featcache.heads.stage_store import StageStore
-from featcache.heads.sweep.study import ALL_ROWS, Study
-from featcache.heads.sweep.variants import Variant
-from featcache.heads.training import batch_size
 from featcache.progress import Progress
 from featcache.ranks import Share
+
+from ..base import ClosedFormHead, TrainedHead
+from ..batch import Data
+from ..data.study import ALL_ROWS, Study
+from ..training import forking
+from ..training.fitting import Choices, Fit, agreed, fit_head, unfitted
+from ..training.loop import batch_size
+from ..training.stage_store import StageStore
+from ..training.validation import Failed, failures_named
+from .variants import Variant
 
 
 class Job(NamedTuple):
@@ -52,7 +53,7 @@ class Fitter:
         choices = agreed([self._choices.get(each) or self.fit(each).choices for each in earlier])
         data, key = self._data(job)
         store, key = None if variant.head.source is None else self.store, key + str(variant.head.source)
-        with cores.one_thread() if job.variant in self._small else nullcontext():
+        with forking.one_thread() if job.variant in self._small else nullcontext():
             fit = fit_head(variant.head.kind, variant.config, data, job.seed, store, key, choices)
         self._choices[job] = fit.choices
         advance(job not in self._seconds_ahead)
@@ -75,7 +76,7 @@ class Fitter:
                 raise OSError("Stages cannot be kept, so training them here is of no use.")
             return seconds, quiet.trained - before
 
-        with closing(cores.in_processes(work, [job for job in self.jobs if job.variant in self._small])) as done:
+        with closing(forking.in_processes(work, [job for job in self.jobs if job.variant in self._small])) as done:
             for job, (seconds, trained) in done:
                 self._seconds_ahead[job] = seconds
                 self.store.trained += trained
@@ -85,7 +86,7 @@ class Fitter:
     def _is_small(self, variant: Variant) -> bool:
         """Whether it trains on one thread. No other variant or seed plays a part, so its numbers depend on none."""
         study, rows = self._study, len(self._study.training)
-        if not cores.FORKS or study.device.type != "cpu" or study.task.paired or rows > cores.SMALL_ROWS:
+        if not forking.FORKS or study.device.type != "cpu" or study.task.paired or rows > forking.SMALL_ROWS:
             return False
         if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead):
             return False
@@ -99,7 +100,7 @@ class Fitter:
             return False
         assert isinstance(head, TrainedHead)
         weights = max(sum(p.numel() for p in nn.ModuleList(stage.modules).parameters()) for stage in head.stages())
-        return weights * batch_size(head.config, rows) <= cores.SMALL_STEP
+        return weights * batch_size(head.config, rows) <= forking.SMALL_STEP
 
     def _data(self, job: Job) -> tuple[Data, str]:
         variant = self._variants[job.variant]

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
 
 from featcache.errors import FeatcacheError
-from featcache.heads.config import validated
 from featcache.tasks import Metric
+
+from ..config import validated
 
 
 def listed(value: Any) -> list[Any]:

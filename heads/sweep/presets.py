@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from featcache.heads.registry import HeadName
+from ..registry import HeadName
 
 
 @dataclass(frozen=True)

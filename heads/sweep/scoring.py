@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from featcache.data.tables.name_lists import count_names, multi_hot
 from featcache.errors import unknown
-from featcache.heads.intervals import Estimate
-from featcache.heads.metrics import Jackknife, Outcome
-from featcache.heads.runs.record import Spread
-from featcache.heads.sweep.study import Study
-from featcache.tables.names import count_names, multi_hot
 from featcache.tasks import Metric
+
+from ..data.study import Study
+from ..evaluation.intervals import Estimate
+from ..evaluation.metrics import Jackknife, Outcome
+from ..runs.record import Spread
 
 MOST_GROUPS = 200
 

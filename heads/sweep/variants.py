@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featcache.errors import FeatcacheError, unknown
-from featcache.heads.config import Config
-from featcache.heads.head import Head
-from featcache.heads.losses import configured, find_loss, idle_settings
-from featcache.heads.registry import Entry, find_head
-from featcache.heads.sweep.plan import Plan
-from featcache.heads.sweep.presets import PRESETS, Row
 from featcache.progress import Progress
 from featcache.tasks import Task
+
+from ..base import Head
+from ..config import Config
+from ..losses import configured, find_loss, idle_settings
+from ..registry import Entry, find_head
+from .plan import Plan
+from .presets import PRESETS, Row
 
 MOST_VARIANTS = 10_000
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from featcache.accel.matmul import QuickLayers, dots
-from featcache.heads.matchers.transformer import TokenLinear
+from featcache.heads.models.matchers.transformer import TokenLinear
 
 
 @pytest.mark.parametrize("shape", [(3, 70), (100, 70), (9, 11, 70), (0, 70), (70,)])

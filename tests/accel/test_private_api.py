@@ -14,8 +14,10 @@ import torch
 from featcache import extract, train_heads
 from featcache.accel import capabilities, matmul, module_internals, onednn_fusion, quantization, simd_resize, tracing
 from featcache.devices import CPU
-from featcache.encoders import fingerprint, load_backbone, precision, runner
+from featcache.encoders import load_backbone
+from featcache.encoders.backends import fingerprint
 from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.runtime import precision, runner
 from featcache.errors import FeatcacheError
 
 ROOT = Path(__file__).parents[2]
@@ -179,7 +181,7 @@ def test_importing_needs_no_private_name_and_no_model_library():
 import sys, torch
 del torch._C._nn._upsample_bilinear2d_aa, torch._C._nn._upsample_bicubic2d_aa
 torch.ops.mkldnn = torch.ops.onednn = None
-import featcache.encoders.runner, featcache.accel.matmul
+import featcache.encoders.runtime.runner, featcache.accel.matmul
 assert featcache.accel.matmul.ONEDNN_LINEAR.fault and not featcache.accel.tracing.TRACING.fault
 assert not {"open_clip", "timm", "transformers", "torch._dynamo"} & set(sys.modules)
 """

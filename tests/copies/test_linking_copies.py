@@ -1,6 +1,6 @@
 import numpy as np
 
-from featcache.copies.linking import linked
+from featcache.data.copies.clustering import linked
 
 
 def chain(*distances, count=200):

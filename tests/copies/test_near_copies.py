@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from featcache.copies import THUMBNAIL_BYTES, find_copies
+from featcache.data.copies import THUMBNAIL_BYTES, find_copies
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

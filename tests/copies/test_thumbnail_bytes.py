@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from featcache.copies import THUMBNAIL_BYTES, thumbnail
+from featcache.data.copies import THUMBNAIL_BYTES, thumbnail
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 700), (700, 1), (32, 32), (375, 500), (20_000, 3)])

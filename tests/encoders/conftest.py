@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from featcache.devices import choose_device
-from featcache.encoders.picture_engine import Picture
 from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.runtime.image_engine import Picture
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from featcache.encoders import load_backbone, unchanged
-from featcache.encoders.picture_engine import PictureEngine, Want
-from featcache.encoders.precision import lowest_cosine
+from featcache.encoders.runtime.image_engine import PictureEngine, Want
+from featcache.encoders.runtime.precision import lowest_cosine
 
 
 def timm_upstream(folder, images):

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 import featcache
 from featcache import CustomBackbone, FeatcacheError
 from featcache.encoders import load_backbone
-from featcache.encoders.precision import lowest_cosine
+from featcache.encoders.runtime.precision import lowest_cosine
 
 SQUASH = transforms.Compose([transforms.Resize((16, 16)), transforms.ToTensor()])
 # Each limit is beyond what any sample reaches, so only the code and the data can show that it changed.
@@ -175,7 +175,7 @@ def test_wrappers_and_traced_modules_are_taken():
 
 
 def test_a_module_that_keeps_its_last_output_is_not_shared_by_threads(images, pictures, collect, monkeypatch):
-    from featcache.encoders import picture_engine
+    from featcache.encoders.runtime import image_engine
 
     class Keeping(nn.Module):
         def forward(self, pixels):
@@ -187,8 +187,8 @@ def test_a_module_that_keeps_its_last_output_is_not_shared_by_threads(images, pi
     used(torch.ones(1, 3, 2, 2, requires_grad=True))
     backbone = load_backbone(CustomBackbone(used, SQUASH))
     assert backbone.identity == identity(Keeping())
-    monkeypatch.setattr(picture_engine, "worker_count", lambda device: 3)
-    engine = picture_engine.PictureEngine([backbone], torch.device("cpu"), exact=True)
+    monkeypatch.setattr(image_engine, "worker_count", lambda device: 3)
+    engine = image_engine.PictureEngine([backbone], torch.device("cpu"), exact=True)
     engine.outputs["custom"].runner(False).batch_size = 2
     expected = [SQUASH(image).mean((1, 2)).numpy() for image in images]
     np.testing.assert_allclose(collect(engine, pictures, "custom"), expected, atol=1e-6)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from featcache.encoders import decoding
+from featcache.data.images import BadPicture, open_picture
 from featcache.encoders.preprocessing import sample_picture
-from featcache.pictures import BadPicture, open_picture
+from featcache.encoders.runtime import decoding
 
 
 def exif(orientation):

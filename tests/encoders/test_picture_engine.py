@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from featcache.encoders import load_backbone, precision
-from featcache.encoders.picture_engine import Picture, PictureEngine, Want
+from featcache.encoders import load_backbone
 from featcache.encoders.preprocessing import Preprocessing, sample_picture
+from featcache.encoders.runtime import precision
+from featcache.encoders.runtime.image_engine import Picture, PictureEngine, Want
 from featcache.errors import FeatcacheError
 
 CPU = torch.device("cpu")

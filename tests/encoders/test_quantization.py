@@ -13,8 +13,8 @@ from featcache.accel import quantization as int8
 from featcache.accel.tracing import record, replay
 from featcache.devices import CPU
 from featcache.encoders import load_backbone
-from featcache.encoders.picture_engine import PictureEngine, Want
-from featcache.encoders.precision import lowest_cosine
+from featcache.encoders.runtime.image_engine import PictureEngine, Want
+from featcache.encoders.runtime.precision import lowest_cosine
 from featcache.errors import FeatcacheError
 
 

@@ -11,9 +11,9 @@ import transformers
 
 import featcache
 from featcache.encoders import load_text_encoder, unchanged
-from featcache.encoders.text_engine import TextEngine
+from featcache.encoders.runtime.text_engine import TextEngine
 from featcache.errors import FeatcacheError
-from featcache.extraction import roster
+from featcache.extraction import encoder_set
 
 TEXT = "a b " * 16 + "c"  # with the special tokens 35, so it is padded
 WEIGHT, SHORTCUT = np.random.default_rng(0).normal(0, 0.2, (2, 8, 32)).astype(np.float32)
@@ -97,7 +97,7 @@ def test_features_from_a_release_that_read_the_folder_differently_are_replaced(
 ):
     options = {"backbones": tiny_timm, "text": sentence_model(truncate_dim=4)}
     with monkeypatch.context() as patch:
-        patch.setattr(roster, "LOADERS", 1)
+        patch.setattr(encoder_set, "LOADERS", 1)
         untruncated = replace(load_text_encoder(sentence_model()), files=load_text_encoder(options["text"]).files)
         patch.setattr("featcache.encoders.load_text_encoder", lambda name: untruncated)
         assert featcache.extract(table, tmp_path / "cache", **options).text_encoder("sentences").width == 32

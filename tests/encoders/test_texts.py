@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from featcache.encoders import load_backbone, load_text_encoder
-from featcache.encoders.precision import lowest_cosine
-from featcache.encoders.text_engine import PROMPTS, TextEngine
+from featcache.encoders.runtime.precision import lowest_cosine
+from featcache.encoders.runtime.text_engine import PROMPTS, TextEngine
 from featcache.errors import FeatcacheError
 
 LAYER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -10,9 +10,9 @@ from torchvision import models
 
 import featcache
 from featcache.encoders import load_backbone, parse_name
-from featcache.encoders.picture_engine import PictureEngine, Want
-from featcache.encoders.precision import lowest_cosine
-from featcache.encoders.saving import save_backbone
+from featcache.encoders.runtime.image_engine import PictureEngine, Want
+from featcache.encoders.runtime.precision import lowest_cosine
+from featcache.encoders.saving_encoders import save_backbone
 from featcache.errors import FeatcacheError
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from featcache import encoders
-from featcache.encoders.picture_engine import PictureEngine
+from featcache.encoders.runtime.image_engine import PictureEngine
 from featcache.progress import Progress
 
 
@@ -69,7 +69,7 @@ def direct():
     """A backbone's fp32 vectors for files, straight from the engine, with no cache between."""
     import torch
 
-    from featcache.encoders.picture_engine import Picture
+    from featcache.encoders.runtime.image_engine import Picture
 
     encode = PictureEngine.encode
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 import featcache
 from featcache.errors import FeatcacheError
-from featcache.extraction import ranging, scanning
-from featcache.heads.finetuning.pictures import Pictures
+from featcache.extraction import pixel_range, scanning
+from featcache.heads.finetuning.image_loader import Pictures
 from featcache.heads.reports.reporting import thumbnails
 from featcache.store.reclaiming import reclaim
 
@@ -90,7 +90,7 @@ def test_8_bit_sets_keep_their_shelves_until_a_deep_image_comes(album, tiny_timm
 
 
 def test_the_sample_goes_by_content_and_reaches_into_archives(album, tiny_timm, monkeypatch):
-    monkeypatch.setattr(ranging, "MEASURED", 1)
+    monkeypatch.setattr(pixel_range, "MEASURED", 1)
     files = [file for step in (2, 4, 8, 16) for file in fill(album, step, [step + 1])]
     span = album.extract(tiny_timm).encoder().pixel_range
     with zipfile.ZipFile(album.folder / "all.zip", "w") as archive:

@@ -11,8 +11,8 @@ import pandas as pd
 from PIL import Image
 
 from featcache import import_features, train_heads
+from featcache.store.checksummed import seal, unsealed
 from featcache.store.index import INDEX, read_index
-from featcache.store.sealed import seal, unsealed
 
 
 def bursts(album):

@@ -6,7 +6,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 from featcache import FeatcacheError, encoders
-from featcache.encoders.text_engine import TextEngine
+from featcache.encoders.runtime.text_engine import TextEngine
 from featcache.extraction.languages import beyond_english
 
 LONG = " ".join(["a very long passage about a dog"] * 4)

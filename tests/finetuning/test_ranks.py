@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import featcache
 
-IMPORTS = ["featcache.heads.finetuning", "featcache.encoders.from_timm", "featcache.extraction.encoding"]
+IMPORTS = ["featcache.heads.finetuning", "featcache.encoders.backends.from_timm", "featcache.extraction.encoding"]
 TUNING = {"epochs": 3, "batch_size": 11, "precision": "fp32", "batch_norm": "frozen", "keep": "last", "width": 16}
 
 
@@ -61,7 +61,7 @@ def test_two_ranks_give_one_processs_cache(dies_in, album, labelled, tiny_timm, 
 def test_two_ranks_give_one_processs_sweep(cache, tmp_path):
     sweep = "--head", "cmltnet", "--seeds", 2, *options({"epochs": 2, "width": 8, "fusion": "max,add"})
     weights = []
-    for ranks, dies_in in ((1, None), (2, None), (2, "featcache.heads.training:StageTrainer.run")):
+    for ranks, dies_in in ((1, None), (2, None), (2, "featcache.heads.training.loop:StageTrainer.run")):
         shutil.rmtree(cache / "stages", ignore_errors=True)
         out = tmp_path / f"run-{len(weights)}"
         codes = launch(ranks, "train-heads", cache, *sweep, "--out", out, second_dies_in=dies_in)
@@ -84,7 +84,7 @@ def test_ddp_gives_one_processs_gradients_and_its_run_after_a_death(cache, tmp_p
             load_file(tmp_path / f"two.{rank}"), load_file(tmp_path / "one.0"), atol=1e-5, rtol=1e-3
         )
 
-    assert tune(2, "again", {}, second_dies_in="featcache.heads.training:StageTrainer._epoch")[1] == 9
+    assert tune(2, "again", {}, second_dies_in="featcache.heads.training.loop:StageTrainer._epoch")[1] == 9
     assert len(list(cache.glob("stages/checkpoint*"))) == 1
     assert tune(1, "again", {"accumulate": 2}) == [0]
     for name in ("two", "again"):

@@ -15,7 +15,7 @@ from featcache import FeatcacheError
 from featcache.cli import app
 from featcache.encoders import load_backbone
 from featcache.encoders.preprocessing import sample_picture
-from featcache.encoders.saving import save_backbone
+from featcache.encoders.saving_encoders import save_backbone
 from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.trainer import LiveTrainer
 from featcache.heads.runs.record import Point

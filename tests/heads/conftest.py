@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import featcache
-from featcache.heads.data import Batch, Problem
+from featcache.heads.batch import Batch, Problem
 
 SIZES = {"ant": 60, "bee": 36, "cat": 24, "dog": 16, "eel": 12, "fox": 8}
 

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import average_precision_score
 
-from featcache.heads.classifiers.auto import Auto, examples, learning, targets
-from featcache.heads.classifiers.auto.discriminant import discriminant, fit_discriminant
-from featcache.heads.classifiers.auto.examples import Examples
-from featcache.heads.classifiers.auto.members import members, within
-from featcache.heads.classifiers.auto.ridge import Ridge, design
-from featcache.heads.classifiers.auto.targets import Descriptions
-from featcache.heads.classifiers.zero_shot import ZeroShot
+from featcache.heads.batch import Batch, Data, Problem, Rows, TextSpace
 from featcache.heads.config import Config, WordsConfig
-from featcache.heads.data import Batch, Data, Problem, Rows, TextSpace
+from featcache.heads.models.classifiers.auto import Auto, examples, learning, targets
+from featcache.heads.models.classifiers.auto.base_learners import members, within
+from featcache.heads.models.classifiers.auto.discriminant import discriminant, fit_discriminant
+from featcache.heads.models.classifiers.auto.examples import Examples
+from featcache.heads.models.classifiers.auto.ridge import Ridge, design
+from featcache.heads.models.classifiers.auto.targets import Descriptions
+from featcache.heads.models.classifiers.zero_shot import ZeroShot
 
 WIDTH = 24
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]

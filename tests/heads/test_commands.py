@@ -174,7 +174,7 @@ featcache.cli.main()
 
 
 def test_the_demo_prints_its_table_and_the_commands_that_it_ran(tmp_path, tiny_hf_clip, monkeypatch):
-    monkeypatch.setattr("featcache.heads.training.epochs", lambda *arguments: 1)
+    monkeypatch.setattr("featcache.heads.training.loop.epochs", lambda *arguments: 1)
     *output, extract, train = featcache("demo", "--folder", tmp_path, "--backbone", tiny_hf_clip).splitlines()
     assert [line.split()[0] for line in output if "[+" in line or "[-" in line] == ["cmltnet", "auto"]
     assert extract.startswith(f"  featcache extract {tmp_path / 'emoji' / 'table.csv'} --cache")

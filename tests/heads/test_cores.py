@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from featcache import FeatcacheError, train_heads
-from featcache.heads import cores, fitting, stage_store
 from featcache.heads.sweep.fitter import Fitter
+from featcache.heads.training import fitting, forking, stage_store
 from featcache.progress import Progress
 
-pytestmark = pytest.mark.skipif(not cores.FORKS, reason="only Linux forks")
+pytestmark = pytest.mark.skipif(not forking.FORKS, reason="only Linux forks")
 QUICK = {"settings": {"epochs": 2, "width": 16}, "seeds": 2, "folds": 2, "device": "cpu"}
 
 
@@ -66,7 +66,7 @@ def test_a_failure_is_told_once_by_the_first_process(make_cache, capfd):
 
 
 def test_an_interruption_leaves_no_process():
-    results = cores.in_processes(lambda job: multiprocessing.Event().wait(job), [0, 600, 600])
+    results = forking.in_processes(lambda job: multiprocessing.Event().wait(job), [0, 600, 600])
     assert next(results) == (0, False)
     with pytest.raises(KeyboardInterrupt):
         results.throw(KeyboardInterrupt)

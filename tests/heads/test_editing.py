@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import featcache
-from featcache.heads.sweep.editing import edited_rows
+from featcache.heads.data.edited_table import edited_rows
 from featcache.progress import Progress
 
 
@@ -57,6 +57,8 @@ def test_a_new_pair_has_the_language_of_its_text(tmp_path):
 
 def test_a_table_may_have_the_users_own_headers_or_ours(single):
     own = single.table.rename(columns={"image": "file", "label": "species"})
-    cache = featcache.import_features(own, {"x": single.features()}, "own", columns={"image": "file", "label": "species"})
+    cache = featcache.import_features(
+        own, {"x": single.features()}, "own", columns={"image": "file", "label": "species"}
+    )
     for table in (own, cache.table):
         assert "wasp" in featcache.train_heads(cache, "auto", table=table.replace("bee", "wasp")).record.classes

@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy.special import expit, log_softmax, softmax
 
-from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
 from featcache.heads.losses.criterion import Criterion
+from featcache.heads.models.classifiers.cmltnet import CMLTNet
+from featcache.heads.models.classifiers.cross_modal import CMFL, CMRR, ArchD, ATNet
 
 pytestmark = pytest.mark.parametrize("task", ["single", "multi"])
 WORDED = slice(5)

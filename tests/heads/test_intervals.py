@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from featcache.heads.intervals import Estimate
-from featcache.heads.metrics import Jackknife, Outcome
+from featcache.heads.evaluation.intervals import Estimate
+from featcache.heads.evaluation.metrics import Jackknife, Outcome
 from featcache.tasks import TASKS
 
 LONG_TAIL = [60, 40, 20, 10, 6, 4, 3, 2, 2, 2] + [1] * 10

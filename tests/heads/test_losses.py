@@ -7,7 +7,7 @@ import torch
 from featcache.heads.config import TrainingConfig
 from featcache.heads.layers import CosineClassifier
 from featcache.heads.losses.criterion import Criterion
-from featcache.heads.optimizer import Adam, rate
+from featcache.heads.training.optimizer import Adam, rate
 
 COUNTS = np.array([40, 8, 2])
 BALANCED = (1 - 0.9) / (1 - 0.9**COUNTS) / np.mean((1 - 0.9) / (1 - 0.9**COUNTS))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from featcache.heads.metrics import Jackknife, Outcome
-from featcache.heads.thresholds import choose_threshold
+from featcache.heads.evaluation.metrics import Jackknife, Outcome
+from featcache.heads.evaluation.thresholds import choose_threshold
 from featcache.tasks import TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")

@@ -9,10 +9,10 @@ from sklearn.metrics import balanced_accuracy_score
 
 import featcache
 from featcache import FeatcacheError, load_model, train_heads
-from featcache.heads import fitting
 from featcache.heads.sweep.fitter import Fitter
 from featcache.heads.sweep.plan import Plan
 from featcache.heads.sweep.variants import expand
+from featcache.heads.training import fitting
 from featcache.progress import Progress
 from featcache.tasks import TASKS
 

@@ -7,19 +7,19 @@ import pytest
 import torch
 from torch import nn
 
-from featcache.heads.classifiers.cmltnet import CMLTNet
-from featcache.heads.classifiers.plain import MLP, Linear
-from featcache.heads.data import TextSpace
-from featcache.heads.evaluating import score_rows, validate
-from featcache.heads.fitting import fit_head
-from featcache.heads.head import TrainedHead
-from featcache.heads.inputs import Shared
+from featcache.heads.base import TrainedHead
+from featcache.heads.batch import TextSpace
+from featcache.heads.data.inputs import Shared
+from featcache.heads.inference.head_weights import load_head, save_head
 from featcache.heads.losses import LOSSES
+from featcache.heads.models.classifiers.cmltnet import CMLTNet
+from featcache.heads.models.classifiers.linear import MLP, Linear
 from featcache.heads.registry import CLASSIFIERS
 from featcache.heads.sweep.plan import Plan
-from featcache.heads.sweep.running import open_study
-from featcache.heads.training import StageTrainer
-from featcache.heads.weights import load_head, save_head
+from featcache.heads.sweep.sweeping import open_study
+from featcache.heads.training.fitting import fit_head
+from featcache.heads.training.loop import StageTrainer
+from featcache.heads.training.validation import score_rows, validate
 from featcache.progress import Progress
 
 TRAINED = [name for name, kind in CLASSIFIERS.items() if issubclass(kind, TrainedHead)]

@@ -15,9 +15,10 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from featcache import FeatcacheError, HeadClassifier, import_features, load_model, report, train_heads
-from featcache.heads import ClosedFormHead, fitting
-from featcache.heads.classifiers.auto import Auto
-from featcache.heads.sweep.study import Study
+from featcache.heads import ClosedFormHead
+from featcache.heads.data.study import Study
+from featcache.heads.models.classifiers.auto import Auto
+from featcache.heads.training import fitting
 
 QUICK = {"seeds": 1, "settings": {"epochs": 3}}
 
@@ -247,7 +248,7 @@ def test_the_gpu_that_trains_is_the_one_that_is_seeded(monkeypatch):
 
 
 def test_a_stages_key_covers_the_code_that_it_runs_and_no_captions(single, monkeypatch):
-    run, package = set(), str(Path(fitting.__file__).parents[1])
+    run, package = set(), str(Path(fitting.__file__).parents[2])
     study = Study(single, single.table, single.task, None, torch.device("cpu"))
     from featcache.heads.registry import CLASSIFIERS
 

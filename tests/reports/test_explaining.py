@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from featcache import FeatcacheError, explain, extract, finetune, load_model, report, train_heads
 from featcache.cli import app
 from featcache.encoders import load_backbone
-from featcache.heads.data import Batch
+from featcache.heads.batch import Batch
 from featcache.heads.explaining.explaining import through_words
 from featcache.heads.explaining.grad_cam import Look
 

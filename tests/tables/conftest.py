@@ -1,6 +1,6 @@
 import pytest
 
-from featcache.tables import read_table
+from featcache.data.readers.reading import read_table
 
 
 @pytest.fixture

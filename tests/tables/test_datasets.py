@@ -5,7 +5,8 @@ import json
 import pytest
 
 from featcache import FeatcacheError
-from featcache.tables import read_table, write_musti
+from featcache.data.readers.reading import read_table
+from featcache.data.tables.table_files import write_musti
 
 NUS_WIDE = {
     "ConceptsList/Concepts81.txt": "lake\r\nsky\r\n",

@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 
 from featcache import FeatcacheError
-from featcache.tables import describe_table, read_table
-from featcache.tables.describing import require_labels
+from featcache.data.readers.describing import describe_table, require_labels
+from featcache.data.readers.reading import read_table
 
 
 def test_what_was_understood(read, tmp_path):

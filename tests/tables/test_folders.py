@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from featcache import FeatcacheError
-from featcache.tables import read_table
+from featcache.data.readers.reading import read_table
 
 
 @pytest.mark.parametrize(

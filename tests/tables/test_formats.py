@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from featcache import FeatcacheError
-from featcache.tables import read_table, write_table
-from featcache.tables.files import read_text
+from featcache.data.readers.reading import read_table
+from featcache.data.tables.cells import read_text
+from featcache.data.tables.table_files import write_table
 
 CLEAN = """image,label,words,text,split,language
 pics/a.jpg,007,fur|small,"A cat, asleep",train,en
@@ -245,6 +246,6 @@ def test_a_refused_write_keeps_the_old_file(write):
 
 
 def test_reading_imports_nothing_heavy(write):
-    code = "import sys, featcache.tables as t; t.read_table(sys.argv[1]); print(*sys.modules)"
+    code = "import sys, featcache.data.tables as t; t.read_table(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, write("t.csv", CLEAN)], text=True).split()
     assert not {"torch", "sklearn", "scipy", "openpyxl", "PIL"} & set(loaded)

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from featcache import FeatcacheError
-from featcache.tables import read_table
-from featcache.tables.groups import dealt_together, linked
-from featcache.tables.subjects import subject_columns, subjects
+from featcache.data.groups.linking import dealt_together, linked
+from featcache.data.groups.subjects import subject_columns, subjects
+from featcache.data.readers.reading import read_table
 from featcache.tasks import TASKS
 
 

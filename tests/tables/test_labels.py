@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from featcache import FeatcacheError
-from featcache.tables import read_table
+from featcache.data.readers.reading import read_table
 
 
 def labels(cells, splits="", **options):

@@ -1,7 +1,8 @@
 import pytest
 
 from featcache import FeatcacheError
-from featcache.tables import locating, read_table
+from featcache.data.readers.reading import read_table
+from featcache.data.tables import locating
 
 
 @pytest.fixture

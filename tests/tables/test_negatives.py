@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from featcache.tables import read_table
+from featcache.data.readers.reading import read_table
 
 SPLITS = ["train", "train", "val", "val", "test", "test"]
 

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from featcache import FeatcacheError
-from featcache.archives import read_file
-from featcache.tables import read_table
+from featcache.data.archives import read_file
+from featcache.data.readers.reading import read_table
 
 NAMES = ["barn owl", "crème", "007", "猫", "NA", "moss"]
 WRITERS = {}

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from featcache import FeatcacheError
-from featcache.tables import Table, assign_folds, assign_splits, hold_out, splits_to_keep
+from featcache.data.groups.splits import assign_folds, assign_splits, hold_out, splits_to_keep
+from featcache.data.tables.table import Table
 from featcache.tasks import TASKS
 
 LONG_TAIL = ["a"] * 100 + ["b"] * 20 + ["c"] * 4 + ["d"] * 2 + ["e"]

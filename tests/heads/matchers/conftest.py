@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 import featcache
-from featcache.heads.data import Data, Problem, Rows
-from featcache.heads.pair_inputs import Packed, Padded
+from featcache.heads.batch import Data, Problem, Rows
+from featcache.heads.data.pair_inputs import Packed, Padded
 
 WORDS = ["rose", "smoke", "fish", "bread", "pipe", "lemon", "horse"]
 

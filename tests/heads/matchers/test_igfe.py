@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from featcache.errors import FeatcacheError
-from featcache.heads.fitting import fit_head
-from featcache.heads.matchers.igfe import IGFE, IGFEConfig
-from featcache.heads.sweep.study import Study
+from featcache.heads.data.study import Study
+from featcache.heads.models.matchers.igfe import IGFE, IGFEConfig
+from featcache.heads.training.fitting import fit_head
 
 
 def data_of(cache, config):

@@ -8,13 +8,13 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score
 
-from featcache.heads.data import Data, Problem, Rows
-from featcache.heads.evaluating import score_rows
-from featcache.heads.fitting import fit_head
-from featcache.heads.matchers.pairs import Pairs
-from featcache.heads.matchers.regression import Shelf, logistic, ridge, two_way_ridge
+from featcache.heads.batch import Data, Problem, Rows
+from featcache.heads.evaluation.thresholds import choose_threshold
+from featcache.heads.models.matchers.pairs import Pairs
+from featcache.heads.models.matchers.regression import Shelf, logistic, ridge, two_way_ridge
 from featcache.heads.registry import MATCHERS
-from featcache.heads.thresholds import choose_threshold
+from featcache.heads.training.fitting import fit_head
+from featcache.heads.training.validation import score_rows
 from featcache.tasks import TASKS
 
 

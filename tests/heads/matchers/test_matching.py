@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 
 import featcache
 from featcache.cli import app
+from featcache.data.readers.reading import read_table
 from featcache.emoji import constructed_pairs, unpacked
 from featcache.errors import FeatcacheError
-from featcache.heads.inputs import read_rows
+from featcache.heads.data.inputs import read_rows
 from featcache.heads.registry import MATCHERS
-from featcache.tables import read_table
 
 QUICK = {"epochs": 2, "keep": "last", "precision": "fp32", "width": 32}
 

@@ -1,6 +1,0 @@
-"""Finds the images that are near copies of each other, so that a split can keep them together."""
-
-from featcache.copies.grouping import find_copies
-from featcache.copies.thumbnails import THUMBNAIL_BYTES, thumbnail
-
-__all__ = ["THUMBNAIL_BYTES", "find_copies", "thumbnail"]

@@ -1,0 +1,33 @@
+"""MUSTI's JSON: pairs of an image's URL and a passage, as {"pairs": [...]} or as a bare list."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from featcache.data.readers.json_records import cells_of, is_records
+from featcache.data.tables.source import Rows, Source
+from featcache.data.tables.urls import URL
+
+
+def musti(source: Source) -> Rows | None:
+    """The task is settled here, as MUSTI's test files have no labels to tell it by."""
+    pairs = pairs_in(source.document)
+    return None if pairs is None else Rows(cells_of(pairs), task="pairs")
+
+
+def pairs_in(document: Any) -> list[dict[str, Any]] | None:
+    """The list of pairs within a MUSTI document, or None if it is something else."""
+    if isinstance(document, dict):
+        return document["pairs"] if is_records(document.get("pairs")) else None
+    if not is_records(document):
+        return None
+    first = document[0]
+    is_test_file = first.keys() >= {"text", "language"} and re.match(URL, str(first.get("image")).strip())
+    return document if "subtask1_label" in first or (is_test_file and "label" not in first) else None
+
+
+def read_musti(path: Path) -> tuple[Any, list[dict[str, Any]] | None]:
+    """A file's document and the pairs in it that a submission answers. Any bare list of pairs will do."""
+    document: Any = Source(path, str(path)).document if path.suffix.lower() == ".json" else None
+    are_pairs = is_records(document) and document[0].keys() >= {"image", "text"} and "label" not in document[0]
+    return document, document if are_pairs else pairs_in(document)

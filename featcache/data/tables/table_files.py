@@ -1,0 +1,76 @@
+"""Writing tables and MUSTI submissions. A file appears whole or not at all."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+from featcache.atomic_files import output
+from featcache.data.readers.musti import read_musti
+from featcache.errors import FeatcacheError
+
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
+_EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
+# What XML cannot hold, and an underscore that Excel would take for the start of its own escape.
+_EXCEL_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> None:
+    """Write `frame` in the format that the suffix names. CSV and TSV hold values verbatim, xlsx as text cells."""
+    # With "\r\n" as the line end, a cell that holds either character is quoted.
+    writers: dict[str, Callable[[IO[bytes]], object]] = {
+        ".csv": lambda file: frame.to_csv(file, index=False, lineterminator="\r\n"),
+        ".tsv": lambda file: frame.to_csv(file, index=False, lineterminator="\r\n", sep="\t"),
+        ".jsonl": lambda file: frame.to_json(file, orient="records", lines=True, force_ascii=False),
+        ".parquet": lambda file: frame.to_parquet(file, index=False),
+        ".xlsx": lambda file: _write_workbook(frame, file),
+    }
+    write = writers[table_suffix(Path(path))]
+    with output(Path(path)) as file:
+        write(file)
+
+
+def table_suffix(path: Path) -> str:
+    """Refuses a name that `write_table` would, so that a command can ask before its work."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise FeatcacheError(f"Cannot write a table to {path}; end the name in one of {', '.join(_SUFFIXES)}.")
+    return path.suffix.lower()
+
+
+def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:
+    """Write the MUSTI file `source` again, with `predictions` (one for each pair, in order) as its labels."""
+    document, pairs = read_musti(Path(source))
+    for pair, prediction in zip(pairs or [], predictions, strict=True):
+        pair["subtask1_label"] = str(prediction)
+    text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+    with output(Path(path)) as file:
+        file.write(text.encode())
+
+
+def _write_workbook(frame: pd.DataFrame, file: IO[bytes]) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    rows = [list(frame.columns), *frame.astype(object).where(frame.notna(), None).to_numpy().tolist()]
+    longest = max((len(value) for row in rows for value in row if isinstance(value, str)), default=0)
+    if len(frame) > _EXCEL_ROWS or frame.shape[1] > _EXCEL_COLUMNS or longest > _EXCEL_CHARACTERS:
+        raise FeatcacheError(
+            f"A sheet holds {_EXCEL_ROWS:,} rows, {_EXCEL_COLUMNS:,} columns and {_EXCEL_CHARACTERS:,} characters a "
+            "cell, and this table is larger; write it as .csv."
+        )
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        text = WriteOnlyCell(sheet, _EXCEL_ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", value))
+        text.data_type, text.number_format = "s", "@"  # "=1+1" and "007" stay text, also after an edit
+        return text
+
+    for row in rows:
+        sheet.append([cell(value) for value in row])
+    book.save(file)

@@ -1,0 +1,1 @@
+"""Running an encoder quickly over many images or texts: decoding, threads and precision."""

@@ -1,0 +1,231 @@
+"""Which encoders a cache is to hold. A model is loaded only to learn its identity, or when it has work to do."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from featcache import encoders
+from featcache.data.images.ranges import PixelRange
+from featcache.data.tables.table import Table
+from featcache.encoders import Source
+from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, learned_pictures
+from featcache.errors import FeatcacheError
+from featcache.extraction.languages import beyond_english
+from featcache.extraction.request import Request
+from featcache.progress import Progress
+from featcache.store import EncoderRecord
+from featcache.store.index import Manifest
+from featcache.store.shards import key_of
+
+if TYPE_CHECKING:
+    from featcache.encoders.encoder import Backbone, Encoder, TextEncoder
+
+LOADERS = 2
+"""Goes up when a release reads unchanged files differently, so that a named encoder's identity is worked out again."""
+
+
+class Roster:
+    """The records of a cache's encoders: those that it had, and those asked for."""
+
+    def __init__(self, request: Request, table: Table, progress: Progress) -> None:
+        self.backbones: dict[str, EncoderRecord] = {}
+        self.text_encoders: dict[str, EncoderRecord] = {}
+        self._request, self._table, self._progress = request, table, progress
+        self._models: dict[tuple[str, bool], Any] = {}
+        self._named: dict[str, Source] = {}
+
+    def enrol(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
+        request = self._request
+        self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
+        self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
+        extracted = [name for name, record in self.backbones.items() if record.source]
+        backbones = request.backbones or ([] if extracted else [encoders.parse_name(encoders.DEFAULT_BACKBONE)])
+        if request.precision == "fp32":  # its rows are not exact, so it will be loaded and get its float identity
+            self.backbones |= {name: _in_float(self.backbones[name]) for name in extracted}
+        if request.precision == "int8" and not backbones:
+            for name in extracted:
+                self._require_int8(name)
+        for source in backbones:
+            if source.name in self.backbones and source.name not in extracted:
+                raise FeatcacheError(f"The cache has imported features named {source.name!r}; give another --cache.")
+            if self._is_new(self.backbones, self._at_precision(source)):
+                self.backbone(source.name)
+        for name, record in self.backbones.items():
+            self.backbones[name] = replace(record, pixel_range=pixel_range) if record.source else record
+        wants_text = request.text != [] and (self._table.frame[["label", "words", "text"]] != "").any(axis=None)
+        for name in [source.name for source in backbones] or extracted:
+            record = self.backbones[name]
+            grid, views = record.grid or request.grid, request.views or record.views
+            if (grid or views) and is_custom(record.source):
+                raise FeatcacheError(
+                    f"The backbone {name!r} is a module of your own, which gives vectors only; extract it without "
+                    "grid and views, and under a name for which the cache holds none."
+                )
+            self.backbones[name] = replace(record, grid=grid, views=views)
+            if record.has_tower and wants_text and name not in self.text_encoders:
+                self._load_tower(record)
+        for source in self._default_text() if request.text is None else request.text:
+            if self._is_new(self.text_encoders, source):
+                self.text_encoder(source.name)
+        for name in self.text_encoders:
+            self._set_text_layer(name)
+
+    def warn_of_changed_weights(self) -> None:
+        """An encoder that is neither named nor needed is not loaded, so its features are those of its old weights."""
+        for name, record in (self.text_encoders | self.backbones).items():
+            if record.files and Path(record.files[0][0]).exists() and not encoders.unchanged(record.files):
+                self._progress.warn(
+                    f"The files of {name} have changed; name it in this command to bring it up to date."
+                )
+
+    def backbone(self, name: str) -> "Backbone":
+        """The loaded backbone. Its record is brought up to date, so look at the shelves again afterwards."""
+        record = self.backbones[name]
+        model = self._load(record, text=False)
+        self.backbones[name] = replace(
+            _identified(record, model),
+            has_tower=model.has_tower,
+            preprocessing=model.preprocessing.settings,
+        )
+        # A tower follows its backbone's weights.
+        if name in self.text_encoders and self.backbones[name].sighting != record.sighting:
+            if model.has_tower:
+                self._load_tower(self.backbones[name])
+            elif self.text_encoders[name].is_tower:
+                del self.text_encoders[name]
+        return model
+
+    def text_encoder(self, name: str) -> "TextEncoder":
+        """The loaded text encoder. As with `backbone`, its record may change."""
+        record = self.text_encoders[name]
+        model = self._load(record, text=True)
+        self.text_encoders[name] = replace(
+            _identified(record, model),
+            width=model.width,
+            is_tower=model.is_tower,
+            multilingual=model.multilingual,
+            layers=model.layers,
+        )
+        return model
+
+    def _at_precision(self, source: Source) -> Source:
+        """A backbone that the cache holds in int8 stays so, until fp32 is asked for."""
+        asked, held = self._request.precision, self.backbones.get(source.name)
+        int8 = asked == "int8" or (asked == "auto" and source.int8)
+        if held and int8:
+            self._require_int8(source.name)
+        return source.with_int8(is_int8(held.source) if held else int8)
+
+    def _require_int8(self, name: str) -> None:
+        if not is_int8(self.backbones[name].source):
+            raise FeatcacheError(
+                f"The cache holds {name} in floating point, which is never mixed with int8; "
+                "drop --precision int8, or give another --cache."
+            )
+
+    def _load_tower(self, backbone: EncoderRecord) -> None:
+        name = backbone.name
+        self.text_encoders[name] = EncoderRecord(
+            name, _in_float(backbone).source, "", 0, backbone.files, backbone.sighting
+        )
+        self.text_encoder(name)
+
+    def _is_new(self, records: dict[str, EncoderRecord], source: Source) -> bool:
+        """Enter an encoder that the user named, and say whether it must be loaded to be identified."""
+        record = records.get(source.name, EncoderRecord(source.name, None, ""))
+        if not (record.source and source.may_stand_for(record.source) and is_here(record)):
+            record = replace(record, source=source.source)
+        records[source.name] = record
+        self._named[in_float(str(record.source))] = source
+        return not (is_here(record) and record.sighting.endswith(f"/{LOADERS}"))
+
+    def _load(self, record: EncoderRecord, *, text: bool) -> Any:
+        assert record.source
+        if (record.source, text) not in self._models:
+            named = self._named.get(in_float(record.source))
+            if named is None and is_custom(record.source):
+                raise FeatcacheError(
+                    f"The cache also holds {record.name!r}, a module of your own that has new rows to encode; "
+                    "pass it again in `backbones` from Python, or drop it with --replace."
+                )
+            if named is None and not may_load(record):
+                option = "--text" if text and record.name not in self.backbones else "--backbone"
+                raise FeatcacheError(
+                    f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
+                    f"where they were; name it with {option} (it was {record.source!r}), or drop it with --replace."
+                )
+            load = encoders.load_text_encoder if text else encoders.load_backbone
+            source: str | Source = record.source
+            if named and (named.custom or not named.download):
+                source = replace(encoders.parse_name(source), custom=named.custom, download=named.download)
+            model = load(source)
+            if named and named.may_stand_for(model.source):
+                self._named[in_float(model.source)] = named
+                self._models[model.source, text] = model
+            self._models[record.source, text] = model
+            if record.identity not in ("", model.identity):
+                what = "precision" if is_here(record) and self._request.exact else "weights or the preprocessing"
+                self._progress.note(f"The {what} of {record.name} changed: computing it anew.")
+        return replace(self._models[record.source, text], name=record.name)  # a source may have gained a commit
+
+    def _default_text(self) -> list[Source]:
+        frame, records = self._table.frame, self.text_encoders.values()
+        pairs = self._table.task.paired
+        names = []
+        if all(record.is_tower for record in records):
+            if pairs:
+                names.append(("mbert", "IGFE needs BERT's token states"))
+            elif not records and (frame[["words", "text"]] != "").any(axis=None):
+                names.append(("mbert", "the table has words and no backbone has a text tower"))
+        if pairs and "minilm-multilingual" not in self.text_encoders and (reason := beyond_english(frame)):
+            names.append(("minilm-multilingual", reason))
+        for name, reason in names:
+            if (name, True) not in self._models:
+                self._progress.note(f"Adding the text encoder {name}, as {reason}; --text chooses others.")
+        return [encoders.parse_name(name) for name, _ in names]
+
+    def _set_text_layer(self, name: str) -> None:
+        record, layer = self.text_encoders[name], self._request.text_layer
+        if not self._table.task.paired or not record.layers:
+            layer = None
+        elif layer is None:
+            layer = record.layers if record.text_layer is None else min(record.text_layer, record.layers)
+        elif not 0 <= layer <= record.layers:
+            raise FeatcacheError(
+                f"The text encoder {name} has no layer {layer}; give --text-layer 0 to {record.layers}."
+            )
+        if layer != record.text_layer or (record.source, True) in self._models:
+            halfway = layer is not None and layer < record.layers
+            config, weights = self.text_encoder(name).remaining_layers(layer or 0) if halfway else ({}, {})
+            shapes = {tensor: value.shape for tensor, value in weights.items()}
+            record = self.text_encoders[name]
+            self.text_encoders[name] = replace(record, text_layer=layer, layer_config=config, layer_shapes=shapes)
+
+
+def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
+    source = model.source if encoders.parse_name(str(record.source)).may_stand_for(model.source) else record.source
+    sighting, learned = f"{_sighting(source, model.files)}/{LOADERS}", tuple(sorted(learned_pictures(source)))
+    return replace(
+        record, source=source, identity=model.identity, files=model.files, sighting=sighting, learned=learned
+    )
+
+
+def _in_float(record: EncoderRecord) -> EncoderRecord:
+    return replace(record, source=record.source and in_float(record.source))
+
+
+def may_load(record: EncoderRecord) -> bool:
+    """Without the user naming it: a cache from someone else must not make us download or open whatever it names."""
+    return is_built_in(record.source) or is_here(record)
+
+
+def is_here(record: EncoderRecord) -> bool:
+    """Whether this machine has loaded this source from these files, and they have not changed since."""
+    return encoders.unchanged(record.files) and record.sighting.startswith(_sighting(record.source, record.files))
+
+
+def _sighting(source: str | None, files: Iterable[tuple[str, int, int]]) -> str:
+    """Inodes and change times cannot be set or guessed, as sizes and modification times can."""
+    marks = [(status.st_ino, status.st_ctime_ns) for status in (Path(path).stat() for path, _, _ in files)]
+    return key_of(repr((source and in_float(source), marks)).encode())

@@ -1,0 +1,171 @@
+"""What a head is: a frozen config and a function from a batch to class scores.
+
+A `TrainedHead` learns by gradient, in one stage or several; a `ClosedFormHead` solves for its weights.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .batch import Batch, Data, Need, Problem
+from .config import Config, TrainingConfig
+from .layers import CosineClassifier
+from .losses.criterion import Criterion
+
+
+class Head(nn.Module):
+    Config: ClassVar[type[Config]] = Config
+    tasks: ClassVar[tuple[str, ...]] = ("single", "multi")
+    needs: ClassVar[tuple[Need, ...]] = ()
+    """What the head cannot do without."""
+    uses: ClassVar[tuple[Need, ...]] = ()
+    """What it takes if the cache has it."""
+    as_stored: ClassVar[tuple[str, ...]] = ()
+    """The keys of `Batch.extra` that it also takes as float16. Widening all tokens can cost more than a small head."""
+    paper: ClassVar[Mapping[str, Any]] = {}
+    """The settings of `--recipe paper`."""
+
+    def __init__(self, config: Any, problem: Problem) -> None:
+        super().__init__()
+        self.config = config
+        self.problem = problem
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits, [rows, classes]."""
+        raise NotImplementedError
+
+    def scores(self, batch: Batch) -> Tensor:
+        """Logits from raw features."""
+        return self(batch)
+
+    def also_uses(self, data: Data) -> tuple[str, ...]:
+        """What the head learns from beside image vectors and labels. The table shows it beside the scores."""
+        control = getattr(self.config, "words", "real")
+        words = {"real": "words", "shuffled": "shuffled words"}.get(control)
+        used = {
+            words: bool(words and self.problem.vocabulary),
+            "grid": "grid" in self.problem.sizes,
+            "views": data.train.views is not None and getattr(self.config, "views", not self.problem.task.paired),
+        }
+        return tuple(str(name) for name, is_used in used.items() if is_used)
+
+
+class ClosedFormHead(Head):
+    """Deterministic, so a sweep fits it once whatever the seeds. `forward` gets raw features, and reads `fitted`."""
+
+    def __init__(self, config: Any, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.fitted: dict[str, Tensor] = {}
+
+    def fit(self, data: Data) -> dict[str, Tensor]:
+        """Return all that `forward` needs. It is stored with the run, and comes back as `fitted`."""
+        raise NotImplementedError
+
+    def also_uses(self, data: Data) -> tuple[str, ...]:
+        texts = data.texts.values()
+        captions = any(text.captions is not None for text in texts)
+        return (
+            *super().also_uses(data),
+            *["captions"] * captions,
+            *["class names"] * any(t.classes.any() for t in texts),
+        )
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One round of gradient descent. Whatever is not in `modules` stays frozen."""
+
+    name: str
+    modules: Collection[nn.Module]
+    loss: Callable[[Batch, Criterion], Tensor]
+    logits: Callable[[Batch], Tensor] | None
+    """The stage's class scores, to follow on validation rows, if it has any."""
+    frozen: Callable[[Batch], Mapping[str, Tensor]] | None = None
+    """What earlier stages compute for this one. If given, `loss` and `logits` get its result as `Batch.extra`,
+    with the labels and nothing else, so that it can be computed ahead instead of at every step."""
+    ignores: Collection[str] = ()
+    """Settings that cannot affect this stage. Variants that differ only in these share it."""
+    starts: Collection[Callable[[Data], None]] = ()
+    """Set the stage's first weights from the data or from earlier stages."""
+    effort: float = 1.0
+    """Scales the automatic number of epochs."""
+    correction: nn.Module | None = None
+    """A last layer whose output is added to earlier stages' logits. Those have seen the training rows, so a correction
+    learned there is too bold for new ones: afterwards it is scaled down by the factor that is best on validation."""
+    rates: Mapping[nn.Module, float] = field(default_factory=dict)
+    """Learning rates for parts of `modules` that do not take the config's, such as pretrained layers. 0 freezes."""
+
+    @classmethod
+    def on_frozen(
+        cls,
+        name: str,
+        modules: Collection[nn.Module],
+        frozen: Callable[[Batch], Mapping[str, Tensor]],
+        logits: Callable[[Mapping[str, Tensor]], Tensor],
+    ) -> "Stage":
+        """A stage that learns to classify what earlier stages compute."""
+
+        def loss(batch: Batch, criterion: Criterion) -> Tensor:
+            return criterion(logits(batch.extra), batch.labels)
+
+        return cls(name, modules, loss, lambda batch: logits(batch.extra), frozen)
+
+
+class TrainedHead(Head):
+    """`forward` and `loss` get image vectors centred and scaled by the training rows."""
+
+    Config: ClassVar[type[Config]] = TrainingConfig
+    paper: ClassVar[Mapping[str, Any]] = {
+        "optimizer": "adam",
+        "schedule": "step",
+        "epochs": 13,
+        "batch_size": 64,
+        "lr": 1e-3,
+        "weight_decay": 1e-4,
+        "loss": "ce",
+        "noise": 0.0,
+        "dropout": 0.0,
+        "mixup": 0.0,
+        "keep": "last",
+    }
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, config: Any, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.register_buffer("mean", torch.zeros(problem.width))
+        self.register_buffer("scale", torch.ones(problem.width))
+
+    def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
+        """`criterion(logits, labels)` is the classification loss that the user chose."""
+        return criterion(self(batch), batch.labels)
+
+    def stages(self) -> list[Stage]:
+        return [Stage("all", [self], self.loss, self.forward)]
+
+    def classifier(self, width: int) -> nn.Module:
+        """A last layer from `width` to the classes, of the kind that the chosen loss expects."""
+        if self.config.loss == "ldam-drw":
+            return CosineClassifier(width, len(self.problem.classes))
+        if self.problem.task.exclusive:
+            return nn.Linear(width, len(self.problem.classes))
+        return self._at_base_rates(width, self.problem.counts)
+
+    def word_predictor(self, width: int) -> nn.Module:
+        """A last layer from `width` to one logit for each word of the vocabulary."""
+        return self._at_base_rates(width, self.problem.word_counts)
+
+    def _at_base_rates(self, width: int, counts: tuple[int, ...]) -> nn.Linear:
+        """Short training would spend most of its steps bringing rare outputs down from one half."""
+        layer = nn.Linear(width, len(counts))
+        layer.bias.data = (torch.tensor(counts) / self.problem.rows).logit(1e-4)
+        return layer
+
+    def standardise(self, batch: Batch) -> Batch:
+        return replace(batch, image=torch.addcmul(-self.mean * self.scale, batch.image, self.scale))
+
+    def scores(self, batch: Batch) -> Tensor:
+        return self(self.standardise(batch))

@@ -1,0 +1,1 @@
+"""A cache's rows as the tensors that a head learns from."""

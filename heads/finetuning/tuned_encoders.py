@@ -1,0 +1,178 @@
+"""A head's encoders: loaded as the cache has them, made ready to train, and saved in the run afterwards."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from featcache.encoders import load_backbone, load_text_encoder, parse_name
+from featcache.encoders.encoder import Backbone, TextEncoder
+from featcache.encoders.names import (
+    BACKBONES,
+    LEARNED,
+    TEXT_ENCODERS,
+    in_float,
+    in_run,
+    is_custom,
+    is_int8,
+    learned_pictures,
+)
+from featcache.encoders.saving_encoders import save_backbone, save_text_encoder
+from featcache.encoders.wiser import with_slices
+from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.encoder_set import may_load
+from featcache.progress import Progress
+from featcache.ranks import Share
+from featcache.store import Cache, EncoderRecord
+
+from ..base import TrainedHead
+from ..training.fitting import seeded
+from .image_loader import Pictures
+from .live import LiveEncoders
+from .settings import TuningConfig
+
+Loaded = TypeVar("Loaded", Backbone, TextEncoder)
+
+ENLARGEMENT = 2
+"""An automatic input is at most this many times as large as the pictures, and at least `LEAST_SIDE`."""
+LEAST_SIDE = 160
+LEAST_NORMED = 8
+
+
+class Sources:
+    """Where each of a cache's encoders is on this machine."""
+
+    def __init__(self, cache: Cache, backbones: Sequence[str], text: str | None) -> None:
+        """The user names an encoder as the cache does, or by where its weights are now."""
+        self.cache = cache
+        self._named: dict[str, str] = {}
+        self.backbones = [name for given in backbones for name in self._enter(given, BACKBONES)]
+        """The cache's names for those given."""
+        if text is not None and not set(self._enter(text, TEXT_ENCODERS)) <= set(cache.text_encoders):
+            raise unknown("cached text encoder", text, cache.text_encoders)
+
+    def _enter(self, given: str, home: str) -> list[str]:
+        cached = self.cache.backbones if home == BACKBONES else self.cache.text_encoders
+        if given in cached or not Path(given).expanduser().is_dir():
+            find = self.cache.encoder if home == BACKBONES else self.cache.text_encoder
+            held = {name: in_float(find(name).source or "") for name in cached}
+            name = given if given in held else next((name for name in held if held[name] == given), given)
+            # Loading adds the commit, or torchvision's default weights, to the source of such a name.
+            if held.get(name) == given or (given in held and _settles_to(given, held[name])):
+                self._named[name] = given
+            return [name]
+        sources = {source.name: source.source for source in map(parse_name, in_run(given, home))}
+        self._named |= sources
+        return list(sources)
+
+    def of(self, record: EncoderRecord) -> str:
+        if is_custom(record.source):
+            raise FeatcacheError(
+                f"The backbone {record.name!r} is a module of your own, which a run could not hold once fine-tuned; "
+                "train it in your own code and extract again, or fine-tune a named backbone."
+            )
+        if record.name in self._named:
+            return parse_name(self._named[record.name]).with_int8(is_int8(record.source)).source
+        if record.source is None:
+            raise FeatcacheError(
+                f"The features {record.name!r} were imported, so there is no model to fine-tune; "
+                "choose a --backbone that `featcache extract` ran."
+            )
+        if not may_load(record):
+            option = "--backbone" if record.name in self.cache.backbones else "--text"
+            raise FeatcacheError(
+                f"The weights of {record.name!r} are not where they were at extraction; "
+                f"name them with {option} (it was {record.source!r})."
+            )
+        return record.source
+
+    def load(self, record: EncoderRecord, load: Callable[[str], Loaded]) -> Loaded:
+        encoder = load(self.of(record))
+        if encoder.identity != record.identity:
+            raise FeatcacheError(
+                f"{record.name!r} has other weights or settings than when {self.cache.path} was made; extract again."
+            )
+        return encoder
+
+
+def _settles_to(name: str, source: str) -> bool:
+    try:
+        return parse_name(name).may_stand_for(source)
+    except FeatcacheError:  # the name of a folder, or of imported features
+        return False
+
+
+def live_encoders(
+    head: TrainedHead, sources: Sources, pictures: Pictures, tuning: TuningConfig, progress: Progress
+) -> LiveEncoders:
+    problem, cache = head.problem, sources.cache
+    backbones = []
+    for name in problem.backbones:
+        backbone = _sized(sources.load(cache.encoder(name), load_backbone), pictures, tuning, progress)
+        if tuning.slices:
+            with seeded(head.mean.device, tuning.seed, "slices"):
+                backbone = with_slices(backbone, tuning.slices, cache.encoder(name).width)
+        backbones.append(backbone)
+    encoders = LiveEncoders(problem, backbones, tuning)
+    for backbone in backbones if tuning.backbone_lr is None else ():
+        rate = encoders.rates[backbone.module]
+        progress.note(f"The learning rate of {backbone.name} is {rate:.2g}, in proportion to its weights.")
+    if (
+        encoders.moving_norms()
+        and tuning.batch_size < LEAST_NORMED * tuning.accumulate * Share.from_environment().ranks
+    ):
+        encoders.norms_move = False
+        progress.note(f"Batch norm keeps its statistics, as each pass has fewer than {LEAST_NORMED} pictures.")
+    for name in problem.encoders("tokens"):
+        record = cache.text_encoder(name)
+        encoders.add_text(head.stages()[0], partial(sources.load, record, load_text_encoder), record.text_layer or 0)
+    return encoders
+
+
+def _sized(backbone: Backbone, pictures: Pictures, tuning: TuningConfig, progress: Progress) -> Backbone:
+    """Only a backbone that trains as a whole is given another size unasked: frozen layers could not adapt to it."""
+    if isinstance(tuning.size, int):
+        if backbone.resized is None:
+            raise FeatcacheError(f"The backbone {backbone.name!r} takes one size only; drop the setting size.")
+        if tuning.unfreeze == 0 and not tuning.slices:  # it would not be saved, so `predict` would use the old size
+            raise FeatcacheError("A wholly frozen backbone keeps its size; drop the setting size, or --unfreeze more.")
+        return backbone.resized(tuning.size)
+    if tuning.size == "native" or tuning.unfreeze != "all" or backbone.resized is None:
+        return backbone
+    typical, native = pictures.typical_side(), min(backbone.preprocessing.size)
+    side = max(LEAST_SIDE, 32 * math.ceil(ENLARGEMENT * typical / 32))
+    if side >= native:
+        return backbone
+    progress.note(
+        f"Training {backbone.name} on {side} pixels, not {native}, as the pictures have about {typical}; "
+        "--set size=native keeps its own size."
+    )
+    return backbone.resized(side)
+
+
+def save_tuned(encoders: LiveEncoders, run: Path, learned: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Save the backbones and the text encoders that trained, and return their folders within the run, by name."""
+    backbones, texts = encoders.tuned()
+    folders = dict(_folders(backbones, BACKBONES)), dict(_folders(texts, TEXT_ENCODERS))
+    for name, backbone in backbones.items():
+        save_backbone(backbone, run / folders[0][name])
+    for name, text in texts.items():
+        save_text_encoder(text, run / folders[1][name])
+    for tuned, saved in zip((backbones, texts), folders, strict=True):
+        for name, folder in saved.items():
+            keys = sorted({*learned, *learned_pictures(tuned[name].source)})
+            (run / folder / LEARNED).write_text("\n".join(keys), encoding="utf-8")
+    return folders
+
+
+def _folders(names: Mapping[str, object], home: str) -> Iterator[tuple[str, str]]:
+    """A name is the user's text, and need not be a safe file name."""
+    taken: set[str] = set()
+    for name in names:
+        safe = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-") or "encoder"
+        while safe in taken:
+            safe += "_"
+        taken.add(safe)
+        yield name, f"{home}/{safe}"

@@ -1,0 +1,189 @@
+"""A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from featcache.data.readers.musti import read_musti
+from featcache.data.readers.reading import read_table
+from featcache.data.tables.table import SPLITS, Table
+from featcache.data.tables.table_files import write_musti
+from featcache.devices import choose_device
+from featcache.encoders import CustomBackbone
+from featcache.errors import FeatcacheError, unknown
+from featcache.progress import Progress
+from featcache.store import Cache, open_cache
+
+from ..base import Head
+from ..config import validated
+from ..data.inputs import read_rows
+from ..registry import HEADS, HeadName, find_head
+from ..runs import Run, open_run
+from ..runs.record import Result
+from ..runs.run_rows import refuse_other_imports, run_splits
+from ..training.validation import score_rows
+from .head_weights import changed_description, load_head
+from .listed_images import listed_images
+from .run_encoders import RunEncoders
+
+ROWS_AT_ONCE = 65_536
+
+
+def load_model(
+    run: str | Path | Run,
+    variant: str | None = None,
+    *,
+    head: HeadName | None = None,
+    device: str = "auto",
+    backbones: CustomBackbone | Sequence[CustomBackbone] = (),
+    download: bool = False,
+) -> "Model":
+    """A run's `variant`: by default its `auto` head, unless it has none or another is clearly better on validation.
+
+    A run holds no code, so a head of your own must be given again as `head`, and a module of your own as
+    `backbones`. A model that has no short name and is not on this machine is fetched only with `download`.
+    """
+    run = run if isinstance(run, Run) else open_run(run)
+    result, task = run.variant(variant), run.record.task
+    if result.own_head and head is None:
+        raise FeatcacheError(
+            f"The variant {result.name!r} is a head from outside featcache, and a run holds no code; "
+            "give the head's file with --head."
+        )
+    if not result.own_head and result.head not in HEADS[task.family]:  # never a file that the run names
+        raise unknown("head", result.head, HEADS[task.family])
+    entry = find_head(head or result.head, task)
+    if not result.own_head and entry.kind is not HEADS[task.family][result.head]:
+        raise FeatcacheError(
+            f"The variant {result.name!r} is not of the head {entry.name}; choose one that is with --variant."
+        )
+    if entry.file and result.head_file and entry.file != result.head_file:
+        raise FeatcacheError(
+            f"{head} has changed since {result.name!r} was trained; give the file as it was then, or train again."
+        )
+    kind, chosen, folder = entry.kind, choose_device(device)[0], run.folder(result)
+    loaded = load_head(kind, validated(kind.Config, result.config, "setting"), folder, chosen, result.checksum)
+    # Format 1 has no checksum of head.json, but its record repeats what gives a prediction its meaning.
+    problem, own = loaded.problem, set(loaded.problem.classes)
+    recorded = task, tuple(name for name in run.record.classes if name in own), tuple(result.backbones)
+    if (problem.task, problem.classes, problem.backbones) != recorded:
+        raise changed_description(folder)
+    return Model(run, result, loaded, chosen, backbones, download)
+
+
+@dataclass(frozen=True)
+class Model:
+    run: Run
+    variant: Result
+    head: Head
+    device: torch.device
+    custom: CustomBackbone | Sequence[CustomBackbone] = ()
+    download: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Model {self.variant.name} of {self.run.path}>"
+
+    @cached_property
+    def encoders(self) -> RunEncoders:
+        return RunEncoders(self.run, self.variant, self.head.problem, self.device, self.custom, self.download)
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        cache: str | Path | Cache | None = None,
+        split: str | None = None,
+        scores: bool = False,
+        root: str | Path | None = None,
+        progress: Progress = Progress(),
+    ) -> pd.DataFrame:
+        """Predict for `data` or for the rows of a `cache`, whose `split` is then the one that the run trained with.
+
+        `data` is an image file, a folder, a table, a data frame, a PIL image, or a list of paths and PIL images.
+
+        The rows keep their order, and have `image`, `text` for pairs, `prediction`, and with `scores` a probability
+        for each class. A picture that cannot be read keeps its row, with no prediction. A fine-tuned variant encodes
+        a cache's pictures again, from `root` if they have moved, unless the cache has its encoders' features.
+        """
+        if (data is None) == (cache is None):
+            raise FeatcacheError("Give either pictures to predict for, or --cache, but not both.")
+        if split is not None and split not in SPLITS:
+            raise unknown("split", split, SPLITS)
+        if cache is not None:
+            cache = cache if isinstance(cache, Cache) else open_cache(cache)
+            self.encoders.refuse_other_task(cache)
+            if split is not None:
+                table = cache.index.table.assign(split=run_splits(self.run, cache))
+                cache = Cache(cache.path, replace(cache.index, table=table))
+            if usable := self.encoders.features_in(cache):
+                return self._predict(usable, split, scores, progress)
+            files = cache.index.rows["file"].tolist()
+            data = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
+        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
+            if isinstance(data, str | os.PathLike | pd.DataFrame):
+                data = self.run.read_table(
+                    data if isinstance(data, pd.DataFrame) else Path(data), root, progress=progress
+                )
+            elif not isinstance(data, Table):
+                data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
+            return self._predict(self.encoders.extract(data, Path(folder), split, progress), None, scores, progress)
+
+    def submit(
+        self, source: str | Path, out: str | Path, *, root: Path | None = None, progress: Progress = Progress()
+    ) -> pd.DataFrame:
+        """Predict for a MUSTI file, write it again as `out` with the labels filled in, and return the predictions."""
+        source, out = Path(source), Path(out)
+        if not self.head.problem.task.paired:
+            raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
+        table = read_table(source, root=root, task="pairs", progress=progress)
+        if (pairs := read_musti(source)[1]) is None:
+            raise FeatcacheError(f"{source} is not MUSTI's JSON, so it has no submission; end {out} in .csv or .jsonl.")
+        if len(pairs) != len(table.frame):
+            raise FeatcacheError(f"{source} has empty pairs, which cannot be answered; delete them.")
+        if out.exists() and out.samefile(source):
+            raise FeatcacheError(f"The submission would overwrite its own source, {source}; give it another name.")
+        frame = self.predict(table, progress=progress)
+        if unread := (frame["prediction"] == "").sum():
+            progress.warn(f"A submission must answer every pair, so those {unread:,} are given NO.")
+        write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
+        return frame
+
+    def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
+        problem, kept = self.head.problem, self.variant.kept
+        self.encoders.refuse_other_features(cache)
+        refuse_other_imports(self.run, cache, problem.backbones)
+        facts = f"seed {kept.seed}"
+        if kept.val is not None:
+            facts += f", {100 * kept.val:.1f} on validation"
+            facts += "" if problem.task.exclusive else f", where its threshold {kept.threshold:.3g} was chosen"
+        progress.note(f"Predicting with {self.variant.name} ({facts}).")
+        whole = cache.index.table
+        wanted = whole[whole["split"] == split] if split else whole
+        places = whole.index.difference(cache.failures.index)
+        usable = cache.table[places.isin(wanted.index)]
+        if usable.empty:
+            raise FeatcacheError(f"The run has no usable {split} rows in {cache.path}; choose another --split.")
+        if unread := len(wanted) - len(usable):
+            progress.warn(f"{unread:,} rows have no prediction, as their pictures could not be read.")
+        parts = (usable.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(usable), ROWS_AT_ONCE))
+        logits = np.concatenate(
+            [
+                score_rows(self.head, read_rows(cache, part, problem.backbones, problem.sizes, self.device))
+                for part in parts
+            ]
+        )
+
+        columns: dict[str, Any] = {"prediction": problem.task.written(logits - kept.threshold, problem.classes)}
+        if with_scores:
+            exact = logits.astype(float)  # float32 would round confident rows into ties
+            columns |= {f"score:{name}": p for name, p in problem.task.probabilities(exact, problem.classes).items()}
+        frame = wanted[problem.task.inputs]
+        return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)

@@ -1,0 +1,222 @@
+"""The encoders that a stored head learned from: finding their features in a cache, or computing them again."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+
+from featcache.data.images.ranges import PixelRange, changes_reading, spelled
+from featcache.data.tables.table import Table
+from featcache.encoders import CustomBackbone, Source, load_backbone, load_text_encoder, parse_name
+from featcache.encoders.names import is_built_in, is_custom, is_int8
+from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.request import listed_encoders
+from featcache.progress import Progress
+from featcache.store import Cache
+
+from ..batch import Problem, Rows
+from ..data.inputs import lacking, read_rows
+from ..runs import Run
+from ..runs.record import Encoder, Result, Tuning
+from ..runs.run import damaged
+from .reencoding import extract_for, renamed, texts_read
+
+if TYPE_CHECKING:
+    from featcache.encoders.encoder import Backbone, TextEncoder
+
+Loaded = TypeVar("Loaded", "Backbone", "TextEncoder")
+
+
+@dataclass(frozen=True)
+class RunEncoders:
+    """Those of one variant. Features from any other weights are refused."""
+
+    run: Run
+    variant: Result
+    problem: Problem
+    device: torch.device
+    custom: CustomBackbone | Sequence[CustomBackbone] = ()
+    """The user's own modules, given again."""
+    download: bool = False
+    """Whether to fetch any model that the run names, and not only the built-in ones."""
+
+    def inputs(self, cache: Cache, frame: pd.DataFrame) -> Rows:
+        """What the head reads for the rows of `frame`, whose index holds their positions in the cache."""
+        cache = self.features_in(cache) or cache
+        self.refuse_other_features(cache)
+        return read_rows(cache, frame, self.problem.backbones, self.problem.sizes, self.device)
+
+    def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
+        """The same for the rows of a table whose pictures are all readable, encoded now."""
+        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
+            cache = self.extract(table, Path(folder), None, progress)
+            return self.inputs(cache, cache.table)
+
+    @property
+    def pixel_range(self) -> PixelRange:
+        """How the images that the head learned from were read."""
+        return next((encoder.pixel_range for encoder in self._records[0] if encoder.source), "plain")
+
+    def load_backbones(self) -> "list[Backbone]":
+        """The picture encoders behind the head's image vectors, in the head's order."""
+        records = {encoder.name: encoder for encoder in self._records[0]}
+        return [self._loaded(records[name], load_backbone) for name in self.problem.backbones]
+
+    def load_token_encoder(self) -> "TextEncoder":
+        """The text encoder whose token states the head reads."""
+        [name] = self.problem.encoders("tokens")
+        return self._loaded(next(encoder for encoder in self._records[1] if encoder.name == name), load_text_encoder)
+
+    def _loaded(self, encoder: Encoder, load: Callable[[Source], Loaded]) -> Loaded:
+        if encoder.source is None or is_custom(encoder.source):
+            what = "a module of your own," if encoder.source else "the imported features"
+            raise FeatcacheError(
+                f"This head learned from {what} {encoder.name!r}, so featcache has no model to look into; "
+                "train on a cache that `featcache extract` made with a named backbone."
+            )
+        loaded = load(self._source(encoder))
+        _refuse_other_weights(encoder, loaded.identity)
+        return loaded
+
+    def _source(self, encoder: Encoder) -> Source:
+        """A run may come from anyone, so what it names is not downloaded unasked."""
+        source = parse_name(str(encoder.source))
+        custom = self._custom.get(source.name) if source.family == "custom" else None
+        return replace(source, custom=custom, download=self.download or is_built_in(encoder.source))
+
+    @cached_property
+    def _custom(self) -> dict[str, CustomBackbone]:
+        known, given = [each.name for each in self.run.record.backbones if is_custom(each.source)], {}
+        for backbone in listed_encoders(self.custom):
+            if not isinstance(backbone, CustomBackbone) or not known:
+                raise FeatcacheError(f"The run {self.run.path} finds its named encoders by itself; drop {backbone!r}.")
+            if backbone.name not in known:
+                raise unknown("custom backbone in this run called", backbone.name, known)
+            given[backbone.name] = backbone
+        return given
+
+    @property
+    def _tuning(self) -> Tuning:
+        return self.variant.tuning or Tuning({}, [], [])
+
+    @cached_property
+    def _records(self) -> tuple[list[Encoder], list[Encoder]]:
+        """The backbones and the text encoders whose features the head reads. Fine-tuned ones are in the run."""
+        problem, record, tuning = self.problem, self.run.record, self._tuning
+
+        def read(cached: list[Encoder], tuned: list[Encoder], names: Collection[str]) -> list[Encoder]:
+            held = {
+                encoder.name: replace(encoder, source=str(self.run.path / str(encoder.source))) for encoder in tuned
+            }
+            return [held.get(encoder.name, encoder) for encoder in cached if encoder.name in names]
+
+        return (
+            read(record.backbones, tuning.backbones, problem.backbones),
+            read(record.text_encoders, tuning.text_encoders, texts_read(problem)),
+        )
+
+    def features_in(self, cache: Cache) -> Cache | None:
+        """`cache` as the head reads it, or None if it lacks the features of the head's fine-tuned encoders."""
+        if self.variant.tuning is None:
+            return cache
+        found, manifest = [], cache.index.manifest
+        for encoders, records in zip(self._records, (manifest.backbones, manifest.text_encoders), strict=True):
+            known = {record.identity: record for record in records}
+            if any(encoder.identity not in known for encoder in encoders):
+                return None
+            found.append({encoder.name: known[encoder.identity] for encoder in encoders})
+        return renamed(cache, *found)
+
+    def extract(self, table: Table, folder: Path, split: str | None, progress: Progress) -> Cache:
+        (backbones, texts), problem = self._records, self.problem
+        if imported := [encoder.name for encoder in backbones if encoder.source is None]:
+            raise FeatcacheError(
+                f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
+                "import the new pictures' features under that name, and predict with --cache."
+            )
+        for encoder in (*self._tuning.backbones, *self._tuning.text_encoders):
+            if not (held := self.run.path / str(encoder.source)).is_dir():
+                raise damaged(held)
+        rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
+        if not len(rows):
+            raise FeatcacheError(f"The table has no {split} rows; drop --split.")
+        frame = table.frame.iloc[rows].reset_index(drop=True)
+        table = replace(table, frame=frame, files=[table.files[i] for i in rows])
+        sources = [{encoder.name: self._source(encoder) for encoder in kind} for kind in (backbones, texts)]
+        layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
+        cache = extract_for(
+            problem, sources[0], sources[1], layer, self.pixel_range, table, folder, self.device, progress
+        )
+        if isinstance(self.pixel_range, str) and isinstance(found := cache.index.manifest.pixel_range, tuple):
+            progress.warn(
+                f"This head learned from 8-bit images, so the range {spelled(found)} comes from these deep images "
+                "alone; to fix it, extract them with --pixel-range and predict with --cache."
+            )
+        return cache
+
+    def refuse_other_task(self, cache: Cache) -> None:
+        if cache.task.paired != self.problem.task.paired:
+            ours, theirs = ("matching", "classification")[:: 1 if self.problem.task.paired else -1]
+            raise FeatcacheError(f"This run is for {ours}, but the cache {cache.path} is for {theirs}.")
+
+    def refuse_other_features(self, cache: Cache) -> None:
+        self.refuse_other_task(cache)
+        problem, (backbones, texts) = self.problem, self._records
+        for encoders, names, find in (
+            (backbones, cache.backbones, cache.encoder),
+            (texts, cache.text_encoders, cache.text_encoder),
+        ):
+            for encoder in encoders:
+                if encoder.name not in names:
+                    raise FeatcacheError(
+                        f"The cache {cache.path} lacks {encoder.name!r}, which this head reads; extract with it."
+                    )
+                found = find(encoder.name)
+                if encoder.name in problem.encoders("tokens") and found.text_layer != encoder.text_layer:
+                    raise FeatcacheError(
+                        f"The cache {cache.path} has the states of {encoder.name!r} at another layer than this head "
+                        f"reads; extract with --text-layer {encoder.text_layer}."
+                    )
+                if is_int8(encoder.source) != is_int8(found.source):
+                    raise FeatcacheError(
+                        f"One of this head and the cache {cache.path} has {encoder.name!r} in int8 and the other does "
+                        "not; predict for the pictures themselves, or train the head on this cache."
+                    )
+                _refuse_other_weights(encoder, found.identity)
+        if any(encoder.source for encoder in backbones):
+            _refuse_other_range(self.pixel_range, cache)
+        if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
+            raise FeatcacheError(f"This head needs {reason}.")
+
+
+def _refuse_other_range(learned: PixelRange, cache: Cache) -> None:
+    """A side without deep images agrees with any range, but format 1 does not say whether it had any."""
+    found = cache.index.manifest.pixel_range
+    if learned is None and changes_reading(found):
+        raise FeatcacheError(
+            f"This head is from before pixel ranges, and the cache {cache.path} reads deep and multichannel images "
+            "in the new way; train the head again on this cache, or predict for the images themselves."
+        )
+    both = isinstance(learned, tuple) and isinstance(found, tuple)
+    if (both and learned != found) or (found is None and changes_reading(learned)):
+        has = f"the pixel range {spelled(found)}" if isinstance(found, tuple) else "no recorded pixel range"
+        option = f" with --pixel-range {spelled(learned)}" if isinstance(learned, tuple) else ""
+        raise FeatcacheError(
+            f"The cache {cache.path} has {has}, so its images were not read as this head's were; "
+            f"extract it again{option}, or predict for the images themselves."
+        )
+
+
+def _refuse_other_weights(encoder: Encoder, identity: str) -> None:
+    if identity != encoder.identity:
+        what = "weights, code or transform" if is_custom(encoder.source) else "weights or settings"
+        raise FeatcacheError(
+            f"{encoder.name!r} has other {what} than when this head was trained; "
+            "use the encoder as it was, or train the head again."
+        )

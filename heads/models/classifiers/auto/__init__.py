@@ -1,0 +1,5 @@
+"""The default classifier. docs/auto.md tells how it works."""
+
+from .ensemble import Auto
+
+__all__ = ["Auto"]

@@ -1,0 +1,134 @@
+"""The training rows as distinct images, read a few at a time.
+
+Leaving one row out proves nothing while its twin stays in, so rows with equal features become one example that has
+their mean labels and words. Examples that are only alike, such as one patient's, are left out together as a group.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ....batch import Data, Flags
+from ...group_blocks import Groups
+
+CHUNK = 2048
+CHUNK_VALUES = 2**23
+"""A chunk has at most this many examples, and fewer if it would hold more than this many labels or words."""
+SAMPLE, LEAST_SAMPLE = 8192, 2048
+SAMPLE_SCORES = 1_500_000
+"""Between these bounds, the sample's examples times the classes come to this many scores."""
+
+
+def chunk_rows(width: int) -> int:
+    return min(CHUNK, max(CHUNK_VALUES // width, 64))
+
+
+class Examples:
+    """Examples are numbered in the order of a hash of their features, so the table's order does not matter."""
+
+    def __init__(self, data: Data, device: torch.device) -> None:
+        assert data.train.labels is not None
+        self.data, self.device, self._labels = data, device, data.train.labels
+        hashes, self._rows = _hashes(data.train.image).sort(stable=True)
+        self._copies = hashes.unique_consecutive(return_counts=True)[1]
+        self._starts = self._copies.cumsum(0) - self._copies
+        classes = self._labels.shape[1]
+        self.chunk = chunk_rows(classes)
+        self.chunks = torch.arange(len(self)).split(self.chunk)
+        groups = data.train.groups
+        self.groups = Groups(
+            torch.repeat_interleave(self._copies), None if groups is None else groups.cpu()[self._rows]
+        )
+
+        self.counts, found = torch.zeros(classes, device=device), []
+        """[classes] examples of each class."""
+        for index in self.chunks:
+            labels = self.labels(index)
+            self.counts += labels.sum(0)
+            found.append(labels.nonzero().cpu() + torch.tensor([index[0], 0]))
+        example, label = torch.cat(found).T
+        self.group_counts = self.groups.count(example, label, classes).float().to(device)
+        """[classes] groups in which each class occurs."""
+        self.testable = self.group_counts > 1
+        """[classes] true for those in several groups. Nothing is left of any other class when its group is left out."""
+
+        rarest = torch.full((len(self),), float(len(self))).scatter_reduce(0, example, self.counts.cpu()[label], "amin")
+        self.reference = _draw_reference(rarest)
+        """Example numbers for the statistics of the features. The first of them become the landmarks."""
+        if data.problem.task.exclusive:
+            tests = torch.bincount(example[self.testable.cpu()[label]], minlength=len(self))
+            appeal = _limit_share(1 / rarest, tests == 0)
+        else:  # every example is a negative of most labels, so half of the sample is drawn without regard to them
+            appeal = F.normalize(1 / rarest, p=1, dim=0) + 1 / len(self)
+        self.sample, chance = _draw(appeal, max(min(SAMPLE, SAMPLE_SCORES // classes), LEAST_SAMPLE))
+        """The numbers of the examples whose left-out scores are used."""
+        self.chance = chance.to(device)
+        """[sample] the chance that each had of being drawn."""
+        sampled = torch.bincount(label[torch.isin(example, self.sample)], minlength=classes)
+        self.scored = sampled.topk(int(sampled.count_nonzero().clamp(1, LEAST_SAMPLE))).indices.sort().values.to(device)
+        """The classes whose left-out scores are used: those that the sample has, or the commonest of them."""
+
+    def __len__(self) -> int:
+        return len(self._copies)
+
+    def first(self, column: Tensor | Flags, index: Tensor) -> Tensor:
+        """The examples' values, as floats, in a column of the training rows on which copies agree."""
+        return column[self._rows[self._starts[index]].to(column.device)].to(self.device).float()
+
+    def mean(self, column: Tensor | Flags, index: Tensor) -> Tensor:
+        """The examples' means over their copies, in a [training rows, width] column."""
+        if isinstance(column, Tensor) and column.dtype == torch.bool:
+            column = column.view(torch.uint8)  # converts faster
+        copies = self._copies[index]
+        if (copies == 1).all():
+            return self.first(column, index)
+        owners = torch.repeat_interleave(copies)
+        rows = self._rows[torch.arange(len(owners)) + (self._starts[index] - copies.cumsum(0) + copies)[owners]]
+        sums = torch.zeros(len(index), column.shape[1])  # on the CPU, where the order of additions is fixed
+        step = chunk_rows(column.shape[1])
+        for some, whose in zip(rows.split(step), owners.split(step), strict=True):
+            sums.index_add_(0, whose, column[some.to(column.device)].cpu().float())
+        return (sums / copies[:, None]).to(self.device)
+
+    def labels(self, index: Tensor) -> Tensor:
+        """[examples, classes] from 0 to 1."""
+        return self.mean(self._labels, index)
+
+    def balance(self) -> Tensor:
+        """[sample] weights, summing to 1, under which every class counts about the same. No label is one more class."""
+        labels = self.labels(self.sample)
+        labels = torch.cat([labels, ~labels.any(1, keepdim=True)], 1)
+        return F.normalize(labels @ (1 / labels.sum(0).clamp(min=1)), p=1, dim=0)
+
+
+def _draw(appeal: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Priority sampling: example numbers, and their chances, which are in proportion to `appeal` until they reach 1."""
+    priority, order = (torch.rand(len(appeal), generator=_generator(1)) / appeal).sort(stable=True)
+    cut = float(priority[size]) if size < len(appeal) else torch.inf
+    return order[:size], (cut * appeal[order[:size]]).clamp(max=1)
+
+
+def _draw_reference(rarest: Tensor) -> Tensor:
+    """Any first part of it leans mildly to rare classes. `rarest` is the size of each example's smallest class."""
+    return (torch.rand(len(rarest), generator=_generator()) * rarest.sqrt()).argsort(stable=True)[:SAMPLE]
+
+
+def _limit_share(appeal: Tensor, untestable: Tensor) -> Tensor:
+    """Examples of classes that have one group say little when left out, so they get at most a quarter of the appeal."""
+    excess = 3 * appeal[untestable].sum() / appeal[~untestable].sum()
+    return appeal.where(~untestable, appeal / excess) if 1 < excess < torch.inf else appeal
+
+
+def _hashes(image: Tensor) -> Tensor:
+    """[rows] integers, on the CPU. Integer sums are exact, so equal rows get equal hashes wherever they stand."""
+    pieces = image.shape[1] * image.element_size() // 2
+    factors = torch.randint(2**62, (pieces,), generator=_generator())
+    # Filled in place: small results kept between large temporaries would pin gigabytes of the heap.
+    hashes = torch.empty(len(image), dtype=torch.long)
+    for part, place in zip(image.split(256), hashes.split(256), strict=True):
+        place.copy_(part.cpu().flatten().view(torch.int16).view(-1, pieces).long().mul_(factors).sum(1))
+    return hashes
+
+
+def _generator(seed: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)

@@ -1,0 +1,167 @@
+"""IGFE, the image-guided feature extractor (Le, Le and Dinh, MediaEval 2023, section 3).
+
+The depth of the token states decides the text encoder. Where BERT's later layers come with the states, they are the
+encoder, and at layer 0 this is the paper's model. After BERT's last layer a small new encoder takes their place.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from ...base import Stage, TrainedHead
+from ...batch import Batch, Data, Problem
+from .pairs import BANK, Pairs, banks, crowding
+from .regression import logistic_weights
+from .transformer import EncoderConfig, TokenLinear, Transformer, mean_of
+
+COSINE_SCALE = 10.0
+"""Cosines span too little to be logits, and short training would not grow the votes' weights enough."""
+
+
+class IGFEConfig(EncoderConfig):
+    loss: str = "focal"
+    lr: PositiveFloat = 1e-3
+    keep: Literal["last", "best"] = "best"
+    instructor: bool = True
+    voting: Literal["learned", "equal"] = "learned"
+    aligned: bool = True
+    """Whether the cosines of the backbones' own text towers vote too. The paper has no such vote."""
+    pretrained_lr: NonNegativeFloat = 2e-5
+    """The learning rate of BERT's own layers; 0 freezes them."""
+
+
+class IGFE(TrainedHead):
+    Config = IGFEConfig
+    tasks = ("pairs",)
+    needs = ("tokens",)
+    uses = ("tower",)
+    as_stored = ("tokens",)
+    paper: ClassVar[Mapping[str, Any]] = {
+        **{"loss": "focal", "gamma": 2.0, "alpha": 0.3, "aligned": False, "noise": 0.0, "dropout": 0.0},
+        **{"optimizer": "adam", "batch_size": 20, "lr": 1e-3, "weight_decay": 0.0},
+    }
+
+    def __init__(self, config: IGFEConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        [stored] = problem.encoders("tokens").values()
+        bert, encoders = problem.text_layers, len(problem.backbones)
+        width = stored if bert else config.width
+        self.narrow = nn.Identity() if bert else nn.Sequential(TokenLinear(stored, width), nn.LayerNorm(width))
+        self.encode = Transformer(width, bert) if bert else Transformer.small(config)
+        self.project = nn.ModuleList(nn.Linear(size, width) for size in problem.widths)
+        self.instruct = Instructor(width, encoders) if config.instructor else None
+        self.aligned = AlignedVote(problem) if config.aligned and problem.towers else None
+        votes = encoders if config.voting == "learned" else 1
+        self.vote = self._at_base_rates(votes, problem.counts)
+        nn.init.constant_(self.vote.weight, 0 if self.aligned else 1 / votes)
+        if self.aligned:  # training starts from the towers' answer
+            nn.init.zeros_(self.vote.bias)
+
+    def standardise(self, batch: Batch) -> Batch:
+        """The towers' vote needs the image vectors as they came, and free of the noise that training adds."""
+        return replace(super().standardise(batch), extra={**batch.extra, "raw": batch.image})
+
+    def forward(self, batch: Batch) -> Tensor:
+        pictures = self.pictures(batch)
+        text = mean_of(self.token_states(batch, pictures), batch.extra["spans"].sum(1))
+        votes = COSINE_SCALE * F.cosine_similarity(pictures.float(), text[:, None], dim=2)
+        with torch.autocast(votes.device.type, enabled=False):
+            logits = self.vote(votes if self.config.voting == "learned" else votes.mean(1, keepdim=True))
+            return logits + self.aligned(replace(batch, image=batch.extra["raw"])) if self.aligned else logits
+
+    def pictures(self, batch: Batch) -> Tensor:
+        """[rows, backbones, width]: each image vector at the text's width (3.1.1)."""
+        parts = self.problem.by_backbone(batch.image).values()
+        return torch.stack([project(part) for project, part in zip(self.project, parts, strict=True)], 1)
+
+    def token_states(self, batch: Batch, pictures: Tensor | None) -> Tensor:
+        """[tokens, width]: the text as the encoder reads it under the pictures' guidance, or under none (3.1.3)."""
+        states, spans = batch.extra["tokens"], batch.extra["spans"]
+        states = states.float() if self.problem.text_layers else self.narrow(states)
+        if self.instruct is not None and pictures is not None:
+            states = add_and_normalise(states, self.instruct(states, pictures, spans.sum(1)))
+        return self.encode(states, spans[spans > 0])
+
+    def stages(self) -> list[Stage]:
+        rates: dict[nn.Module, float] = {self.encode: self.config.pretrained_lr} if self.problem.text_layers else {}
+        return [Stage("all", [self], self.loss, self.forward, starts=[self._start], effort=0.5, rates=rates)]
+
+    def _start(self, data: Data) -> None:
+        if self.problem.text_layers:
+            self.encode.load_bert(data.pretrained)
+        if self.aligned:
+            self.aligned.start(Pairs.to_learn(data))
+
+
+class AlignedVote(nn.Module):
+    """A logit from each tower's mean and best cosine and from the crowding of both sides. Only its weight trains."""
+
+    texts: Tensor
+    pictures: Tensor
+    slopes: Tensor
+    bias: Tensor
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.problem, self.widths = problem, [problem.sizes[f"text:{tower}"] for tower in problem.towers]
+        self.weight = nn.Parameter(torch.ones(()))
+        self.register_buffer("texts", torch.zeros(BANK, sum(self.widths)))
+        self.register_buffer("pictures", torch.zeros(BANK, sum(self.widths)))
+        self.register_buffer("slopes", torch.zeros(4 * len(self.widths)))
+        self.register_buffer("bias", torch.zeros(()))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.weight * (self._evidence(Pairs.to_predict(self.problem, batch)) @ self.slopes + self.bias)[:, None]
+
+    def start(self, pairs: Pairs) -> None:
+        assert pairs.labels is not None
+        for tower, *stored in self._towers():
+            for bank, sample in zip(stored, banks(pairs.texts[tower], pairs.pictures[tower]), strict=True):
+                bank[: len(sample)] = sample
+        self.slopes, self.bias = logistic_weights(self._evidence(pairs), pairs.labels)
+
+    def _towers(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        texts, pictures = self.texts.split(self.widths, 1), self.pictures.split(self.widths, 1)
+        return zip(self.problem.towers, texts, pictures, strict=True)
+
+    def _evidence(self, pairs: Pairs) -> Tensor:
+        columns = []
+        for tower, texts, pictures in self._towers():
+            columns += [pairs.cosine(tower), pairs.best_cosine(tower)]
+            columns += [crowding(pairs.texts[tower], pictures)[pairs.text]]
+            columns += [crowding(pairs.pictures[tower], texts)[pairs.picture]]
+        return torch.stack(columns, 1)
+
+
+class Instructor(nn.Module):
+    """One linear layer on each token with the pictures appended (3.1.2), starting at zero.
+
+    The layer is held as its two halves, so that the pictures' half is computed once a row and not once a token.
+    """
+
+    def __init__(self, width: int, encoders: int) -> None:
+        super().__init__()
+        self.token, self.pictures = TokenLinear(width, width, bias=False), nn.Linear(encoders * width, width)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, states: Tensor, pictures: Tensor, lengths: Tensor) -> Tensor:
+        return self.token(states) + self.pictures(pictures.flatten(1)).repeat_interleave(lengths, 0)
+
+
+def add_and_normalise(states: Tensor, instructor: Tensor) -> Tensor:
+    """Their sum, brought back to each token's own mean and spread.
+
+    BERT has normalised its states already, with a learned gain and shift that a second plain layer norm would undo.
+    This way a zero instructor leaves them exactly as the next layer expects them.
+    """
+    exact = states.float()
+    mean = exact.mean(1, keepdim=True)
+    variance = (exact - mean).square().mean(1, keepdim=True)  # several times as fast as `var_mean`
+    summed = F.layer_norm(exact + instructor, states.shape[1:], eps=1e-12)
+    return torch.addcmul(mean, summed, (variance + 1e-12).sqrt()).to(states.dtype)

@@ -1,0 +1,114 @@
+"""What a run remembers of its rows: the part that each played, and a sketch of any imported features.
+
+A cache's split can differ from the run's, after `--table` or `extract --replace`. Imported features have only a name,
+under which other features can be imported later.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from featcache.data.tables.table import SPLITS
+from featcache.errors import FeatcacheError
+from featcache.store import Cache
+from featcache.store.shards import text_keys
+
+from .run import Run, damaged
+
+ROWS = "rows.safetensors"
+SKETCHED, SKETCH_WIDTH = 8192, 4
+"""A sketch is a random projection of an imported vector. The rows with the lowest keys have one."""
+TOLERANCE = 0.1
+"""Of the sketches' spread. Rounding to float16, or computing the features on another device, stays far within it."""
+MOST_CHANGED = 0.1
+
+_PARTS = pd.Index([*SPLITS, ""])
+
+
+def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, splits: pd.Series) -> None:
+    """For the rows at `positions` in the cache. Its other rows played no part."""
+    others = np.setdiff1d(np.arange(len(cache.table)), positions)
+    keys = [_keys(cache, positions, texts), _keys(cache, others, cache.table["text"].iloc[others])]
+    parts = [_PARTS.get_indexer(pd.Index(splits)), np.full(len(others), _PARTS.get_loc(""))]
+    arrays = {"keys": np.concatenate(keys), "splits": np.concatenate(parts).astype(np.int8)}
+    images = _numbers(cache.pictures)
+    rows = np.argsort(images, kind="stable")[:SKETCHED]
+    for name in cache.backbones:
+        if (record := cache.encoder(name)).source is None:
+            projection = np.random.default_rng(0).normal(size=(record.width, SKETCH_WIDTH)).astype(np.float32)
+            sketches = _sketches(cache, name, rows, projection)
+            arrays |= {"sketched": images[rows], f"projection:{name}": projection, f"sketches:{name}": sketches}
+    (run / ROWS).write_bytes(safetensors.numpy.save(arrays))
+
+
+def run_splits(run: Run, cache: Cache) -> pd.Series:
+    """The split of every row of `cache`, set aside or not: the run's for the rows that it knows, else the cache's."""
+    splits = cache.index.table["split"].copy()
+    if (stored := _load(run)) is None:
+        if run.record.plan.get("edited_table"):
+            raise FeatcacheError(
+                f"The run {run.path} learned from an edited table, and is too old to have kept its split; "
+                "give that table in place of --cache, or train again."
+            )
+        return splits
+    keys = _keys(cache, np.arange(len(cache.table)), cache.table["text"])
+    own = _PARTS.get_indexer(pd.Index(cache.table["split"]))
+    played = np.stack([np.isin(keys, stored["keys"][stored["splits"] == part]) for part in range(len(_PARTS))], 1)
+    known = played.any(1)
+    # A user's split may have one image in two parts. Each of its rows then keeps the part that it has in the cache.
+    parts = np.where(~known | played[np.arange(len(own)), own], own, played.argmax(1))
+    splits[splits.index.difference(cache.failures.index)] = _PARTS.take(parts)
+    return splits
+
+
+def refuse_other_imports(run: Run, cache: Cache, backbones: tuple[str, ...]) -> None:
+    """Imported features must be the run's own for the images that both have."""
+    stored = _load(run) or {}
+    if not (names := [name for name in backbones if f"sketches:{name}" in stored]):
+        return
+    images = _numbers(cache.pictures)
+    if not len(rows := np.flatnonzero(np.isin(images, stored["sketched"]))):
+        return
+    for name in names:
+        then, now = stored[f"sketches:{name}"], _sketches(cache, name, rows, stored[f"projection:{name}"])
+        before, after = (
+            pd.DataFrame(sketches).assign(image=keys).drop_duplicates()[["image"]].reset_index(names=column)
+            for sketches, keys, column in ((then, stored["sketched"], "then"), (now, images[rows], "now"))
+        )
+        both = after.merge(before)  # an image may have several vectors, such as augmentations
+        distances = pd.Series(np.abs(now[both["now"]] - then[both["then"]]).max(1)).groupby(both["image"]).min()
+        spread = np.median(np.abs(then - np.median(then, 0)))
+        if (changed := distances > TOLERANCE * spread + 2e-3 * np.median(np.abs(then))).mean() > MOST_CHANGED:
+            example = cache.table["image"].iloc[int(np.argmax(images == changed.idxmax()))]
+            raise FeatcacheError(
+                f"The features {name!r} in {cache.path} are not those that this head learned from, as they differ for "
+                f"images such as {example}; train on them again, or if these are other images, name them otherwise."
+            )
+
+
+def _load(run: Run) -> dict[str, np.ndarray] | None:
+    if run.record.format == 1:
+        return None
+    try:
+        return safetensors.numpy.load((run.path / ROWS).read_bytes())
+    except (OSError, SafetensorError):
+        raise damaged(run.path / ROWS) from None
+
+
+def _keys(cache: Cache, positions: np.ndarray, texts: pd.Series) -> np.ndarray:
+    """A row is known by its image, and a pair also by its text."""
+    keys = _numbers(cache.pictures[positions])
+    return keys ^ _numbers(text_keys(texts.tolist())) if cache.task.paired else keys
+
+
+def _numbers(keys: np.ndarray | list[str]) -> np.ndarray:
+    """The first halves of 128-bit hexadecimal keys."""
+    return np.frombuffer(bytes.fromhex("".join(keys)), "<i8")[::2].copy()
+
+
+def _sketches(cache: Cache, name: str, rows: np.ndarray, projection: np.ndarray) -> np.ndarray:
+    parts = np.array_split(rows, len(rows) // 2048 + 1)
+    return np.concatenate([cache.features(name, rows=part) @ projection for part in parts])

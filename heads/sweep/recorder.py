@@ -1,0 +1,258 @@
+"""Turning a sweep's fitted heads into a run, one variant at a time, so that memory does not grow with the sweep."""
+
+import platform
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from featcache.errors import FeatcacheError, unknown
+from featcache.store import EncoderRecord
+from featcache.store.index import COPY
+
+from ..batch import Rows
+from ..data.outliers import WILD
+from ..data.study import ALL_ROWS, Study
+from ..digest import digest
+from ..evaluation.intervals import Estimate
+from ..evaluation.metrics import Outcome
+from ..evaluation.thresholds import choose_threshold
+from ..inference.head_weights import save_head
+from ..runs import result_tables
+from ..runs.record import FORMAT, Encoder, Gain, Point, Record, Repeat, Result, Tuning
+from ..runs.run import choose, is_far_ahead, variant_folder
+from ..runs.run_rows import save_rows
+from ..training.fitting import Fit
+from ..training.validation import score_rows
+from .plan import Plan
+from .run_folder import write_results
+from .scoring import Scorer
+from .variants import Variant
+
+LIBRARIES = ("featcache", "torch", "numpy", "pandas", "h5py", "safetensors")
+
+
+class Recorder:
+    """Call `add` for each fit of a variant, the final ones last, then `finish` or `fail`; at the end, `write`."""
+
+    def __init__(self, study: Study, plan: Plan, variants: Sequence[Variant]) -> None:
+        if plan.baseline is not None and plan.baseline not in (names := [variant.name for variant in variants]):
+            raise unknown("variant", plan.baseline, names)
+        self._study, self._plan, self._variants = study, plan, variants
+        self._scorer = Scorer(study, plan.bounds or study.cache.bounds, plan.by)
+        self._results: list[Result] = []
+        self._estimates: dict[str, dict[str, Estimate]] = {}
+        self._predictions: dict[str, list[str]] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        self._repeats: list[Repeat] = []
+        self._kept: tuple[Fit, np.ndarray] | None = None
+        self._test: list[np.ndarray] = []
+        shape = len(self._study.validation), len(self._scorer.classes)
+        self._val: dict[int, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
+        """By seed. With folds, each fold's head fills in the rows that it did not train on."""
+        self._curves: dict[int, list[Point]] = {}
+        self._seconds: dict[int, float] = defaultdict(float)
+
+    def add(self, fit: Fit, seed: int, fold: int, test: Rows | None = None) -> None:
+        """`test` stands in for the cache's features of the test rows."""
+        study, scorer, problem = self._study, self._scorer, fit.head.problem
+        self._curves.setdefault(seed, fit.curve)
+        self._seconds[seed] += fit.seconds
+        if fit.val is not None:
+            rows = study.fold_of[study.fold_of >= 0] == fold
+            self._val[seed][rows] = scorer.widen(score_rows(fit.head, fit.val), problem.classes)
+        if fold != study.final:
+            return
+        val, threshold = self._validated(self._val[seed]) if study.folds else (None, 0.0)
+        margins = self._val[seed]
+        margins -= threshold
+        if len(study.test):
+            logits = score_rows(fit.head, test or study.test_rows(problem))
+            self._test.append(margins := scorer.widen(logits - threshold, problem.classes))
+        if all((val or 0) > (repeat.val or 0) for repeat in self._repeats):
+            self._kept = replace(fit, val=None), margins
+        self._repeats.append(Repeat(seed, 0, val, threshold, round(self._seconds[seed], 3), self._curves[seed]))
+
+    def _validated(self, logits: np.ndarray) -> tuple[float, float]:
+        """The score on the validation rows, and the threshold that is chosen on them."""
+        study, truth, trained = self._study, self._scorer.val_truth, self._scorer.counts > 0
+        lowest = logits.min(where=np.isfinite(logits), initial=0)  # for a class that some fold did not train on
+        threshold = choose_threshold(study.task, study.metric, truth[:, trained], logits[:, trained].clip(lowest))
+        score = Outcome.of(study.task, truth, logits - threshold).score(study.task, study.metric)
+        return float(np.nan_to_num(score)), threshold
+
+    def finish(self, variant: Variant, run: Path, tuning: Tuning | None = None) -> None:
+        assert self._kept is not None
+        (fit, margins), folder, scorer = self._kept, variant_folder(run, len(self._results)), self._scorer
+        val = list(self._val.values()) if self._study.folds else []
+        scores, checksum = scorer.score(val, self._test or val), save_head(fit.head, folder)
+        arrays = {"margins": margins, "units": scorer.jackknife.units}
+        if estimate := scores.estimates.get("all"):  # with it, a report can compare any two variants
+            arrays |= asdict(estimate)
+        (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
+        self._predictions[f"prediction:{variant.name}"] = self._study.task.written(margins, scorer.classes)
+        self._estimates[variant.name] = scores.estimates
+        result = replace(
+            _described(variant),
+            repeats=self._repeats,
+            scores=scores.overall,
+            by_group=scores.by_group,
+            by_class=scores.by_class,
+            tuning=tuning,
+            checksum=checksum,
+            resolved=dict(fit.resolved),
+            uses=list(fit.uses),
+        )
+        self._results.append(result)
+        self._begin()
+
+    def fail(self, variant: Variant, cause: str) -> None:
+        self._results.append(replace(_described(variant), failure=cause))
+        self._begin()
+
+    def _gain(self, name: str, other: str, score: str) -> Gain | None:
+        estimates = [self._estimates.get(each, {}).get(score) for each in (name, other)]
+        return Gain.of(estimates[0], estimates[1]) if estimates[0] and estimates[1] and name != other else None
+
+    def _is_clearly_better(self, result: Result, other: Result) -> bool:
+        gain = self._gain(result.name, other.name, "val")
+        if gain is None or gain.low is None:
+            return is_far_ahead(len(self._study.validation), result, other)
+        return gain.low > 0
+
+    def write(self, run: Path) -> Record:
+        study, scorer, cache = self._study, self._scorer, self._study.cache
+        if not self._estimates:
+            first = self._results[0]
+            fix = "a smaller batch_size or width" if "memory" in str(first.failure) else "a lower --set lr"
+            raise FeatcacheError(f"Every variant failed ({first.name}: {first.failure}); try {fix}.")
+        baseline = self._plan.baseline if self._plan.baseline in self._estimates else next(iter(self._estimates))
+        self._results = [replace(result, gain=self._gain(result.name, baseline, "all")) for result in self._results]
+        tuned = [result for result in self._results if result.tuning and not study.folds]
+        chosen = choose(tuned or self._results, self._is_clearly_better).name
+        rows = {"train": len(study.training), "val": len(study.validation), "test": len(study.test)}
+        rows |= {"set aside": len(cache.failures), "seen": int((~scorer.unseen).sum())}
+        used = pd.concat([study.development, study.test])[["label", "words", "text", "split"]]
+        record = Record(
+            format=FORMAT,
+            versions={"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+            device=str(study.device),
+            cache=str(cache.path),
+            fingerprint=digest(cache.fingerprint(), pd.util.hash_pandas_object(used).to_numpy().tobytes()),
+            plan=self._plan.model_dump(exclude={"heads", "variants", "settings"}) | {"edited_table": study.edited},
+            task=study.task,
+            metric=study.metric,
+            split="test" if len(study.test) else "val",
+            rows=rows | {"groups": scorer.group_count},
+            classes=scorer.classes,
+            counts=scorer.counts.tolist(),
+            groups=scorer.groups.tolist(),
+            bounds=scorer.bounds,
+            by=scorer.by,
+            backbones=[described_encoder(cache.encoder(name)) for name in cache.backbones],
+            text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
+            baseline=baseline,
+            results=self._results,
+            notes=list(self._notes(chosen)),
+            chosen=chosen,
+            validation=study.validated_on,
+        )
+        scored = scorer.frame.drop(columns="words").reset_index(drop=True)
+        save_rows(run, cache, study.frame.index.to_numpy(), study.frame["text"], self._splits())
+        write_results(run, record, pd.concat([scored, pd.DataFrame(self._predictions, dtype=str)], axis=1))
+        return record
+
+    def _splits(self) -> pd.Series:
+        """For each row of the study, the part that it played: none, if `--hold-out` kept it from playing any."""
+        study = self._study
+        splits = study.frame["split"]
+        splits = splits.mask(splits == "val", "train") if study.final == ALL_ROWS else splits
+        for column, value in self._plan.hold_out.items():
+            splits = splits.mask((study.frame[column] == value) & (study.frame["split"] != "test"), "")
+        return splits
+
+    def _notes(self, chosen: str) -> Iterator[str]:
+        study, scorer = self._study, self._scorer
+        if len(self._estimates) > 1 and study.folds:
+            best = result_tables.best(self._results).name
+            if best == chosen:
+                yield f"Best on validation, and used by predict: {best}."
+            else:
+                yield f"Best on validation: {best}. It is not clearly ahead of {chosen}, which predict uses."
+        yield from (f"{result.name} failed: {result.failure}." for result in self._results if result.failure)
+        yield from _edges(self._variants, self._results) if study.folds else ()
+        refit = f"the heads were then fitted on all {len(study.training):,} training rows"
+        if study.validated_on == "hold-out":
+            yield f"There are no validation rows, so Val comes from {len(study.validation):,} held-out rows; {refit}."
+        elif study.validated_on == "folds":
+            yield f"Val comes from {len(study.folds)} folds of the train and val rows; {refit}."
+        elif study.validated_on == "none":
+            yield "There are no validation rows, and no training row can stand in for one, so nothing was chosen."
+        if not len(scorer.frame):
+            yield "No test row has a label either, so nothing was scored."
+        elif not len(study.test):
+            yield "No test row has a label, so these scores come from the rows that choices are made on."
+        if all(result.scores["all"].low is None for result in self._results if "all" in result.scores):
+            groups = f"{scorer.group_count:,} in all"
+            few = f"The scored rows form too few independent groups ({groups}, or in some class) for any interval."
+            yield from [few] * bool(len(scorer.frame))
+        shared = "a group or a text" if study.task.paired else "an image, a near copy or a subject"
+        if seen := (~scorer.unseen).sum():
+            yield (
+                f"{seen:,} of the {len(scorer.frame):,} scored rows share {shared} with a row that was learned from, "
+                "which flatters the scores; Unseen leaves them out."
+            )
+        if len(study.test) and (leaked := sum(study.seen(*study.parts(fold)[::-1]).sum() for fold in study.folds)):
+            yield f"Val is flattered by {leaked:,} validation rows that share {shared} with a training row."
+        if study.cache.index.manifest.has_images and COPY not in study.cache.index.rows:
+            yield "This cache was never searched for near copies, which may leak; run `featcache extract` on it again."
+        if study.tamed:
+            yield (
+                f"The features of {len(study.tamed):,} training rows, such as {next(iter(study.tamed))}, are over "
+                f"{WILD} times as far out as the others', and were scaled down for training; check how they were made."
+            )
+        if aside := len(study.cache.failures):
+            yield f"{aside:,} rows were set aside at extraction and are in no score; `featcache inspect` lists them."
+        if untrained := [name for name, count in zip(scorer.classes, scorer.counts, strict=True) if not count]:
+            yield f"Classes with no training rows are never predicted: {len(untrained):,}, such as {untrained[0]!r}."
+        unscored = np.flatnonzero((scorer.counts > 0) & ~scorer.truth.any(0))
+        if len(unscored) and len(scorer.frame):
+            example = scorer.classes[unscored[0]]
+            yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {example!r}."
+        yield from (
+            f"Rows whose {column} is {value!r} were held out of training."
+            for column, value in self._plan.hold_out.items()
+        )
+
+
+def _edges(variants: Sequence[Variant], results: Sequence[Result]) -> Iterator[str]:
+    """A note for each swept number whose best value on validation is the lowest or the highest that was tried."""
+    families: dict[str, dict[str, tuple[Variant, Result]]] = defaultdict(dict)
+    for variant, result in zip(variants, results, strict=True):
+        families[variant.family][variant.name] = variant, result
+    for family, members in families.items():
+        if all(result.failure for _, result in members.values()):
+            continue
+        winner = members[result_tables.best(result for _, result in members.values()).name][0]
+        for key, value in winner.swept.items():
+            tried = [v.swept[key] for v, _ in members.values() if type(v.swept[key]) in (int, float)]
+            if value and len(set(tried)) > 1 and value in (min(tried), max(tried)):
+                side = "lower" if value == min(tried) else "higher"
+                yield f"The best {key} for {family}, {value:g}, is at the edge of its grid; try {side} values."
+
+
+def _described(variant: Variant) -> Result:
+    config = variant.config.model_dump(mode="json")
+    head = variant.head
+    return Result(variant.name, head.name, not head.ours, config, list(variant.backbones), head_file=head.file)
+
+
+def described_encoder(record: EncoderRecord) -> Encoder:
+    return Encoder(record.name, record.source, record.identity, record.width, record.text_layer, record.pixel_range)

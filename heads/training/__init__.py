@@ -1,0 +1,1 @@
+"""Fitting a head: the one training loop, and the reuse of finished stages."""
