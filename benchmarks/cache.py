@@ -1,8 +1,8 @@
-"""How extraction scales, as whole processes: memory at two sizes, an unchanged re-run, and a few more pictures.
+"""How extraction scales, as whole processes: memory at two sizes, an unchanged re-run, and a few more images.
 
-    python benchmarks/cache.py pictures --count 100000
+    python benchmarks/cache.py images --count 100000
 
-Pictures are tiny and so is the model, which has random weights: what is measured is everything but the model.
+Images are tiny and so is the model, which has random weights: what is measured is everything but the model.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def main(folder: Path, count: int) -> None:
         (folder / "part.csv").write_text("".join(lines[: rows + 1]))
         options = "--cache", cache, "--backbone", "./tiny", "--text", "none"
         run = python("-m", "featcache", "extract", "part.csv", *options, folder=folder)
-        encoded = "".join(re.findall(r"Encoded [\d,]+ pictures", run.printed))
+        encoded = "".join(re.findall(r"Encoded [\d,]+ images", run.printed))
         print(f"{what:<32}{run.seconds:7.1f} s{run.megabytes:8,.0f} MB   {encoded}", flush=True)
 
 

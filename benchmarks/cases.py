@@ -143,7 +143,7 @@ def results(size: str) -> Iterator[Case]:
         "pandas",
     )
     yield Case(
-        "predict, new pictures",
+        "predict, new images",
         "predict photo-run photos/table.csv --out out.csv",
         "featcache.load_model('photo-run').predict('photos/table.csv').to_csv('out.csv')",
         "stock loop",

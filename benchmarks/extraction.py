@@ -1,11 +1,11 @@
 """One encoder's extraction in detail, beside the stock loop: with and without autocast, and how the features agree.
 
-    python benchmarks/extraction.py pictures clip-b32 --count 1000 --side 500
-    python benchmarks/extraction.py pictures resnet18 --count 400 --side 2400
-    python benchmarks/extraction.py pictures resnet50 --random-weights --count 20000    # on a GPU, offline
+    python benchmarks/extraction.py images clip-b32 --count 1000 --side 500
+    python benchmarks/extraction.py images resnet18 --count 400 --side 2400
+    python benchmarks/extraction.py images resnet50 --random-weights --count 20000    # on a GPU, offline
     python benchmarks/extraction.py texts clip-b32 --count 1000
 
-Loops are timed with their model loaded; whole processes from start to exit. Pictures are generated JPEGs
+Loops are timed with their model loaded; whole processes from start to exit. Images are generated JPEGs
 unless `--folder` gives some.
 """
 
@@ -28,7 +28,7 @@ from featcache.accel.capabilities import has_fast_bf16
 from featcache.data.archives import read_file
 from featcache.devices import choose_device
 from featcache.encoders import load_backbone, load_text_encoder
-from featcache.encoders.runtime.image_engine import Picture, PictureEngine
+from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.encoders.runtime.text_engine import TextEngine
 
 
@@ -67,7 +67,7 @@ def time_loops(name, paths, device, workers):
     model, transform = stock.backbone(name)
     autocast = autocast_pays(device)
     stock_loop(model, transform, paths[: 2 if device.type == "cpu" else BATCH], device, 0, autocast)  # warm up
-    engine = PictureEngine([load_backbone(name)], device)
+    engine = ImageEngine([load_backbone(name)], device)
     [(label, outputs)] = engine.outputs.items()
     rows, seconds = Rows("loop", len(paths)), {}
     for count in workers:
@@ -76,7 +76,7 @@ def time_loops(name, paths, device, workers):
             seconds[count] = rows.time(f"stock, fp32, {count} workers", partial(loop, autocast=False))
         if autocast:
             seconds[count] = rows.time(f"stock, autocast, {count} workers", partial(loop, autocast=True))
-    batches = engine.encode(Picture(path.name, partial(read_file, path)) for path in paths)
+    batches = engine.encode(ImageSource(path.name, partial(read_file, path)) for path in paths)
     rows.time(f"featcache, {outputs.precision}", lambda: np.concatenate([batch.vectors[label] for batch in batches]))
     if device.type == "cuda":
         pixels = torch.zeros(4 * BATCH, *transform(Image.open(paths[0]).convert("RGB")).shape, device=device)
@@ -123,7 +123,7 @@ def main():
     parser.add_argument("what", choices=["pictures", "texts"])
     parser.add_argument("encoder")
     parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--side", type=int, default=500, help="the longer side of generated pictures")
+    parser.add_argument("--side", type=int, default=500, help="the longer side of generated images")
     parser.add_argument("--folder", type=Path, help="take JPEGs from here instead")
     parser.add_argument("--random-weights", action="store_true", help="the encoder is a timm architecture")
     parser.add_argument("--device", default="auto")

@@ -1,4 +1,4 @@
-"""Generated inputs: pictures, captions, and features whose labels and words can be learned from them."""
+"""Generated inputs: images, captions, and features whose labels and words can be learned from them."""
 
 import io
 import json
@@ -46,7 +46,7 @@ def captions(count):
 
 
 def captioned(folder, count):
-    """One picture with `count` captions: as classes without words in `table.csv`, and as pairs in `pairs.csv`."""
+    """One image with `count` captions: as classes without words in `table.csv`, and as pairs in `pairs.csv`."""
     pictures(folder, 1, 64)
     frame = pd.DataFrame({"image": "0.jpg", "text": captions(count), "words": "", "split": "test"})
     frame.to_csv(Path(folder, "table.csv"), index=False)
@@ -68,7 +68,7 @@ def random_weights(folder, architecture, side=None, **arguments):
 
 
 def tiny_model(folder):
-    """For 32-pixel pictures, and so quick that everything but the model is what gets measured."""
+    """For 32-pixel images, and so quick that everything but the model is what gets measured."""
     return random_weights(folder, "resnet18", 32, layers=[1, 1, 1, 1], channels=[8, 16, 32, 512])
 
 

@@ -1,4 +1,4 @@
-"""Matchers at MUSTI's shape: 2,400 pairs, 600 pictures and passages of 130 tokens on average.
+"""Matchers at MUSTI's shape: 2,400 pairs, 600 images and passages of 130 tokens on average.
 
     python benchmarks/matching.py
 
@@ -23,7 +23,7 @@ from featcache import train_heads
 from featcache.accel.capabilities import has_fast_bf16
 from featcache.devices import choose_device
 
-PAIRS, PICTURES, TOKENS = 2400, 600, 130
+PAIRS, IMAGES, TOKENS = 2400, 600, 130
 
 
 def fit_seconds(folder, head, device, **settings):
@@ -64,7 +64,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        inputs.pair_cache(folder / "cache", PAIRS, PICTURES, PAIRS, TOKENS, backbones=(512, 768, 512))
+        inputs.pair_cache(folder / "cache", PAIRS, IMAGES, PAIRS, TOKENS, backbones=(512, 768, 512))
         auto, cached = fit_seconds(folder, "auto", device), fit_seconds(folder, "igfe", device, epochs=2) / 2
     print(f"auto, whole fit, three backbones and two text encoders   {auto:8.1f} s")
     print(f"igfe on cached tensors, an epoch with its validation     {cached:8.1f} s")

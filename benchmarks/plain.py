@@ -26,7 +26,7 @@ def read_table(table):
     return pd.read_csv(table)
 
 
-def stat_pictures(table):
+def stat_images(table):
     for image in read_table(table)["image"]:
         os.stat(os.path.join(os.path.dirname(table), image))  # noqa: PTH116, PTH118, PTH120  (pathlib is slower)
 

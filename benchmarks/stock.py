@@ -19,7 +19,7 @@ BATCH = 64
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-class Pictures(torch.utils.data.Dataset):
+class ImageLoader(torch.utils.data.Dataset):
     def __init__(self, paths, transform):
         self.paths, self.transform = paths, transform
 
@@ -94,7 +94,7 @@ def text_encoder(name, device=DEVICE):
 def loader(paths, transform, device=DEVICE, workers=None, batch=BATCH):
     workers = os.cpu_count() if workers is None else workers
     return torch.utils.data.DataLoader(
-        Pictures(paths, transform), batch, num_workers=workers, pin_memory=device.type == "cuda"
+        ImageLoader(paths, transform), batch, num_workers=workers, pin_memory=device.type == "cuda"
     )
 
 
@@ -157,7 +157,7 @@ def finetune(name, table, epochs):
 
 
 def grad_cam(name, table, count):
-    """One map a picture, from a timm CNN's last layer, laid over the picture and saved."""
+    """One map an image, from a timm CNN's last layer, laid over the image and saved."""
     model, transform = backbone(name)
     head = torch.nn.Linear(model.num_features, 8)
     for path in paths_in(table)[:count]:

@@ -45,8 +45,8 @@ def extract(
         ),
     ] = "auto",
     device: Device = "auto",
-    grid: Annotated[bool, Option("--grid", help="Also store each picture's spatial grid.")] = False,
-    views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training picture.")] = 0,
+    grid: Annotated[bool, Option("--grid", help="Also store each image's spatial grid.")] = False,
+    views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training image.")] = 0,
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
@@ -65,7 +65,7 @@ def extract(
     replace: Replace = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show how the data is read; write nothing.")] = False,
 ) -> None:
-    """Encode pictures and texts once, into a cache."""
+    """Encode images and texts once, into a cache."""
     from .output import first_rank_progress, is_first_rank, print_line
 
     reading: dict[str, Any] = {"root": root, "columns": assignments("--column", column), "task": task}
@@ -98,7 +98,7 @@ def extract(
 
 @commands.command("import")
 def import_(
-    table: Annotated[Path, Argument(help="A table with a row for each vector; its pictures need not exist.")],
+    table: Annotated[Path, Argument(help="A table with a row for each vector; its images need not exist.")],
     features: Annotated[list[str], Option(metavar="NAME=FILE.npy", help="An array [rows, width]; may be repeated.")],
     cache: CacheOption = None,
     column: Columns = None,

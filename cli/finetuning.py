@@ -41,13 +41,13 @@ def finetune(
     table: EditedTable = None,
     metric: Annotated[str | None, Option(metavar="NAME", help="What to choose the epoch by.")] = None,
     root: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the pictures are [default: as at extraction].")
+        Path | None, Option(metavar="DIR", help="Where the images are [default: as at extraction].")
     ] = None,
     device: Device = "auto",
     out: Annotated[Path | None, Option(metavar="RUN", help="The new run [default: one under runs/].")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a head together with its backbone, on the pictures."""
+    """Train a head together with its backbone, on the images."""
     from featcache.store import open_cache
 
     opened, values = open_cache(cache), assignments("--set", settings)  # a mistake here should not wait for torch

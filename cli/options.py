@@ -20,7 +20,7 @@ VariantOption = Annotated[
 ]
 OwnHead = Annotated[str | None, Option(metavar="FILE.py", help="The code of the variant's head, if it is your own.")]
 Download = Annotated[bool, Option("--download", help="Fetch the run's encoders, if this machine lacks them.")]
-Root = Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are [default: by the table].")]
+Root = Annotated[Path | None, Option(metavar="DIR", help="Where the images are [default: by the table].")]
 EditedTable = Annotated[Path | None, Option(metavar="FILE", help="Edited labels, words or splits, or a subset.")]
 
 

@@ -18,7 +18,7 @@ commands = typer.Typer()
 @commands.command()
 def predict(
     run: RunPath,
-    data: Annotated[Path | None, Argument(help="New pictures: one file, a folder or a table.")] = None,
+    data: Annotated[Path | None, Argument(help="New images: one file, a folder or a table.")] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="Predict for this cache's rows instead.")] = None,
     split: Annotated[
         str | None, Option(metavar="train|val|test", help="Only the rows of this split, as the run had it.")
@@ -40,7 +40,7 @@ def predict(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Predict with a run's head, for new pictures or cached rows."""
+    """Predict with a run's head, for new images or cached rows."""
     from featcache.data.tables.table_files import write_table
     from featcache.heads.runs import open_run
 

@@ -19,12 +19,12 @@ def report(
         Option("--class", metavar="NAME", help="Classes of the t-SNE [default: a confused head and tail class]."),
     ] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="Where the run's cache is, if it has moved.")] = None,
-    root: Annotated[Path | None, Option(metavar="DIR", help="Where the pictures are, if they have moved.")] = None,
+    root: Annotated[Path | None, Option(metavar="DIR", help="Where the images are, if they have moved.")] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE.html", help="[default: RUN/report.html, or a new comparison-N.html]")
     ] = None,
 ) -> None:
-    """Add pictures, t-SNE and figure files to a run's report, or compare runs."""
+    """Add images, t-SNE and figure files to a run's report, or compare runs."""
     from featcache.heads.reports import reporting
 
     from .output import RichProgress, print_line
@@ -38,9 +38,9 @@ def report(
 @commands.command()
 def explain(
     run: RunPath,
-    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Picture files.")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files.")],
     text: Annotated[
-        list[str] | None, Option("--text", metavar="TEXT", help="For pairs: one for all pictures, or one for each.")
+        list[str] | None, Option("--text", metavar="TEXT", help="For pairs: one for all images, or one for each.")
     ] = None,
     variant: VariantOption = None,
     label: Annotated[
@@ -52,7 +52,7 @@ def explain(
         Path | None, Option(metavar="FILE", help=".html, .png, .pdf or .svg [default: RUN/explanations.html].")
     ] = None,
 ) -> None:
-    """Show where in each picture a head finds its answer."""
+    """Show where in each image a head finds its answer."""
     from featcache.heads.runs import open_run
 
     from .output import RichProgress, print_line

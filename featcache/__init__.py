@@ -4,9 +4,15 @@ The public names load on first use, so that importing the package costs neither 
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from featcache.errors import FeatcacheError
+
+# In a clone, `heads` and `cli` lie beside this package and not inside it. From the clone's own folder, Python finds
+# this package before any installed one, so it must find those two as well.
+if not (Path(__file__).parent / "heads").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 if TYPE_CHECKING:
     from featcache.encoders import CustomBackbone
@@ -15,8 +21,8 @@ if TYPE_CHECKING:
     from featcache.heads.explaining import explain
     from featcache.heads.finetuning import finetune
     from featcache.heads.inference.model import load_model
+    from featcache.heads.reports.notebook import Run, open_run
     from featcache.heads.reports.reporting import report
-    from featcache.heads.runs import Run, open_run
     from featcache.heads.sweep import train_heads
     from featcache.store import Cache, open_cache
 
@@ -41,14 +47,14 @@ _HOMES = {
     "Cache": "featcache.store",
     "CustomBackbone": "featcache.encoders",
     "HeadClassifier": "featcache.heads.estimators",
-    "Run": "featcache.heads.runs",
+    "Run": "featcache.heads.reports.notebook",
     "explain": "featcache.heads.explaining",
     "extract": "featcache.extraction",
     "finetune": "featcache.heads.finetuning",
     "import_features": "featcache.extraction",
     "load_model": "featcache.heads.inference.model",
     "open_cache": "featcache.store",
-    "open_run": "featcache.heads.runs",
+    "open_run": "featcache.heads.reports.notebook",
     "report": "featcache.heads.reports.reporting",
     "train_heads": "featcache.heads.sweep",
 }

@@ -17,7 +17,7 @@ MISMATCHES = 3
 def constructed_pairs(folder: Path) -> Path:
     """Each emoji with its English name and one other, and each of those names with other emoji of the same split.
 
-    Every picture and every name is YES equally often, so neither side alone tells anything.
+    Every image and every name is YES equally often, so neither side alone tells anything.
     """
     if (path := folder / "constructed-pairs.csv").exists():
         return path

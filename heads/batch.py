@@ -123,7 +123,7 @@ class Rows:
     image: Tensor
     """[rows, width], raw."""
     pictures: Tensor
-    """[rows] numbers, equal where rows show the same picture."""
+    """[rows] numbers, equal where rows show the same image."""
     labels: Tensor | None = None
     """[rows, classes]. A validation row of a class that training lacks is all false."""
     words: Tensor | Flags | None = None
@@ -144,7 +144,7 @@ class Rows:
         return self.pictures.device
 
     def take(self, index: Tensor, *, augment: bool = False, as_stored: Collection[str] = ()) -> Batch:
-        """The rows at `index`. With `augment`, each shows its picture or one of its views, at random.
+        """The rows at `index`. With `augment`, each shows its image or one of its views, at random.
 
         The columns of `extra` that are named in `as_stored` are not widened to float32.
         """

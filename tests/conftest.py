@@ -27,7 +27,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_timm(model_folder):
-    """A residual CNN on 64 x 64 pictures: width 32, grid 2 x 2."""
+    """A residual CNN on 64 x 64 images: width 32, grid 2 x 2."""
     import timm
     import torch
     from safetensors.torch import save_file
@@ -47,7 +47,7 @@ def tiny_timm(model_folder):
 
 @pytest.fixture(scope="session")
 def tiny_clip(model_folder):
-    """open_clip with QuickGELU on 32 x 32 pictures: width 16, grid 4 x 4 x 32, 24 tokens."""
+    """open_clip with QuickGELU on 32 x 32 images: width 16, grid 4 x 4 x 32, 24 tokens."""
     open_clip = pytest.importorskip("open_clip")
     from safetensors.torch import save_file
 
@@ -65,7 +65,7 @@ def tiny_clip(model_folder):
 
 @pytest.fixture(scope="session")
 def tiny_hf_vit(model_folder):
-    """A transformers ViT classifier, so without a pooler, on 36 x 36 pictures: width 32, 9 x 9 patches."""
+    """A transformers ViT classifier, so without a pooler, on 36 x 36 images: width 32, 9 x 9 patches."""
     import transformers
 
     folder = model_folder("tiny_hf_vit")
@@ -77,7 +77,7 @@ def tiny_hf_vit(model_folder):
 
 @pytest.fixture(scope="session")
 def tiny_hf_clip(model_folder):
-    """A transformers CLIP on 32 x 32 pictures: width 16, 48 tokens, a token for each letter."""
+    """A transformers CLIP on 32 x 32 images: width 16, 48 tokens, a token for each letter."""
     import transformers
 
     folder = model_folder("tiny_hf_clip")

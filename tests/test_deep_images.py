@@ -7,7 +7,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from featcache.data.images import BadPicture, open_picture
+from featcache.data.images import BadImage, open_image
 from featcache.data.images.ranges import extent_of, parse_range, range_of, spelled
 from featcache.data.images.samples import Samples, depth_of, read_samples
 from featcache.errors import FeatcacheError
@@ -32,7 +32,7 @@ def dicom(values, colours="MONOCHROME2", **tags):
 
 
 def shown(data, span=(0, 4080)):
-    return np.asarray(open_picture(data, None, span))
+    return np.asarray(open_image(data, None, span))
 
 
 def found(*images):
@@ -65,7 +65,7 @@ def test_colour_is_read_whole(form):
 
 @pytest.mark.parametrize("form", COLOUR)
 def test_a_cut_file_is_refused(form):
-    with pytest.raises(BadPicture):
+    with pytest.raises(BadImage):
         shown(COLOUR[form][: len(COLOUR[form]) // 2])
 
 
@@ -85,7 +85,7 @@ def test_ordinary_images_need_no_range(format, mode):
     ],
 )
 def test_other_numbers_of_channels_are_named(shape, options, count):
-    with pytest.raises(BadPicture, match=f"has {count} channels.*save one or three"):
+    with pytest.raises(BadImage, match=f"has {count} channels.*save one or three"):
         shown(tiff(np.ones(shape, np.uint16), **options))
 
 

@@ -1,4 +1,4 @@
-"""Pretrained picture and text encoders, and the engines that run them.
+"""Pretrained image and text encoders, and the engines that run them.
 
 Importing this package costs no torch: names and file stamps are enough to see that a cache is up to date.
 `picture_engine` and `text_engine` turn bytes and strings into arrays, and know nothing of caches.

@@ -53,7 +53,7 @@ class Encoder:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Backbone(Encoder):
-    """A picture encoder.
+    """An image encoder.
 
     `forward(module, pixels [n, 3, h, w], grid)` gives the pooled vectors [n, width] and, if `grid`, the last
     feature map [n, channels, rows, columns].
@@ -72,7 +72,7 @@ class Backbone(Encoder):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TextEncoder(Encoder):
-    """A BERT-like model, or a backbone's text tower, whose vectors share the space of its pictures.
+    """A BERT-like model, or a backbone's text tower, whose vectors share the space of its images.
 
     `forward(module, ids [n, length], mask [n, length], layer)` gives the pooled vectors [n, width] and, unless
     `layer` is None, the token states [n, length, hidden] after that many layers.
@@ -125,4 +125,4 @@ def map_to_cells(maps: Tensor) -> Tensor:
 
 
 def no_tower(source: Source) -> FeatcacheError:
-    return FeatcacheError(f"The encoder {source.name!r} reads pictures only; for text use mbert, minilm or clip-b32.")
+    return FeatcacheError(f"The encoder {source.name!r} reads images only; for text use mbert, minilm or clip-b32.")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def load_backbone(name: Name) -> "Backbone":
-    """The picture encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
+    """The image encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
         from featcache.accel.quantization import SCHEME
         from featcache.encoders import wiser

@@ -138,8 +138,8 @@ def in_run(name: str, home: str) -> list[str]:
     )
 
 
-def learned_pictures(source: str | None) -> set[str]:
-    """The keys of the pictures on which the encoder in this folder was fine-tuned, if it was."""
+def learned_images(source: str | None) -> set[str]:
+    """The keys of the images on which the encoder in this folder was fine-tuned, if it was."""
     if source is None or not os.path.isfile(listing := Path(in_float(source), LEARNED)):  # noqa: PTH113
         return set()
     return set(listing.read_text("ascii", "replace").split())

@@ -1,4 +1,4 @@
-"""How a picture becomes an encoder's input. The settings are data, and travel with the weights."""
+"""How an image becomes an encoder's input. The settings are data, and travel with the weights."""
 
 import math
 import random
@@ -14,8 +14,8 @@ from featcache.accel.simd_resize import SIMD_FILTERS, simd_resize
 
 Fit = Literal["shortest", "longest", "squash"]
 
-SLIVER = 100  # times the input's area; so long a picture is cropped first, as resizing it whole could take gigabytes
-LEAST_VIEW_AREA = 0.5  # of the picture
+SLIVER = 100  # times the input's area; so long an image is cropped first, as resizing it whole could take gigabytes
+LEAST_VIEW_AREA = 0.5  # of the image
 VIEW_ASPECT = 4 / 3  # the most that a view's shape departs from the input's
 
 
@@ -29,7 +29,7 @@ class Preprocessing:
     interpolation: str  # one of Pillow's filters, in lower case
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    fill: tuple[int, ...] = (0, 0, 0)  # around a picture fitted by its longest side
+    fill: tuple[int, ...] = (0, 0, 0)  # around an image fitted by its longest side
     round_crop: bool = True  # torchvision rounds an odd margin to even; transformers rounds it down
 
     takes_drafts: ClassVar[bool] = True  # whether a JPEG may be decoded at a fraction of its size
@@ -39,7 +39,7 @@ class Preprocessing:
         return asdict(self)
 
     def centre(self, picture: Image.Image) -> Image.Image:
-        """The input-sized picture, exactly as the upstream transform makes it."""
+        """The input-sized image, exactly as the upstream transform makes it."""
         height, width = self.size
         wide, high, left, top = self._geometry(*picture.size)
         if wide * high > SLIVER * width * height:
@@ -51,7 +51,7 @@ class Preprocessing:
         return canvas
 
     def box(self, wide: int, high: int) -> tuple[float, float, float, float]:
-        """The left, top, right and bottom of what `centre` shows, as shares of the picture. Padding lies outside."""
+        """The left, top, right and bottom of what `centre` shows, as shares of the image. Padding lies outside."""
         wide, high, left, top = self._geometry(wide, high)
         return left / wide, top / high, (left + self.size[1]) / wide, (top + self.size[0]) / high
 
@@ -82,7 +82,7 @@ class Preprocessing:
         return scaled
 
     def __call__(self, picture: Image.Image) -> torch.Tensor:
-        """The upstream transform: an RGB picture to float32 [3, height, width]."""
+        """The upstream transform: an RGB image to float32 [3, height, width]."""
         return self.normalise(torch.from_numpy(np.array(self.centre(picture)))[None])[0]
 
     @property
@@ -137,7 +137,7 @@ class CustomTransform(Preprocessing):
         return pixels.permute(0, 3, 1, 2).contiguous()  # a user's module may call `view`
 
 
-def sample_picture(seed: int, width: int = 333, height: int = 250) -> Image.Image:
+def sample_image(seed: int, width: int = 333, height: int = 250) -> Image.Image:
     """A stand-in for a photo, with flat areas, edges and grain, on which to compare two ways of encoding."""
     generator = np.random.default_rng(seed)
     layers = [

@@ -10,7 +10,7 @@ from featcache.encoders import wiser
 from featcache.encoders.backends.checkpoints import packed
 from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.encoders.loading import family_of, load_backbone
-from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.runtime.precision import LEAST_COSINE, lowest_cosine
 from featcache.errors import FeatcacheError
 
@@ -25,7 +25,7 @@ def save_backbone(backbone: Backbone, folder: Path) -> None:
         _save(backbone.source, module, folder)
     with torch.no_grad():  # each architecture loads by code of its own, so see that this one comes back
         ours, again = (
-            each.forward(each.module, each.preprocessing(sample_picture(0))[None], False)[0].numpy()
+            each.forward(each.module, each.preprocessing(sample_image(0))[None], False)[0].numpy()
             for each in (backbone, load_backbone(str(folder)))
         )
     if ours.shape != again.shape or lowest_cosine(ours, again) < LEAST_COSINE:

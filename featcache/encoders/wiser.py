@@ -1,4 +1,4 @@
-"""WISeR's slice branch (Martinel, Foresti and Micheloni): filters as wide as the picture, beside a residual net.
+"""WISeR's slice branch (Martinel, Foresti and Micheloni): filters as wide as the image, beside a residual net.
 
 WISeR joins both branches in a linear layer. Here that layer is the identity on the residual net's vector and starts
 at zero on the slices, so training starts from the pretrained features, and their width stays the same.

@@ -1,4 +1,4 @@
-"""Filling a cache: from pictures and texts with `extract`, or from arrays with `import_features`."""
+"""Filling a cache: from images and texts with `extract`, or from arrays with `import_features`."""
 
 from featcache.extraction.extracting import extract
 from featcache.extraction.importing import import_features

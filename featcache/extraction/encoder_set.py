@@ -9,7 +9,7 @@ from featcache import encoders
 from featcache.data.images.ranges import PixelRange
 from featcache.data.tables.table import Table
 from featcache.encoders import Source
-from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, learned_pictures
+from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, learned_images
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
@@ -25,7 +25,7 @@ LOADERS = 2
 """Goes up when a release reads unchanged files differently, so that a named encoder's identity is worked out again."""
 
 
-class Roster:
+class EncoderSet:
     """The records of a cache's encoders: those that it had, and those asked for."""
 
     def __init__(self, request: Request, table: Table, progress: Progress) -> None:
@@ -35,7 +35,7 @@ class Roster:
         self._models: dict[tuple[str, bool], Any] = {}
         self._named: dict[str, Source] = {}
 
-    def enrol(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
+    def gather(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
         request = self._request
         self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
@@ -205,7 +205,7 @@ class Roster:
 
 def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
     source = model.source if encoders.parse_name(str(record.source)).may_stand_for(model.source) else record.source
-    sighting, learned = f"{_sighting(source, model.files)}/{LOADERS}", tuple(sorted(learned_pictures(source)))
+    sighting, learned = f"{_sighting(source, model.files)}/{LOADERS}", tuple(sorted(learned_images(source)))
     return replace(
         record, source=source, identity=model.identity, files=model.files, sighting=sighting, learned=learned
     )

@@ -11,11 +11,11 @@ import numpy as np
 
 from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
-from featcache.encoders.runtime.image_engine import Picture, PictureEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource, Want
 from featcache.encoders.runtime.text_engine import TextEngine
-from featcache.extraction.encoder_set import Roster
-from featcache.extraction.missing_items import PictureWork
-from featcache.extraction.scanning import read_picture
+from featcache.extraction.encoder_set import EncoderSet
+from featcache.extraction.missing_items import ImageWork
+from featcache.extraction.scanning import read_image
 from featcache.progress import Progress
 from featcache.store.index import Kind, thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys
@@ -26,18 +26,20 @@ _BYTES_A_TOKEN = 3  # of UTF-8: a Chinese character, or a short piece of a word
 
 
 class Encoding:
-    def __init__(self, roster: Roster, device: str, exact: bool, seconds: dict[str, float], progress: Progress) -> None:
-        self._roster, self._exact, self._seconds, self._progress = roster, exact, seconds, progress
+    def __init__(
+        self, roster: EncoderSet, device: str, exact: bool, seconds: dict[str, float], progress: Progress
+    ) -> None:
+        self._encoders, self._exact, self._seconds, self._progress = roster, exact, seconds, progress
         self._device, reason = choose_device(device)
-        self._engines: dict[tuple[str, ...], PictureEngine] = {}
+        self._engines: dict[tuple[str, ...], ImageEngine] = {}
         progress.note(f"Computing on {self._device}: {reason}.")
 
-    def size(self, pictures: list[PictureWork], texts: dict[str, dict[Kind, list[str]]]) -> int:
+    def size(self, pictures: list[ImageWork], texts: dict[str, dict[Kind, list[str]]]) -> int:
         """About how many bytes the work will add."""
         size = 0
         for work in pictures:
             for name, kinds in work.lacking.items():
-                outputs, record = self._engine(pictures).outputs[name], self._roster.backbones[name]
+                outputs, record = self._engine(pictures).outputs[name], self._encoders.backbones[name]
                 for kind in kinds:
                     if kind == "grid":
                         count = outputs.cells * outputs.channels
@@ -45,7 +47,7 @@ class Encoding:
                         count = outputs.width * (record.views if kind == "views" else 1)
                     size += len(work.files) * stored_bytes(1, count)
         for name, lacking in texts.items():
-            record = self._roster.text_encoders[name]
+            record = self._encoders.text_encoders[name]
             for kind, strings in lacking.items():
                 if kind == "layers":
                     count = sum(int(np.prod(record.layer_shapes[tensor])) for tensor in strings)
@@ -59,23 +61,23 @@ class Encoding:
     def pictures(
         self,
         writer: Writer,
-        todo: list[PictureWork],
+        todo: list[ImageWork],
         root: Path,
         pixel_range: PixelRange,
         failed: Callable[[dict[str, str]], None],
     ) -> None:
-        """Encode and store pictures. `failed` hears the reasons for those that cannot be read, and may raise."""
+        """Encode and store images. `failed` hears the reasons for those that cannot be read, and may raise."""
         engine = self._engine(todo)
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
         with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
             for lacking, files in todo:
-                records = {name: self._roster.backbones[name] for name in lacking}
+                records = {name: self._encoders.backbones[name] for name in lacking}
                 wants = {
                     name: Want("vectors" in kinds, "grid" in kinds, records[name].views if "views" in kinds else 0)
                     for name, kinds in lacking.items()
                 }
                 pictures = (
-                    Picture(key, partial(read_picture, root / file, key), pixel_range) for key, file in files.items()
+                    ImageSource(key, partial(read_image, root / file, key), pixel_range) for key, file in files.items()
                 )
                 new = set(compress(files, thumbnails.lacks(list(files))))
                 with closing(engine.encode(pictures, wants)) as batches:
@@ -96,7 +98,7 @@ class Encoding:
 
     def texts(self, writer: Writer, name: str, lacking: dict[Kind, list[str]]) -> None:
         start, writing = time.perf_counter(), writer.seconds
-        model, record = self._roster.text_encoder(name), self._roster.text_encoders[name]
+        model, record = self._encoders.text_encoder(name), self._encoders.text_encoders[name]
         if (tensors := lacking.get("layers")) and record.text_layer is not None:
             weights = model.remaining_layers(record.text_layer)[1]
             writer.add(record.shelf("layers"), EXACT, text_keys(tensors), [weights[t].reshape(-1, 1) for t in tensors])
@@ -124,9 +126,9 @@ class Encoding:
             self._progress.note(f"{windowed:,} texts are longer than {name} takes, and were encoded in windows.")
         self._seconds["model"] += time.perf_counter() - start - (writer.seconds - writing)
 
-    def _engine(self, todo: list[PictureWork]) -> PictureEngine:
+    def _engine(self, todo: list[ImageWork]) -> ImageEngine:
         names = tuple(sorted({name for work in todo for name in work.lacking}))
         if names not in self._engines:
-            backbones = [self._roster.backbone(name) for name in names]
-            self._engines[names] = PictureEngine(backbones, self._device, exact=self._exact, progress=self._progress)
+            backbones = [self._encoders.backbone(name) for name in names]
+            self._engines[names] = ImageEngine(backbones, self._device, exact=self._exact, progress=self._progress)
         return self._engines[names]

@@ -21,9 +21,9 @@ from featcache.data.readers.reading import read_table
 from featcache.data.tables.source import Uncertain
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
-from featcache.extraction.encoder_set import Roster
+from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.leaks import refuse_learned_images
-from featcache.extraction.missing_items import PictureWork, picture_work, text_work
+from featcache.extraction.missing_items import ImageWork, image_work, text_work
 from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
 from featcache.extraction.pixel_range import Ranging
 from featcache.extraction.request import Names, Request
@@ -60,7 +60,7 @@ def extract(
     replace: bool = False,
     progress: Progress = Progress(),
 ) -> Cache:
-    """Encode the pictures and strings of a table, a folder or a public data set, and return the cache.
+    """Encode the images and strings of a table, a folder or a public data set, and return the cache.
 
     `backbones` defaults to those that the cache has, or to clip-b32; `text="none"` adds no text encoder. The cache
     keeps every encoder, grid and view that it had, and extends them to new rows, unless `replace` is given.
@@ -116,7 +116,7 @@ class _Extraction:
         self._path, self._table, self._progress = path, table, progress
         self._exact, self._device, self._replace = request.exact, device, replace
         self._no_text = request.text == []
-        self._roster = Roster(request, table, progress)
+        self._encoders = EncoderSet(request, table, progress)
         self._ranging = Ranging(request.pixel_range, table.root, progress)
         self._range: PixelRange = "plain"
         self._strings = strings_of(table.frame, table.task)
@@ -141,7 +141,7 @@ class _Extraction:
         refuse_mostly_failed(rows, self._table.root)
         if (copies := known_copies(rows, earlier, self._range)) is not None:
             rows[COPY] = copies
-        self._roster.enrol(earlier.manifest if earlier else None, self._range)
+        self._encoders.gather(earlier.manifest if earlier else None, self._range)
 
     def fill(self, writer: Writer, share: Share) -> None:
         """Compute and publish what is lacking."""
@@ -149,12 +149,12 @@ class _Extraction:
         if not pictures and not texts:
             return
         for name in {name for work in pictures for name in work.lacking}:
-            self._roster.backbone(name)
-        for name in texts.keys() & self._roster.text_encoders.keys():
-            self._roster.text_encoder(name)
+            self._encoders.backbone(name)
+        for name in texts.keys() & self._encoders.text_encoders.keys():
+            self._encoders.text_encoder(name)
         pictures, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
         writer.require_room(self._encoding.size(pictures, texts) * share.ranks)
-        self._encode_pictures(writer, pictures)
+        self._encode_images(writer, pictures)
         for name, lacking in texts.items():
             self._encoding.texts(writer, name, lacking)
             self._encoded["strings"] += len(
@@ -167,13 +167,13 @@ class _Extraction:
         store_thumbnails(writer, self._rows, self._table.root, self._range, self._progress)
         if COPY not in self._rows:
             self._rows[COPY] = found_copies(writer, self._rows, self._range)
-        if any(record.views for record in self._roster.backbones.values()):
+        if any(record.views for record in self._encoders.backbones.values()):
             self.fill(writer, Share())  # copies and rows set aside can move others into training, where they need views
 
     def commit(self, writer: Writer) -> None:
         backbones = tuple(
             changed(record, width=writer.shelf(record.shelf("vectors")).width) if record.source else record
-            for record in self._roster.backbones.values()
+            for record in self._encoders.backbones.values()
         )
         index = self._index(backbones, self._progress)
         records, table = (*backbones, *index.manifest.text_encoders), index.table
@@ -182,7 +182,7 @@ class _Extraction:
         writer.commit(index, index.manifest.shelves() - imported)
 
     def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
-        table, texts = self._table, tuple(self._roster.text_encoders.values())
+        table, texts = self._table, tuple(self._encoders.text_encoders.values())
         shards = self._earlier.manifest.shards if self._earlier else ()
         manifest = Manifest(
             table.task, str(table.root), table.bounds, tuple(backbones), texts, shards, no_text=self._no_text
@@ -190,7 +190,7 @@ class _Extraction:
         return split_index(manifest, table, self._rows, self._earlier, progress)
 
     def report(self, cache: Cache, total: float) -> None:
-        self._roster.warn_of_changed_weights()
+        self._encoders.warn_of_changed_weights()
         if len(failures := cache.failures):
             self._progress.warn(
                 f"Set aside {len(failures):,} of {len(self._rows):,} rows, such as {failures['image'].iloc[0]} "
@@ -202,7 +202,7 @@ class _Extraction:
         parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in self.seconds.items())
         rest = max(0, total - sum(self.seconds.values()))
         self._progress.note(
-            f"Encoded {self._encoded['pictures']:,} pictures and {self._encoded['strings']:,} strings in "
+            f"Encoded {self._encoded['pictures']:,} images and {self._encoded['strings']:,} strings in "
             f"{total:.1f} s: {parts}, loading and the rest {rest:.1f} s."
         )
 
@@ -210,21 +210,21 @@ class _Extraction:
     def _encoding(self) -> "Encoding":
         from featcache.extraction.encoding import Encoding
 
-        return Encoding(self._roster, self._device, self._exact, self.seconds, self._progress)
+        return Encoding(self._encoders, self._device, self._exact, self.seconds, self._progress)
 
-    def _work(self, writer: Writer, share: Share) -> tuple[list[PictureWork], dict[str, dict[Kind, list[str]]]]:
-        exact, backbones = self._exact, self._roster.backbones.values()
+    def _work(self, writer: Writer, share: Share) -> tuple[list[ImageWork], dict[str, dict[Kind, list[str]]]]:
+        exact, backbones = self._exact, self._encoders.backbones.values()
         training = np.zeros(len(self._rows), bool)
         if any(record.views for record in backbones):
             training = (self._index(backbones, None).table["split"] == "train").to_numpy()
         texts = {
             name: text_work(writer, record, self._strings, exact, share)
-            for name, record in self._roster.text_encoders.items()
+            for name, record in self._encoders.text_encoders.items()
         }
-        pictures = picture_work(writer, backbones, self._rows, training, exact, share)
+        pictures = image_work(writer, backbones, self._rows, training, exact, share)
         return pictures, {name: lacking for name, lacking in texts.items() if lacking}
 
-    def _encode_pictures(self, writer: Writer, todo: list[PictureWork]) -> None:
+    def _encode_images(self, writer: Writer, todo: list[ImageWork]) -> None:
         if not todo:
             return
         rows, reasons = self._rows, {}

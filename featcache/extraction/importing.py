@@ -34,7 +34,7 @@ def import_features(
     replace: bool = False,
     progress: Progress = Progress(),
 ) -> Cache:
-    """Store arrays [rows, width], in the table's order, as backbones of a cache. No picture need exist.
+    """Store arrays [rows, width], in the table's order, as backbones of a cache. No image need exist.
 
     The cache keeps its other encoders, unless `replace` is given.
     """

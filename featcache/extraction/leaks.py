@@ -1,19 +1,19 @@
-"""A fine-tuned encoder knows its training pictures' labels, so they must not be scored as if they were new."""
+"""A fine-tuned encoder knows its training images' labels, so they must not be scored as if they were new."""
 
 from collections.abc import Iterable
 
 import pandas as pd
 
-from featcache.encoders.names import learned_pictures
+from featcache.encoders.names import learned_images
 from featcache.errors import FeatcacheError
 from featcache.store.index import EncoderRecord
 
 
 def learned_by(record: EncoderRecord) -> set[str]:
-    """The pictures' keys. A cache from 0.1 lacks them, and then only the encoder's folder can tell."""
+    """The images' keys. A cache from 0.1 lacks them, and then only the encoder's folder can tell."""
     if record.is_tower:  # it shares a tuned backbone's folder, but never trains
         return set()
-    return set(record.learned) or learned_pictures(record.source)
+    return set(record.learned) or learned_images(record.source)
 
 
 def refuse_learned_images(

@@ -14,28 +14,28 @@ from featcache.store.shards import among, text_keys
 from featcache.store.writer import Writer
 
 
-class PictureWork(NamedTuple):
-    """Pictures that lack the same things, and so can be read once for all of them."""
+class ImageWork(NamedTuple):
+    """Images that lack the same things, and so can be read once for all of them."""
 
     lacking: dict[str, list[Kind]]  # by backbone
     files: dict[str, str]  # by key
 
 
-def picture_work(
+def image_work(
     writer: Writer,
     records: Iterable[EncoderRecord],
     rows: pd.DataFrame,
     training: np.ndarray,
     exact: bool,
     share: Share,
-) -> list[PictureWork]:
+) -> list[ImageWork]:
     usable = (rows["reason"] == "").to_numpy()
     pictures = rows[usable].drop_duplicates("picture")
     pictures = pictures[np.broadcast_to(share.of(pictures["picture"]), len(pictures))]
     keys = pictures["picture"]
     wants, lacks = [], []
     for record in records:
-        for kind in record.picture_kinds if record.source else ():
+        for kind in record.image_kinds if record.source else ():
             lacking = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact)
             if kind == "views":
                 lacking &= among(keys, rows["picture"][usable & training])
@@ -55,7 +55,7 @@ def picture_work(
         for (name, kind), lacked in zip(wants, pattern, strict=True):
             if lacked:
                 by_backbone[name].append(kind)
-        work.append(PictureWork(dict(by_backbone), files))
+        work.append(ImageWork(dict(by_backbone), files))
     return work
 
 

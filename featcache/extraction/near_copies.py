@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from featcache.data.copies import find_copies, thumbnail
-from featcache.data.images import BadPicture
+from featcache.data.images import BadImage
 from featcache.data.images.ranges import PixelRange
 from featcache.encoders.runtime.decoding import decode
-from featcache.extraction.scanning import read_picture
+from featcache.extraction.scanning import read_image
 from featcache.progress import Progress
 from featcache.store.index import COPY, Index, thumbnail_shelf
 from featcache.store.shards import EXACT, among
@@ -33,7 +33,7 @@ def known_copies(rows: pd.DataFrame, earlier: Index | None, pixel_range: PixelRa
     old = old[old["reason"] == ""].drop_duplicates("picture")
     if not among(rows["picture"][rows["reason"] == ""], old["picture"]).all():
         return None
-    return _by_picture(rows, old[COPY].set_axis(old["picture"]))
+    return _by_image_key(rows, old[COPY].set_axis(old["picture"]))
 
 
 def store_thumbnails(
@@ -46,8 +46,8 @@ def store_thumbnails(
         return
 
     def made(key: str, file: str) -> np.ndarray | None:
-        with suppress(BadPicture, OSError):  # it changed just now, which the next extraction will see
-            return thumbnail(decode(read_picture(root / file, key), DECODED_SIDE, pixel_range))
+        with suppress(BadImage, OSError):  # it changed just now, which the next extraction will see
+            return thumbnail(decode(read_image(root / file, key), DECODED_SIDE, pixel_range))
         return None
 
     with progress.bar("Thumbnails", len(lacking)) as advance, ThreadPoolExecutor(4) as pool:
@@ -67,8 +67,8 @@ def found_copies(writer: Writer, rows: pd.DataFrame, pixel_range: PixelRange) ->
     positions = shelf.find(keys)
     keys = keys[positions >= 0]
     numbers = find_copies(shelf.read(positions[positions >= 0])[0]) if len(keys) else np.zeros(0, int)
-    return _by_picture(rows, keys.groupby(numbers).transform("first").set_axis(keys))
+    return _by_image_key(rows, keys.groupby(numbers).transform("first").set_axis(keys))
 
 
-def _by_picture(rows: pd.DataFrame, copies: pd.Series) -> pd.Series:
+def _by_image_key(rows: pd.DataFrame, copies: pd.Series) -> pd.Series:
     return rows["picture"].map(copies).fillna(rows["picture"]).astype(str)

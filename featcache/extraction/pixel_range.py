@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from featcache.data.images import BadPicture
+from featcache.data.images import BadImage
 from featcache.data.images.ranges import Extent, PixelRange, Range, changes_reading, extent_of, range_of, spelled
 from featcache.data.images.samples import read_samples
 from featcache.extraction.request import Asked
-from featcache.extraction.scanning import read_picture, set_aside
+from featcache.extraction.scanning import read_image, set_aside
 from featcache.progress import Progress
 from featcache.store.index import DEPTH, Index
 from featcache.store.shards import among
@@ -73,9 +73,9 @@ class Ranging:
         def measure(key: str, file: str) -> Extent | None:
             try:
                 if key not in self._extents:
-                    samples = read_samples(read_picture(self._root / file, key))
+                    samples = read_samples(read_image(self._root / file, key))
                     self._extents[key] = extent_of(samples) if samples else None
-            except (BadPicture, OSError) as error:
+            except (BadImage, OSError) as error:
                 reasons[key] = getattr(error, "strerror", None) or str(error)
             return self._extents.get(key)
 

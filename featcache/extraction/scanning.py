@@ -1,4 +1,4 @@
-"""Which picture each file holds, without reading the files that have not changed."""
+"""Which image each file holds, without reading the files that have not changed."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ import pandas as pd
 import xxhash
 
 from featcache.data.archives import file_status, read_file
-from featcache.data.images import BadPicture, open_picture
+from featcache.data.images import BadImage, open_image
 from featcache.data.images.samples import depth_of
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
@@ -46,11 +46,11 @@ def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFram
     return rows
 
 
-def read_picture(path: Path, key: str) -> bytes:
+def read_image(path: Path, key: str) -> bytes:
     """The bytes that `key` stands for. Features of any others must not be stored under it."""
     content = read_file(path)
     if key_of(content) != key:
-        raise BadPicture("the file changed while it was being read")
+        raise BadImage("the file changed while it was being read")
     return content
 
 
@@ -62,8 +62,8 @@ def refuse_mostly_failed(rows: pd.DataFrame, root: Path) -> None:
     example = root / failed["file"][failed["reason"] == reason].iloc[0]
     reason, _, fix = reason.partition("; ")  # some reasons come with their own
     if reason == _MISSING:
-        fix = "paths are relative to the table, so give the pictures' folder with --root"
-    fix = fix or "check that the `image` column names pictures, and that they were copied whole"
+        fix = "paths are relative to the table, so give the images' folder with --root"
+    fix = fix or "check that the `image` column names images, and that they were copied whole"
     raise FeatcacheError(f"Stopped, as {len(failed):,} of {len(rows):,} rows failed ({example}: {reason}); {fix}.")
 
 
@@ -99,13 +99,13 @@ def _compare(rows: pd.DataFrame, earlier: Index, root: Path, progress: Progress)
     reasons = {}
     for key, file in rows[failed].drop_duplicates("picture")[["picture", "file"]].itertuples(index=False):
         try:
-            open_picture(read_picture(root / file, key), at_least=224)
-        except (BadPicture, OSError) as error:
+            open_image(read_image(root / file, key), at_least=224)
+        except (BadImage, OSError) as error:
             reasons[key] = str(error)
     set_aside(rows, reasons)
 
 
 def set_aside(rows: pd.DataFrame, reasons: dict[str, str]) -> None:
-    """Give the usable rows of these pictures their reasons, in place."""
+    """Give the usable rows of these images their reasons, in place."""
     if reasons:
         rows["reason"] = rows["reason"].where(rows["reason"] != "", rows["picture"].map(reasons).fillna(""))

@@ -1,4 +1,4 @@
-"""Reading a cache. Needs no pictures, weights or torch, takes no lock and writes nothing."""
+"""Reading a cache. Needs no images, weights or torch, takes no lock and writes nothing."""
 
 import html
 from collections.abc import Callable, Sequence
@@ -76,8 +76,8 @@ class Cache:
         return self.index.table.assign(reason=self.index.rows["reason"])[~self._usable]
 
     @cached_property
-    def pictures(self) -> np.ndarray:
-        """A key for each row of `table`; equal keys mean the same picture."""
+    def image_keys(self) -> np.ndarray:
+        """A key for each row of `table`; equal keys mean the same image."""
         return self.index.rows["picture"][self._usable].to_numpy(object)
 
     @cached_property
@@ -92,7 +92,7 @@ class Cache:
 
     @cached_property
     def files(self) -> list[str]:
-        """Where each row's picture was at extraction: below `root`, or absolute."""
+        """Where each row's image was at extraction: below `root`, or absolute."""
         return self.index.rows["file"][self._usable].tolist()
 
     def encoder(self, name: str | None = None) -> EncoderRecord:
@@ -121,21 +121,21 @@ class Cache:
         self, name: str | None = None, *, rows: npt.ArrayLike | None = None, dtype: npt.DTypeLike | None = np.float32
     ) -> np.ndarray:
         """Pooled vectors [rows, width], not normalised. `dtype=None` keeps the stored type."""
-        return self._of_pictures(self._backbone(name), "vectors", rows, dtype)[0][:, 0]
+        return self._of_images(self._backbone(name), "vectors", rows, dtype)[0][:, 0]
 
     def grid(self, name: str | None = None, *, rows: npt.ArrayLike | None = None) -> np.ndarray:
         """[rows, cells, channels] in the stored type."""
         record = self._backbone(name)
         if not record.grid:
             raise FeatcacheError(f"The cache {self.path} has no grid for {record.name!r}; extract with --grid.")
-        return self._of_pictures(record, "grid", rows, None)[0]
+        return self._of_images(record, "grid", rows, None)[0]
 
     def views(self, name: str | None = None, *, rows: npt.ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Augmented views [rows, N, width] in the stored type, and which rows have them (all training rows do)."""
         record = self._backbone(name)
         if not record.views:
             raise FeatcacheError(f"The cache {self.path} has no views for {record.name!r}; extract with --views N.")
-        views, found = self._of_pictures(record, "views", rows, None)
+        views, found = self._of_images(record, "views", rows, None)
         return _spread(views.reshape(-1, record.views, record.width), found), found
 
     def word_vectors(self, encoder: str, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -180,7 +180,7 @@ class Cache:
             raise unknown("cached backbone", name, self.backbones)
         return self.index.manifest.backbones[0 if name is None else self.backbones.index(name)]
 
-    def _of_pictures(
+    def _of_images(
         self, record: EncoderRecord, kind: Kind, rows: npt.ArrayLike | None, dtype: npt.DTypeLike | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """[found rows, k, width], and which rows were found."""

@@ -46,7 +46,7 @@ def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:
     }
     rows = np.arange(len(cache.table))
     steps = {}
-    for kind in record.picture_kinds:
+    for kind in record.image_kinds:
         first = readers[kind](rows[:1])
         dataset = group.create_dataset(kind, (len(rows), *first.shape[1:]), first.dtype)
         steps[kind] = np.array_split(rows, min(len(rows), dataset.size // _VALUES_A_STEP + 1))

@@ -43,7 +43,7 @@ class EncoderRecord:
     sighting: str = ""
     """Ties `source` to those files as the machine that loaded them saw them; it matches on no other."""
     learned: tuple[str, ...] = ()
-    """The keys of the pictures on which it was fine-tuned."""
+    """The keys of the images on which it was fine-tuned."""
 
     # Backbones
     preprocessing: dict[str, Any] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class EncoderRecord:
     """The tensors of the layers after `text_layer`."""
 
     @property
-    def picture_kinds(self) -> list[Kind]:
+    def image_kinds(self) -> list[Kind]:
         """What a backbone stores."""
         stored: dict[Kind, bool] = {"vectors": True, "grid": self.grid, "views": self.views > 0}
         return [kind for kind in stored if stored[kind]]
@@ -119,7 +119,7 @@ class Manifest:
         return next((record.pixel_range for record in self.backbones if record.source), "plain")
 
     def shelves(self) -> set[str]:
-        pictures = {record.shelf(kind) for record in self.backbones for kind in record.picture_kinds}
+        pictures = {record.shelf(kind) for record in self.backbones for kind in record.image_kinds}
         pictures |= {thumbnail_shelf(self.pixel_range)} if self.has_images else set()
         return pictures | {record.shelf(kind) for record in self.text_encoders for kind in record.text_items({})}
 

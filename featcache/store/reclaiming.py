@@ -33,7 +33,7 @@ def shard_bytes(cache: Path) -> int:
 def _keys_in_use(index: Index) -> dict[str, list[str]]:
     keep: dict[str, list[str]] = defaultdict(list)  # two names for the same weights share their shelves
     for record in index.manifest.backbones:
-        for kind in record.picture_kinds:
+        for kind in record.image_kinds:
             keep[record.shelf(kind)] += index.keys(record).tolist()
     if index.manifest.has_images:
         keep[thumbnail_shelf(index.manifest.pixel_range)] = index.rows["picture"].tolist()

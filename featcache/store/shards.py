@@ -1,6 +1,6 @@
 """Shards, and the shelves that they make up.
 
-Everything that a cache stores is an *item*: a matrix [k, width] under a key. A picture's vector has k = 1, its grid a
+Everything that a cache stores is an *item*: a matrix [k, width] under a key. An image's vector has k = 1, its grid a
 row for each cell, a text's states a row for each token. A *shelf* is all the items of one kind from one encoder; it is
 spread over immutable shards named `SHELF.CHECKSUM.h5`.
 """

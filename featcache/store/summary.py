@@ -70,7 +70,7 @@ def summary(cache: Cache) -> dict[str, Any]:
         "splits": {split: int((table["split"] == split).sum()) for split in SPLITS},
         "classes": classes.reset_index().to_dict("records"),
         "imbalance": float(trained.max() / trained.min()) if len(trained) else None,
-        "backbones": [described(r, r.picture_kinds) | {"views": r.views} for r in manifest.backbones],
+        "backbones": [described(r, r.image_kinds) | {"views": r.views} for r in manifest.backbones],
         "text_encoders": [
             described(r, list(r.text_items({}))) | {"text_layer": r.text_layer} for r in manifest.text_encoders
         ],

@@ -1,4 +1,4 @@
-"""`--table`: edited labels, words or splits, or a subset, joined to a cache's pictures by `image`."""
+"""`--table`: edited labels, words or splits, or a subset, joined to a cache's images by `image`."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -31,12 +31,12 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     known = edited["image"].isin(cached["image"])
     if len(strangers := edited["image"][~known & ~edited["image"].isin(_portable(cache.failures))]):
         raise FeatcacheError(
-            f"{name} has {len(strangers):,} pictures that the cache lacks, such as {strangers.iloc[0]!r}; "
+            f"{name} has {len(strangers):,} images that the cache lacks, such as {strangers.iloc[0]!r}; "
             "write `image` as it was written for `featcache extract`, or extract this table."
         )
     if not known.all():
-        progress.warn(f"Left out {(~known).sum():,} rows of the table, whose pictures could not be read at extraction.")
-    first = cached.assign(picture=cache.pictures).drop_duplicates(["image", "picture"])["image"]
+        progress.warn(f"Left out {(~known).sum():,} rows of the table, whose images could not be read at extraction.")
+    first = cached.assign(picture=cache.image_keys).drop_duplicates(["image", "picture"])["image"]
     if len(repeated := first[first.duplicated() & first.isin(edited["image"])]):
         raise FeatcacheError(
             f"The cache has several different rows called {repeated.iloc[0]!r}, so a table cannot name one; "
@@ -72,11 +72,11 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     first = first.drop_duplicates()
     positions = np.asarray(first.index)[pd.Index(first).get_indexer(pd.Index(frame["image"]))]
     table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
-    previous = splits_to_keep(cache.table, list(cache.pictures))
+    previous = splits_to_keep(cache.table, list(cache.image_keys))
     groups = dealt_together(
         row_groups(cache.copies[positions], table.frame, cache.index.manifest.group), table.frame, task, [SHARE, SHARE]
     )
-    table = assign_splits(table, list(cache.pictures[positions]), groups, previous=previous, progress=progress)
+    table = assign_splits(table, list(cache.image_keys[positions]), groups, previous=previous, progress=progress)
     return table.frame.set_axis(positions), task
 
 
@@ -96,7 +96,7 @@ def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -
 
 
 def _partners(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:
-    """Each row's position in `others`, or -1. A picture's nth row goes with its nth there, or else with its first."""
+    """Each row's position in `others`, or -1. An image's nth row goes with its nth there, or else with its first."""
 
     def numbered(frame: pd.DataFrame, step: int = 1) -> pd.MultiIndex:
         return pd.MultiIndex.from_frame(frame[keys].assign(turn=step * frame.groupby(keys).cumcount()))

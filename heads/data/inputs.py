@@ -32,7 +32,7 @@ def read_rows(
     """The rows of `frame`, whose index holds their positions in the cache, without labels or words."""
     positions = frame.index.to_numpy()
     image = side_by_side([cache.features(name, rows=positions, dtype=None) for name in backbones]).to(device)
-    pictures = pd.factorize(cache.pictures[positions])[0]
+    pictures = pd.factorize(cache.image_keys[positions])[0]
     index = torch.from_numpy(pictures).to(device)
     columns: dict[str, Column] = {}
     if "grid" in extra:

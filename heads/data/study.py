@@ -88,10 +88,9 @@ class Study:
     def _folds(self, folds: int | None, learned: Collection[str]) -> tuple[np.ndarray, Validation]:
         rows = self.development
         if not folds and (given := (rows["split"] == "val").to_numpy()).any():
-            return given.astype(
-                int
-            ) - 1, "hold-out" if self.cache.index.manifest.val_from_train and not self.edited else "given"
-        pictures, groups = self.cache.pictures[rows.index], self.groups(rows)
+            borrowed = self.cache.index.manifest.val_from_train and not self.edited
+            return given.astype(int) - 1, "hold-out" if borrowed else "given"
+        pictures, groups = self.cache.image_keys[rows.index], self.groups(rows)
         if folds:
             return assign_folds(rows["label"].tolist(), pictures.tolist(), groups, folds), "folds"
         held = hold_out_rows(rows["label"].tolist(), pictures.tolist(), groups)
@@ -187,7 +186,7 @@ class Study:
         self, backbones: tuple[str, ...], fold: int, wanted: tuple[Need, ...], words: tuple[str, int, int]
     ) -> tuple[Data, str]:
         extra = tuple(need for need in wanted if need == "grid")
-        data, key = self._remember("pictures", (backbones, fold, extra), self._pictures)
+        data, key = self._remember("pictures", (backbones, fold, extra), self._images)
         frame = self.parts(fold)[0]
         if "words" in wanted:
             data, frame = with_words(data, frame, *words)
@@ -203,7 +202,7 @@ class Study:
         )
 
     def _pairs(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
-        data, key = self._pictures(backbones, fold, extra)
+        data, key = self._images(backbones, fold, extra)
         sizes = {name: self.cache.text_encoder(name.partition(":")[2]).width for name in extra if name != "grid"}
         aligned = tuple(name for name in towers(self.cache, backbones) if f"text:{name}" in sizes)
         problem = replace(data.problem, sizes={**data.problem.sizes, **sizes}, towers=aligned)
@@ -215,7 +214,7 @@ class Study:
         data = replace(data, problem=problem, pretrained=weights, english=english)
         return data, digest(key, astuple(problem), weights, english, data.train.texts)
 
-    def _pictures(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
+    def _images(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         frames = self.parts(fold)
         counts = count_names(frames[0]["label"])
         if len(counts) < (2 if self.task.exclusive or self.task.outputs else 1):

@@ -5,15 +5,15 @@ import numpy as np
 STEPS = 12
 
 
-def chance(logits: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(logits / 2)) / 2  # the sigmoid, in a form that cannot overflow
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2  # in a form that cannot overflow
 
 
 def fit_logistic(design: np.ndarray, truth: np.ndarray, penalty: np.ndarray) -> np.ndarray:
     """Weights [columns] for `design` [rows, columns]. `penalty` [columns] is the precision of each one's prior."""
     weights = np.zeros(design.shape[1])
     for _ in range(STEPS):
-        chances = chance(design @ weights)
+        chances = sigmoid(design @ weights)
         curvature = (design.T * chances * (1 - chances)) @ design + np.diag(penalty)
         weights -= np.linalg.solve(curvature, design.T @ (chances - truth) + penalty * weights)
     return weights

@@ -4,11 +4,11 @@ import numpy as np
 
 from featcache.tasks import Metric, Task
 
-from .logistic import chance, fit_logistic
+from .logistic import fit_logistic, sigmoid
 from .metrics import ratio
 
 _BEND = 6.63
-"""The fall in deviance that one needless weight exceeds once in a hundred times."""
+"""The χ²(1) critical value at p = 0.01, for the test of whether the curve needs a quadratic term."""
 
 
 def choose_threshold(task: Task, metric: Metric, truth: np.ndarray, logits: np.ndarray) -> float:
@@ -48,7 +48,7 @@ def _calibrated(at: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.nda
         return None
     design, wanted = (np.vander((z - logits.mean()) / logits.std(), 3, increasing=True) for z in (logits, at))
     (weights, straight), (_, bent) = _logistic(design[:, :2], truth), _logistic(design, truth)
-    return chance(wanted[:, :2] @ weights) if straight - bent < _BEND else None
+    return sigmoid(wanted[:, :2] @ weights) if straight - bent < _BEND else None
 
 
 def _logistic(design: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, float]:

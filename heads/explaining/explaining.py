@@ -1,4 +1,4 @@
-"""`explain`: run the backbones and the head as one graph, and trace the answer back into the picture."""
+"""`explain`: run the backbones and the head as one graph, and trace the answer back into the image."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from featcache.data.archives import read_file
-from featcache.data.images import BadPicture, open_picture
+from featcache.data.images import BadImage, open_image
 from featcache.data.images.ranges import PixelRange
 from featcache.data.tables.table import Table
 from featcache.encoders.encoder import Backbone, TextEncoder
@@ -45,24 +45,24 @@ def explain(
     download: bool = False,
     progress: Progress = Progress(),
 ) -> Explanations:
-    """Show where a run's head looks in each picture, for its prediction or for the class `label`.
+    """Show where a run's head looks in each image, for its prediction or for the class `label`.
 
-    CMLTNet has a map for each branch, and its predicted words. Pairs need `texts`: one for all pictures, or one each.
+    CMLTNet has a map for each branch, and its predicted words. Pairs need `texts`: one for all images, or one each.
     """
     files = [str(image) for image in ([images] if isinstance(images, str | Path) else images)]
     if not files:
-        raise FeatcacheError("There is nothing to explain; give at least one picture.")
+        raise FeatcacheError("There is nothing to explain; give at least one image.")
     model = load_model(run, variant, head=head, device="cpu", download=download)
     problem, texts = model.head.problem, [texts] if isinstance(texts, str) else list(texts)
     pairs = problem.task.paired
     if label is not None and label not in problem.classes:
         raise unknown("trained class", label, problem.classes)
     if pairs and (len(texts) not in (1, len(files)) or not all(text.strip() for text in texts)):
-        raise FeatcacheError("This run matches pictures with texts; give --text once, or once for each picture.")
+        raise FeatcacheError("This run matches images with texts; give --text once, or once for each image.")
     if texts and not pairs:
-        raise FeatcacheError("This run classifies from the picture alone, and reads no text; drop --text.")
+        raise FeatcacheError("This run classifies from the image alone, and reads no text; drop --text.")
     for file in files:  # a wrong name should not wait for the backbones
-        _picture(file, model.encoders.pixel_range, LONGEST_SIDE)
+        _image(file, model.encoders.pixel_range, LONGEST_SIDE)
 
     backbones, texts = model.encoders.load_backbones(), texts * len(files) if len(texts) == 1 else texts
     encoded = pairs or any(backbone.int8 for backbone in backbones)
@@ -82,7 +82,7 @@ def explain(
 
 
 def _explained(model: Model, backbones: list[Backbone], file: str, batch: Batch, label: str | None) -> Explanation:
-    head, problem, picture = model.head, model.head.problem, _picture(file, model.encoders.pixel_range)
+    head, problem, picture = model.head, model.head.problem, _image(file, model.encoders.pixel_range)
     looks = [Look(backbone, picture) for backbone in backbones]
 
     def traced(live: Tensor, encoded: Tensor | None) -> Tensor:
@@ -142,7 +142,7 @@ def through_words(head: CMLTNet, batch: Batch, top: Tensor) -> Iterator[None]:
 
 @torch.no_grad()
 def _moved_tokens(head: Head, raw: Batch, encoder: TextEncoder, text: str) -> list[tuple[str, float]]:
-    """Against the average training picture, not against none: the instructor also reads the token itself."""
+    """Against the average training image, not against none: the instructor also reads the token itself."""
     assert isinstance(head, IGFE)
     batch = head.standardise(raw)
     average = replace(batch, image=torch.zeros_like(batch.image))
@@ -158,9 +158,9 @@ def _table(files: list[str], texts: list[str]) -> Table:
     )
 
 
-def _picture(file: str, pixel_range: PixelRange, at_least: int | None = None) -> Image.Image:
+def _image(file: str, pixel_range: PixelRange, at_least: int | None = None) -> Image.Image:
     try:
-        return open_picture(read_file(file), at_least, pixel_range)
-    except (OSError, BadPicture) as error:
+        return open_image(read_file(file), at_least, pixel_range)
+    except (OSError, BadImage) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        raise FeatcacheError(f"Cannot read the picture {file} ({cause}); give picture files.") from None
+        raise FeatcacheError(f"Cannot read the image {file} ({cause}); give image files.") from None

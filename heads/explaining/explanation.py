@@ -30,14 +30,14 @@ class Explanation:
     """CMLTNet's predicted words, with their probabilities."""
     text: str = ""
     tokens: list[tuple[str, float]] = field(default_factory=list)
-    """For IGFE: how far this picture, in place of the average one, moved each token, as a share of its length."""
+    """For IGFE: how far this image, in place of the average one, moved each token, as a share of its length."""
 
     @property
     def title(self) -> str:
         return f"{Path(self.image).name}: {self.label} ({self.probability:.0%})"
 
     def panels(self) -> dict[str, Image.Image]:
-        """The picture, then each map laid over it."""
+        """The image, then each map laid over it."""
         panels, pixels = {"picture": self.picture}, np.asarray(self.picture)
         grey = np.asarray(self.picture.convert("L"))[..., None]
         for branch, values in self.maps.items():
@@ -53,7 +53,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Explanations:
-    """One for each picture, in order."""
+    """One for each image, in order."""
 
     variant: str
     items: Sequence[Explanation]
@@ -68,7 +68,7 @@ class Explanations:
         return self.items[position]
 
     def save(self, path: str | Path) -> None:
-        """Write a page, or by the suffix a figure with a row for each picture."""
+        """Write a page, or by the suffix a figure with a row for each image."""
         path = checked_output(path, [one.image for one in self])
         if path.suffix.lower() == ".html":
             values = {"subject": f"explanations of {self.variant}", "variant": self.variant, "explanations": self}
@@ -97,6 +97,6 @@ def checked_output(path: str | Path, images: Sequence[str | Path]) -> Path:
     if path.suffix.lower() not in FORMATS:
         raise FeatcacheError(f"Cannot write explanations to {path}; end the name in one of {', '.join(FORMATS)}.")
     if path.resolve() in (Path(image).resolve() for image in images):
-        raise FeatcacheError(f"The explanations would overwrite the picture {path}; give --out another name.")
+        raise FeatcacheError(f"The explanations would overwrite the image {path}; give --out another name.")
     refuse_others_file(path)
     return path

@@ -20,7 +20,7 @@ from featcache.errors import FeatcacheError
 
 
 class Look:
-    """One backbone's pass over one picture, with its graph kept. `vector` is [1, width]."""
+    """One backbone's pass over one image, with its graph kept. `vector` is [1, width]."""
 
     def __init__(self, backbone: Backbone, picture: Image.Image) -> None:
         outputs: list[Tensor] = []
@@ -59,7 +59,7 @@ class Look:
         return cells.sum(0).numpy()
 
     def painted(self, cells: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        """[height, width]: `cells` spread over the part of the picture that the backbone saw; NaN elsewhere."""
+        """[height, width]: `cells` spread over the part of the image that the backbone saw; NaN elsewhere."""
         left, top, right, bottom = (round(share * side) for share, side in zip(self._box, size * 2, strict=True))
         shape = max(right - left, 1), max(bottom - top, 1)
         density = Image.fromarray(cells * np.float32(cells.size / (shape[0] * shape[1])))
@@ -68,7 +68,7 @@ class Look:
         return np.array(canvas)
 
     def _gradient(self, score: Tensor) -> Tensor:
-        if not score.requires_grad:  # a head that never looks at the picture
+        if not score.requires_grad:  # a head that never looks at the image
             return torch.zeros_like(self._layer)
         return torch.autograd.grad(score, self._layer, retain_graph=True, materialize_grads=True)[0]
 

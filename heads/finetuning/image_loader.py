@@ -1,4 +1,4 @@
-"""The pictures behind a cache's rows, decoded in threads a little ahead of the training that needs them."""
+"""The images behind a cache's rows, decoded in threads a little ahead of the training that needs them."""
 
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from featcache.data.images import BadPicture
+from featcache.data.images import BadImage
 from featcache.encoders.preprocessing import Preprocessing
 from featcache.encoders.runtime.decoding import decode
 from featcache.encoders.runtime.image_engine import DRAFT_MARGIN
 from featcache.encoders.runtime.threads import in_threads, worker_count
 from featcache.errors import FeatcacheError
-from featcache.extraction.scanning import read_picture, scan
+from featcache.extraction.scanning import read_image, scan
 from featcache.progress import Progress
 from featcache.store import Cache
 
@@ -24,48 +24,48 @@ from ..inference.reencoding import cached_table
 from .live import Raw
 
 LEAST_AREA = 0.8
-"""Of a picture, in a random view. Short training gains nothing from harder crops."""
+"""Of an image, in a random view. Short training gains nothing from harder crops."""
 SIZED = 64
-"""How many pictures tell the typical size."""
+"""How many images tell the typical size."""
 
 
-def require_pictures(cache: Cache, frame: pd.DataFrame, root: Path, progress: Progress) -> None:
-    """Every row's file must be here, and hold the picture that the cache has features of."""
+def require_images(cache: Cache, frame: pd.DataFrame, root: Path, progress: Progress) -> None:
+    """Every row's file must be here, and hold the image that the cache has features of."""
     table = cached_table(cache, frame, root)
     found = scan(table, None, progress)
-    wrong = found[found["picture"] != cache.pictures[frame.index]]
+    wrong = found[found["picture"] != cache.image_keys[frame.index]]
     if wrong.empty:
         return
     path, reason = root / wrong["file"].iloc[0], wrong["reason"].iloc[0]
     count = f"{len(wrong):,} of {len(found):,} rows"
     if reason:
         raise FeatcacheError(
-            f"Fine-tuning needs the pictures, and those of {count} are not on this machine ({path}: {reason}); "
+            f"Fine-tuning needs the images, and those of {count} are not on this machine ({path}: {reason}); "
             "copy them here, and give their folder with --root."
         )
     raise FeatcacheError(
-        f"The pictures of {count} are not those that the cache was made from, such as {path}; "
+        f"The images of {count} are not those that the cache was made from, such as {path}; "
         "run `featcache extract` again, or give the right folder with --root."
     )
 
 
-class Pictures:
+class ImageLoader:
     """Those of one split. `frame` is indexed by position in the cache; `exact` is extraction's fp32."""
 
     def __init__(self, cache: Cache, frame: pd.DataFrame, root: Path, exact: bool) -> None:
         self._exact, self._range = exact, cache.index.manifest.pixel_range
         self._files, self._root = [cache.files[position] for position in frame.index], root
-        self._keys, self._texts = cache.pictures[frame.index], frame["text"].tolist()
+        self._keys, self._texts = cache.image_keys[frame.index], frame["text"].tolist()
 
     def typical_side(self) -> int:
-        """A shorter side that nine pictures in ten stay within."""
+        """A shorter side that nine images in ten stay within."""
         rows = np.unique(np.linspace(0, len(self._files) - 1, SIZED).astype(int))
         return int(np.quantile([min(self._decoded(row, 256).shape[:2]) for row in rows], 0.9))
 
     def load(
         self, parts: Iterable[Tensor], inputs: Sequence[Preprocessing], device: torch.device, draw: str | None = None
     ) -> Generator[Raw, None, None]:
-        """The rows of each part. With a `draw`, each picture is a random view that depends on it and the row alone."""
+        """The rows of each part. With a `draw`, each image is a random view that depends on it and the row alone."""
 
         def pixels(row: int) -> list[np.ndarray]:
             decoded = {side: self._decoded(row, DRAFT_MARGIN * side) for side in {max(way.size) for way in inputs}}
@@ -85,8 +85,8 @@ class Pictures:
     def _decoded(self, row: int, at_least: int) -> np.ndarray:
         path = self._root / self._files[row]
         try:
-            return decode(read_picture(path, self._keys[row]), None if self._exact else at_least, self._range)
-        except (BadPicture, OSError) as error:
+            return decode(read_image(path, self._keys[row]), None if self._exact else at_least, self._range)
+        except (BadImage, OSError) as error:
             raise FeatcacheError(
                 f"Cannot read {path} any more ({error}); put it back, and the same command goes on from its checkpoint."
             ) from None

@@ -34,7 +34,7 @@ from ..training.loop import mixed_precision
 from ..training.stage_store import Choice, StageStore
 from .checkpoint import Checkpoint
 from .distributed import joined
-from .image_loader import Pictures
+from .image_loader import ImageLoader
 from .live import LiveEncoders
 from .settings import TuningConfig
 from .start import carried_over
@@ -91,7 +91,7 @@ class Job:
         name = head.stages()[0].name
         choice = choices.get(name, Choice())
         exact = tuning.precision == "fp32"
-        train, val = (Pictures(study.cache, frame, self.root, exact) for frame in (self.training, self.validation))
+        train, val = (ImageLoader(study.cache, frame, self.root, exact) for frame in (self.training, self.validation))
         encoders = live_encoders(head, self.sources, train, tuning, self.progress)
         # Nothing of the machine, the ranks or `accumulate` is in the key, so that a restart may change them.
         settings = self.variant.config.model_dump(), tuning.model_dump(exclude={"accumulate"})
@@ -130,7 +130,7 @@ class Job:
     ) -> tuple[Fit, Rows | None, Tuning]:
         """Save the encoders, and train any later stages on their features. The rows are those of the test."""
         study, problem = self.study, first.head.problem
-        folders = save_tuned(encoders, run, set(study.cache.pictures[self.training.index]))
+        folders = save_tuned(encoders, run, set(study.cache.image_keys[self.training.index]))
         backbones, texts = (
             origins | {name: str(run / folder) for name, folder in saved.items()}
             for origins, saved in zip(self.origins, folders, strict=True)
@@ -149,8 +149,8 @@ class Job:
                 study.device,
                 _Bars(self.progress),
             )
-            if cache.pictures.tolist() != study.cache.pictures[self.frame.index].tolist():
-                raise FeatcacheError(f"Pictures in {self.root} changed during training; put them back, and run again.")
+            if cache.image_keys.tolist() != study.cache.image_keys[self.frame.index].tolist():
+                raise FeatcacheError(f"Images in {self.root} changed during training; put them back, and run again.")
             ends = len(self.training), len(self.training) + len(self.validation)
             frames = cache.table[: ends[0]], cache.table[ends[0] : ends[1]], cache.table[ends[1] :]
             train, val, test = (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.encoders.encoder import Backbone, TextEncoder, map_to_cells
-from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.preprocessing import sample_image
 
 from ..base import Stage
 from ..batch import Batch, Problem
@@ -63,13 +63,15 @@ class LiveEncoders(nn.Module):
     def __init__(self, problem: Problem, backbones: Sequence[Backbone], tuning: TuningConfig) -> None:
         super().__init__()
         self.backbones, self.problem, self.tuning = backbones, problem, tuning
-        self.seeing = nn.ModuleList(backbone.module for backbone in backbones)
+        self.image_modules = nn.ModuleList(backbone.module for backbone in backbones)
         self.reading: LiveText | None = None
-        self.rates: dict[nn.Module, float] = {module: tuning.backbone_lr or _rate(module) for module in self.seeing}
+        self.rates: dict[nn.Module, float] = {
+            module: tuning.backbone_lr or _rate(module) for module in self.image_modules
+        }
         self.norms_move = tuning.batch_norm == "train"
         self._count = math.inf if tuning.unfreeze == "all" else tuning.unfreeze
         for backbone in backbones:
-            sample = backbone.preprocessing(sample_picture(0))[None]
+            sample = backbone.preprocessing(sample_image(0))[None]
             unfreeze_last(backbone.module, self._count, partial(backbone.forward, backbone.module, sample, False))
             if isinstance(backbone.module, nn.ModuleDict):  # WISeR's branch is new, as a head is
                 self.rates[backbone.module["slices"].requires_grad_(True)] = tuning.lr

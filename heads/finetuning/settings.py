@@ -27,11 +27,11 @@ class TuningConfig(DescentConfig):
     """By default in proportion to each backbone's weights."""
     text_lr: PositiveFloat = 2e-5
     augment: bool = True
-    """Whether each training picture is cropped and mirrored at random."""
+    """Whether each training image is cropped and mirrored at random."""
     batch_norm: Literal["train", "frozen"] = "train"
     """Whether the statistics of unfrozen layers follow the batches. Those of frozen layers never do."""
     size: Literal["auto", "native"] | Annotated[int, Field(ge=32)] = "auto"
-    """The side of a convolutional backbone's input. `auto` spares it the enlarging of small pictures."""
+    """The side of a convolutional backbone's input. `auto` spares it the enlarging of small images."""
     slices: NonNegativeInt = 0
     """The filters of WISeR's branch, which is set beside each backbone."""
     accumulate: PositiveInt = 1

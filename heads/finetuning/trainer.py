@@ -26,7 +26,7 @@ from ..training.loop import StageTrainer
 from ..training.stage_store import Choice
 from .checkpoint import Checkpoint
 from .distributed import SharedLoss, follow_first, summed
-from .image_loader import Pictures
+from .image_loader import ImageLoader
 from .live import LiveEncoders, Raw
 
 
@@ -35,8 +35,8 @@ class Live:
     """Where the features come from, and this process's part in computing them."""
 
     encoders: LiveEncoders
-    train: Pictures
-    val: Pictures
+    train: ImageLoader
+    val: ImageLoader
     share: Share
 
 

@@ -17,7 +17,7 @@ from featcache.encoders.names import (
     in_run,
     is_custom,
     is_int8,
-    learned_pictures,
+    learned_images,
 )
 from featcache.encoders.saving_encoders import save_backbone, save_text_encoder
 from featcache.encoders.wiser import with_slices
@@ -29,14 +29,14 @@ from featcache.store import Cache, EncoderRecord
 
 from ..base import TrainedHead
 from ..training.fitting import seeded
-from .image_loader import Pictures
+from .image_loader import ImageLoader
 from .live import LiveEncoders
 from .settings import TuningConfig
 
 Loaded = TypeVar("Loaded", Backbone, TextEncoder)
 
 ENLARGEMENT = 2
-"""An automatic input is at most this many times as large as the pictures, and at least `LEAST_SIDE`."""
+"""An automatic input is at most this many times as large as the images, and at least `LEAST_SIDE`."""
 LEAST_SIDE = 160
 LEAST_NORMED = 8
 
@@ -105,7 +105,7 @@ def _settles_to(name: str, source: str) -> bool:
 
 
 def live_encoders(
-    head: TrainedHead, sources: Sources, pictures: Pictures, tuning: TuningConfig, progress: Progress
+    head: TrainedHead, sources: Sources, pictures: ImageLoader, tuning: TuningConfig, progress: Progress
 ) -> LiveEncoders:
     problem, cache = head.problem, sources.cache
     backbones = []
@@ -124,14 +124,14 @@ def live_encoders(
         and tuning.batch_size < LEAST_NORMED * tuning.accumulate * Share.from_environment().ranks
     ):
         encoders.norms_move = False
-        progress.note(f"Batch norm keeps its statistics, as each pass has fewer than {LEAST_NORMED} pictures.")
+        progress.note(f"Batch norm keeps its statistics, as each pass has fewer than {LEAST_NORMED} images.")
     for name in problem.encoders("tokens"):
         record = cache.text_encoder(name)
         encoders.add_text(head.stages()[0], partial(sources.load, record, load_text_encoder), record.text_layer or 0)
     return encoders
 
 
-def _sized(backbone: Backbone, pictures: Pictures, tuning: TuningConfig, progress: Progress) -> Backbone:
+def _sized(backbone: Backbone, pictures: ImageLoader, tuning: TuningConfig, progress: Progress) -> Backbone:
     """Only a backbone that trains as a whole is given another size unasked: frozen layers could not adapt to it."""
     if isinstance(tuning.size, int):
         if backbone.resized is None:
@@ -146,7 +146,7 @@ def _sized(backbone: Backbone, pictures: Pictures, tuning: TuningConfig, progres
     if side >= native:
         return backbone
     progress.note(
-        f"Training {backbone.name} on {side} pixels, not {native}, as the pictures have about {typical}; "
+        f"Training {backbone.name} on {side} pixels, not {native}, as the images have about {typical}; "
         "--set size=native keeps its own size."
     )
     return backbone.resized(side)
@@ -162,7 +162,7 @@ def save_tuned(encoders: LiveEncoders, run: Path, learned: Collection[str]) -> t
         save_text_encoder(text, run / folders[1][name])
     for tuned, saved in zip((backbones, texts), folders, strict=True):
         for name, folder in saved.items():
-            keys = sorted({*learned, *learned_pictures(tuned[name].source)})
+            keys = sorted({*learned, *learned_images(tuned[name].source)})
             (run / folder / LEARNED).write_text("\n".join(keys), encoding="utf-8")
     return folders
 

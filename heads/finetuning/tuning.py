@@ -15,8 +15,9 @@ from featcache.ranks import Share
 from featcache.store import Cache
 from featcache.torch_lock import taking_turns
 
+from .. import runs
 from ..registry import HeadName
-from ..runs import Run, open_run
+from ..reports.notebook import Run, open_run
 from ..sweep.plan import listed, make_plan
 from ..sweep.recorder import Recorder
 from ..sweep.run_folder import drafting
@@ -24,7 +25,7 @@ from ..sweep.sweeping import open_study, refuse_leaks
 from ..training.fitting import Choices, Fit
 from ..training.validation import Diverged, Failed, failures_named
 from .distributed import joined
-from .image_loader import require_pictures
+from .image_loader import require_images
 from .job import Job
 from .settings import tuning_config
 from .start import chosen_variant, starting_model
@@ -40,7 +41,7 @@ def finetune(
     cache: str | Path | Cache,
     head: HeadName | None = None,
     *,
-    start: str | Path | Run | None = None,
+    start: str | Path | runs.Run | None = None,
     variant: str | None = None,
     backbones: str | Sequence[str] | None = None,
     text: str | None = None,
@@ -54,7 +55,7 @@ def finetune(
     out: str | Path | None = None,
     progress: Progress = Progress(),
 ) -> Run | None:
-    """Train a head together with its encoders, on the pictures of a cache, and return the run.
+    """Train a head together with its encoders, on the images of a cache, and return the run.
 
     The head comes from the run `start`, or is first fitted on the cache. Several `backbones` are joined. After an
     interruption the same call goes on from its last epoch. Under `torchrun`, ranks but the first return None.
@@ -66,7 +67,9 @@ def finetune(
         names, settings = [WISER[0] if name == "wiser" else name for name in names], WISER[1] | settings
     model, options = None, {}
     if start is not None:
-        model = starting_model(start if isinstance(start, Run) else open_run(start), variant, head, device, progress)
+        model = starting_model(
+            start if isinstance(start, runs.Run) else open_run(start), variant, head, device, progress
+        )
         if table is None and model.run.record.plan.get("edited_table"):
             raise FeatcacheError(f"The run {model.run.path} learned from an edited table; give that again as --table.")
         options = {key: model.run.record.plan.get(key) for key in INHERITED}
@@ -81,7 +84,7 @@ def finetune(
     root = study.cache.root if root is None else Path(root).absolute()
     folds = dict.fromkeys([*study.folds, study.final])
     jobs = {fold: Job(study, fold, frozen, tuning, sources, root, progress) for fold in folds}
-    require_pictures(study.cache, jobs[study.final].frame, root, progress)
+    require_images(study.cache, jobs[study.final].frame, root, progress)
     if len(jobs) > 1:
         progress.note("There are no validation rows, so a first pass chooses the epoch on held-out training rows.")
     tuned = replace(frozen, name=f"{frozen.head.name}-tuned")

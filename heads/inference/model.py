@@ -1,4 +1,4 @@
-"""A trained head taken from a run, which predicts on cached rows or on new pictures. It needs no words."""
+"""A trained head taken from a run, which predicts on cached rows or on new images. It needs no words."""
 
 import os
 from collections.abc import Sequence
@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from featcache.data.readers.musti import read_musti
+from featcache.data.readers.musti import read_musti, write_musti
 from featcache.data.readers.reading import read_table
 from featcache.data.tables.table import SPLITS, Table
-from featcache.data.tables.table_files import write_musti
 from featcache.devices import choose_device
 from featcache.encoders import CustomBackbone
 from featcache.errors import FeatcacheError, unknown
@@ -110,11 +109,11 @@ class Model:
         `data` is an image file, a folder, a table, a data frame, a PIL image, or a list of paths and PIL images.
 
         The rows keep their order, and have `image`, `text` for pairs, `prediction`, and with `scores` a probability
-        for each class. A picture that cannot be read keeps its row, with no prediction. A fine-tuned variant encodes
-        a cache's pictures again, from `root` if they have moved, unless the cache has its encoders' features.
+        for each class. An image that cannot be read keeps its row, with no prediction. A fine-tuned variant encodes
+        a cache's images again, from `root` if they have moved, unless the cache has its encoders' features.
         """
         if (data is None) == (cache is None):
-            raise FeatcacheError("Give either pictures to predict for, or --cache, but not both.")
+            raise FeatcacheError("Give either images to predict for, or --cache, but not both.")
         if split is not None and split not in SPLITS:
             raise unknown("split", split, SPLITS)
         if cache is not None:
@@ -172,7 +171,7 @@ class Model:
         if usable.empty:
             raise FeatcacheError(f"The run has no usable {split} rows in {cache.path}; choose another --split.")
         if unread := len(wanted) - len(usable):
-            progress.warn(f"{unread:,} rows have no prediction, as their pictures could not be read.")
+            progress.warn(f"{unread:,} rows have no prediction, as their images could not be read.")
         parts = (usable.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(usable), ROWS_AT_ONCE))
         logits = np.concatenate(
             [

@@ -1,4 +1,4 @@
-"""Encoding rows for one head, in a cache of their own: new pictures, or cached ones under fine-tuned encoders."""
+"""Encoding rows for one head, in a cache of their own: new images, or cached ones under fine-tuned encoders."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from ..batch import Problem
 
 
 def cached_table(cache: Cache, frame: pd.DataFrame, root: Path) -> Table:
-    """The rows of `frame`, whose index holds their positions in the cache, with their pictures below `root`."""
+    """The rows of `frame`, whose index holds their positions in the cache, with their images below `root`."""
     return Table(frame.reset_index(drop=True), cache.task, root, [cache.files[position] for position in frame.index])
 
 

@@ -53,7 +53,7 @@ class RunEncoders:
         return read_rows(cache, frame, self.problem.backbones, self.problem.sizes, self.device)
 
     def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
-        """The same for the rows of a table whose pictures are all readable, encoded now."""
+        """The same for the rows of a table whose images are all readable, encoded now."""
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             cache = self.extract(table, Path(folder), None, progress)
             return self.inputs(cache, cache.table)
@@ -64,7 +64,7 @@ class RunEncoders:
         return next((encoder.pixel_range for encoder in self._records[0] if encoder.source), "plain")
 
     def load_backbones(self) -> "list[Backbone]":
-        """The picture encoders behind the head's image vectors, in the head's order."""
+        """The image encoders behind the head's image vectors, in the head's order."""
         records = {encoder.name: encoder for encoder in self._records[0]}
         return [self._loaded(records[name], load_backbone) for name in self.problem.backbones]
 
@@ -138,7 +138,7 @@ class RunEncoders:
         if imported := [encoder.name for encoder in backbones if encoder.source is None]:
             raise FeatcacheError(
                 f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
-                "import the new pictures' features under that name, and predict with --cache."
+                "import the new images' features under that name, and predict with --cache."
             )
         for encoder in (*self._tuning.backbones, *self._tuning.text_encoders):
             if not (held := self.run.path / str(encoder.source)).is_dir():
@@ -186,7 +186,7 @@ class RunEncoders:
                 if is_int8(encoder.source) != is_int8(found.source):
                     raise FeatcacheError(
                         f"One of this head and the cache {cache.path} has {encoder.name!r} in int8 and the other does "
-                        "not; predict for the pictures themselves, or train the head on this cache."
+                        "not; predict for the images themselves, or train the head on this cache."
                     )
                 _refuse_other_weights(encoder, found.identity)
         if any(encoder.source for encoder in backbones):

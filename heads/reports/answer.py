@@ -10,7 +10,7 @@ from ..runs.result_tables import score_columns, scored_rows
 from .evidence import Contender, Evidence
 
 Verdict = Literal["better", "worse", "open"]
-ONE_SIDED = {"text-only": "the text alone", "image-only": "the picture alone", "always-no": "always answering NO"}
+ONE_SIDED = {"text-only": "the text alone", "image-only": "the image alone", "always-no": "always answering NO"}
 WORD_CONTROLS = {"shuffled": "shuffled words", "none": "no words"}
 
 
@@ -135,7 +135,7 @@ def _sides(evidence: Evidence) -> Iterator[Finding]:
     if not {"text-only", "image-only"} <= {control.result.head for control in controls}:
         yield Finding(
             "This run cannot say whether one side alone gives the answer away",
-            "Some texts, or some pictures, may be YES whatever they are paired with. To find out, add the controls:",
+            "Some texts, or some images, may be YES whatever they are paired with. To find out, add the controls:",
             command="featcache train-heads CACHE --head auto --head text-only --head image-only --head always-no",
         )
         return

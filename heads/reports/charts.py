@@ -68,7 +68,7 @@ class Axis:
 
 
 class Layout:
-    """Where the parts of a chart go in a picture of this size."""
+    """Where the parts of a chart go in an image of this size."""
 
     def __init__(self, chart: Chart, width: int, height: int) -> None:
         bars = any(series.kind == "bars" for series in chart.series)

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from featcache.data.archives import read_file
-from featcache.data.images import BadPicture, open_picture
+from featcache.data.images import BadImage, open_image
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
@@ -47,7 +47,7 @@ def report(
     """Draw a run's whole report, or compare several runs.
 
     One run's page replaces its `report.html`, with the figures in `figures/`; with `out`, they go to `NAME.html` and
-    `NAME-figures/`. `classes` are those of the t-SNE. `cache` and `root` say where the cache and the pictures are now.
+    `NAME-figures/`. `classes` are those of the t-SNE. `cache` and `root` say where the cache and the images are now.
     """
     opened = [run if isinstance(run, Run) else open_run(run) for run in runs]
     if not opened:
@@ -96,12 +96,12 @@ def _extras(page: RunPage, classes: list[str], given: str | Path | Cache | None,
         if given or classes:
             raise
         lack = "the cache is no longer where it was; say where it is with --cache."
-        return Extras(no_thumbnails=f"No pictures are shown, as {lack}", no_spaces=f"No t-SNE, as {lack}" * drawn)
+        return Extras(no_thumbnails=f"No images are shown, as {lack}", no_spaces=f"No t-SNE, as {lack}" * drawn)
 
     images = {mistake.image for gallery in page.mistakes.values() for mistake in gallery}
     extras.thumbnails = thumbnails(cache, Path(root or cache.root), images)
     if absent := len(images) - len(extras.thumbnails):
-        extras.no_thumbnails = f"{absent} pictures are not at hand as extracted; --root names their folder."
+        extras.no_thumbnails = f"{absent} images are not at hand as extracted; --root names their folder."
     if drawn:
         try:
             extras.spaces = spaces(evidence, cache, classes)
@@ -113,17 +113,17 @@ def _extras(page: RunPage, classes: list[str], given: str | Path | Cache | None,
 
 
 def thumbnails(cache: Cache, root: Path, images: Collection[str]) -> dict[str, Image.Image]:
-    """Only files with the very bytes that were extracted, so a stranger's cache cannot draw in a private picture."""
+    """Only files with the very bytes that were extracted, so a stranger's cache cannot draw in a private image."""
     found = {}
     wanted = {image.replace("\\", "/"): image for image in images}
     names = cache.table["image"].str.replace("\\", "/")
     for row, name in names[names.isin(wanted)].drop_duplicates().items():
         assert isinstance(row, int)
         file = root / cache.files[row]
-        with suppress(OSError, ValueError, BadPicture, FeatcacheError):
+        with suppress(OSError, ValueError, BadImage, FeatcacheError):
             # A member of an archive does not exist as a path, and has its own limit of size.
             readable = not file.exists() or (file.is_file() and file.stat().st_size < LARGEST_FILE)
-            if readable and key_of(content := read_file(file)) == cache.pictures[row]:
-                found[wanted[name]] = picture = open_picture(content, THUMBNAIL, cache.index.manifest.pixel_range)
+            if readable and key_of(content := read_file(file)) == cache.image_keys[row]:
+                found[wanted[name]] = picture = open_image(content, THUMBNAIL, cache.index.manifest.pixel_range)
                 picture.thumbnail((THUMBNAIL, THUMBNAIL))
     return found

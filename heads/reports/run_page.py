@@ -25,7 +25,7 @@ class Extras:
 
     thumbnails: Mapping[str, "Image.Image"] = field(default_factory=dict)
     spaces: Figure | None = None
-    no_thumbnails: str = "The command “featcache report RUN” adds the pictures, and saves the figures as SVG and PDF."
+    no_thumbnails: str = "The command “featcache report RUN” adds the images, and saves the figures as SVG and PDF."
     no_spaces: str = "The command “featcache report RUN” draws where CMLTNet puts a common and a rare class."
 
 

@@ -51,7 +51,7 @@ def spaces(evidence: Evidence, cache: Cache, names: Sequence[str] = ()) -> Figur
     caption = (
         f"t-SNE of {contender.name}'s spaces. Dots are scored rows. Rings are the cache's other rows, mostly ones that "
         "the head learned from, which part more easily. The semantic space is read from a row's own words, and shows "
-        "only rows that have some; the others come from the picture. Distances between clusters mean little."
+        "only rows that have some; the others come from the image. Distances between clusters mean little."
     )
     return Figure("spaces", caption, charts, (194, 194))
 

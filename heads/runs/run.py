@@ -51,12 +51,6 @@ class Run:
     def __repr__(self) -> str:
         return result_tables.markdown(self.record)
 
-    def _repr_html_(self) -> str:
-        from ..reports.evidence import Evidence
-        from ..reports.run_page import summary
-
-        return summary(Evidence(self))
-
     @property
     def results(self) -> pd.DataFrame:
         """A row for each variant, with every score in percent."""
@@ -95,7 +89,7 @@ class Run:
         progress: Progress = Progress(),
         encoding: str | None = None,
     ) -> Table:
-        """New pictures to predict for. A table's labels play no part, so it may have several a row whatever the run."""
+        """New images to predict for. A table's labels play no part, so it may have several a row whatever the run."""
         task = self.record.task
         if task.exclusive and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
             task = TASKS["multi"]

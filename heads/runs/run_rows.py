@@ -34,7 +34,7 @@ def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, 
     keys = [_keys(cache, positions, texts), _keys(cache, others, cache.table["text"].iloc[others])]
     parts = [_PARTS.get_indexer(pd.Index(splits)), np.full(len(others), _PARTS.get_loc(""))]
     arrays = {"keys": np.concatenate(keys), "splits": np.concatenate(parts).astype(np.int8)}
-    images = _numbers(cache.pictures)
+    images = _numbers(cache.image_keys)
     rows = np.argsort(images, kind="stable")[:SKETCHED]
     for name in cache.backbones:
         if (record := cache.encoder(name)).source is None:
@@ -69,7 +69,7 @@ def refuse_other_imports(run: Run, cache: Cache, backbones: tuple[str, ...]) -> 
     stored = _load(run) or {}
     if not (names := [name for name in backbones if f"sketches:{name}" in stored]):
         return
-    images = _numbers(cache.pictures)
+    images = _numbers(cache.image_keys)
     if not len(rows := np.flatnonzero(np.isin(images, stored["sketched"]))):
         return
     for name in names:
@@ -100,7 +100,7 @@ def _load(run: Run) -> dict[str, np.ndarray] | None:
 
 def _keys(cache: Cache, positions: np.ndarray, texts: pd.Series) -> np.ndarray:
     """A row is known by its image, and a pair also by its text."""
-    keys = _numbers(cache.pictures[positions])
+    keys = _numbers(cache.image_keys[positions])
     return keys ^ _numbers(text_keys(texts.tolist())) if cache.task.paired else keys
 
 

@@ -20,7 +20,7 @@ from featcache.torch_lock import taking_turns
 from ..data.edited_table import edited_rows
 from ..data.study import Study
 from ..registry import HeadName
-from ..runs import Run
+from ..reports.notebook import Run
 from ..training.validation import Failed, failures_named
 from .fitter import Fitter
 from .plan import Plan, make_plan
@@ -112,6 +112,6 @@ def open_study(
 def refuse_leaks(study: Study, variants: Iterable[Variant]) -> None:
     """Folds or an edited table can put a fine-tuned encoder's training images among the scored rows."""
     read = {r.identity: r for v in variants for r in study.encoders(v.head.kind, v.config, v.backbones)}
-    keys = pd.Series(study.cache.pictures[study.development.index.append(study.test.index)])
+    keys = pd.Series(study.cache.image_keys[study.development.index.append(study.test.index)])
     trains = pd.Series(study.fold_of < 0).reindex(keys.index, fill_value=False)
     refuse_learned_images(read.values(), keys, trains, ~trains)

@@ -16,7 +16,7 @@ from featcache.accel import capabilities, matmul, module_internals, onednn_fusio
 from featcache.devices import CPU
 from featcache.encoders import load_backbone
 from featcache.encoders.backends import fingerprint
-from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.runtime import precision, runner
 from featcache.errors import FeatcacheError
 
@@ -84,7 +84,7 @@ def study(tmp_path_factory, tiny_timm, tiny_clip):
     """Extracts with a CNN, a ViT and the ViT in int8, and trains a head. Returns the features and the scores."""
     folder = tmp_path_factory.mktemp("images")
     for i in range(80):
-        sample_picture(i, 40, 30).save(folder / f"{i}.jpg")
+        sample_image(i, 40, 30).save(folder / f"{i}.jpg")
     table = pd.DataFrame({"image": [str(folder / f"{i}.jpg") for i in range(80)], "label": ["a", "b"] * 40})
 
     def run(int8=True):

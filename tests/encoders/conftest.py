@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from featcache.devices import choose_device
-from featcache.encoders.preprocessing import sample_picture
-from featcache.encoders.runtime.image_engine import Picture
+from featcache.encoders.preprocessing import sample_image
+from featcache.encoders.runtime.image_engine import ImageSource
 
 
 @pytest.fixture(scope="session")
@@ -21,10 +21,10 @@ def device():
 
 
 @pytest.fixture(scope="session")
-def as_picture():
+def as_image():
     def make(key, image, format="PNG"):
         image.save(file := io.BytesIO(), format)
-        return Picture(key, file.getvalue)
+        return ImageSource(key, file.getvalue)
 
     return make
 
@@ -32,12 +32,12 @@ def as_picture():
 @pytest.fixture(scope="session")
 def images():
     """Eleven shapes, so that margins are odd and even, and a batch is left part full."""
-    return [sample_picture(10 + i, 50 + 7 * i, 101 - 6 * i) for i in range(11)]
+    return [sample_image(10 + i, 50 + 7 * i, 101 - 6 * i) for i in range(11)]
 
 
 @pytest.fixture(scope="session")
-def pictures(images, as_picture):
-    return [as_picture(f"key{i}", image) for i, image in enumerate(images)]
+def pictures(images, as_image):
+    return [as_image(f"key{i}", image) for i, image in enumerate(images)]
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +54,7 @@ def table(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     for i in range(24):
         tint = Image.new("RGB", (200, 150), ("red", "blue")[i % 2])
-        Image.blend(sample_picture(i, 200, 150), tint, 0.5).save(folder / f"{i}.jpg")
+        Image.blend(sample_image(i, 200, 150), tint, 0.5).save(folder / f"{i}.jpg")
     return pd.DataFrame({"image": [str(folder / f"{i}.jpg") for i in range(24)], "label": ["red", "blue"] * 12})
 
 

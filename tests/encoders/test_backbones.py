@@ -1,4 +1,4 @@
-"""One contract for every family of picture encoder."""
+"""One contract for every family of image encoder."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from featcache.encoders import load_backbone, unchanged
-from featcache.encoders.runtime.image_engine import PictureEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, Want
 from featcache.encoders.runtime.precision import lowest_cosine
 
 
@@ -72,11 +72,11 @@ def upstream(backbone, images):
 
 @pytest.fixture(scope="module")
 def engine(backbone, device):
-    return PictureEngine([backbone], device)
+    return ImageEngine([backbone], device)
 
 
 def test_fp32_equals_the_upstream_model_and_transform(backbone, upstream, device, pictures, collect):
-    engine, name = PictureEngine([backbone], device, exact=True), backbone.name
+    engine, name = ImageEngine([backbone], device, exact=True), backbone.name
     np.testing.assert_allclose(collect(engine, pictures, name), upstream[0], atol=2e-5, rtol=1e-4)
     grids = collect(engine, pictures, name, "grids", {name: Want(grid=True)})
     np.testing.assert_allclose(grids, upstream[1], atol=2e-5, rtol=1e-4)
@@ -89,13 +89,13 @@ def test_automatic_precision_agrees_with_upstream(backbone, upstream, engine, pi
     name, wants = backbone.name, {backbone.name: Want(grid=True)}
     assert engine.outputs[name].precision != "fp32"
     for vectors in (collect(engine, pictures, name), collect(engine, pictures, name, wants=wants)):
-        # A random model's features share most of their length; what tells pictures apart must agree too.
+        # A random model's features share most of their length; what tells images apart must agree too.
         assert lowest_cosine(vectors - vectors.mean(0), upstream[0] - upstream[0].mean(0)) > 0.99
     grids = collect(engine, pictures, name, "grids", wants)
     assert lowest_cosine(grids.reshape(len(grids), -1), upstream[1].reshape(len(grids), -1)) > 0.998
 
 
-def test_a_picture_alone_equals_it_in_a_batch(backbone, engine, pictures, collect):
+def test_an_image_alone_equals_it_in_a_batch(backbone, engine, pictures, collect):
     together = collect(engine, pictures, backbone.name)
     np.testing.assert_allclose(collect(engine, pictures[5:6], backbone.name), together[5:6], atol=1e-5)
     np.testing.assert_allclose(collect(engine, pictures[::-1], backbone.name), together[::-1], atol=1e-5)

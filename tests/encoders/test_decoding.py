@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from featcache.data.images import BadPicture, open_picture
-from featcache.encoders.preprocessing import sample_picture
+from featcache.data.images import BadImage, open_image
+from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.runtime import decoding
 
 
@@ -16,7 +16,7 @@ def exif(orientation):
 
 
 def jpeg(mode="RGB", **options):
-    sample_picture(0, 301, 203).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    sample_image(0, 301, 203).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
     return file.getvalue()
 
 
@@ -39,13 +39,13 @@ def test_the_short_cut_gives_pillows_pixels(kind, monkeypatch):
     monkeypatch.setattr(decoding, "is_detailed", lambda *header: False)
     monkeypatch.setattr(decoding, "is_periodic", lambda draft: False)
     if kind in PLAIN:
-        monkeypatch.delattr(decoding, "open_picture")
+        monkeypatch.delattr(decoding, "open_image")
     for at_least in (None, 150, 100, 50, 20):
-        np.testing.assert_array_equal(decoding.decode(data, at_least), open_picture(data, at_least))
+        np.testing.assert_array_equal(decoding.decode(data, at_least), open_image(data, at_least))
 
 
 Y, X = np.mgrid[:600, :800]
-SMOOTH = np.asarray(sample_picture(0, 200, 150).resize((800, 600), Image.Resampling.BICUBIC).convert("L"))
+SMOOTH = np.asarray(sample_image(0, 200, 150).resize((800, 600), Image.Resampling.BICUBIC).convert("L"))
 TEXTURES = {
     "stripes": 255 * (X % 6 < 3),
     "stripes that a draft all but cancels": 128 + 120 * np.sin(2 * np.pi * X / 4.1),
@@ -63,6 +63,6 @@ def test_fine_regular_texture_is_decoded_whole(texture, orientation):
 
 
 @pytest.mark.parametrize("padding", [b"", bytes(20_000)], ids=["cut", "filled with zeros"])
-def test_a_cut_jpeg_is_still_a_bad_picture(padding):
-    with pytest.raises(BadPicture, match="cut short"):
+def test_a_cut_jpeg_is_still_a_bad_image(padding):
+    with pytest.raises(BadImage, match="cut short"):
         decoding.decode(PLAIN["plain"][:-2000] + padding, None)

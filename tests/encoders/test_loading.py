@@ -69,9 +69,9 @@ def test_an_unknown_device_is_one_sentence():
 
 def test_an_encoder_of_the_wrong_kind_is_refused(tiny_timm, tiny_hf_vit, tiny_bert):
     for name in (tiny_timm, tiny_hf_vit):
-        with pytest.raises(FeatcacheError, match="reads pictures only"):
+        with pytest.raises(FeatcacheError, match="reads images only"):
             load_text_encoder(name)
-    with pytest.raises(FeatcacheError, match="does not read pictures"):
+    with pytest.raises(FeatcacheError, match="does not read images"):
         load_backbone(tiny_bert)
 
 

@@ -13,7 +13,7 @@ from featcache.accel import quantization as int8
 from featcache.accel.tracing import record, replay
 from featcache.devices import CPU
 from featcache.encoders import load_backbone
-from featcache.encoders.runtime.image_engine import PictureEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, Want
 from featcache.encoders.runtime.precision import lowest_cosine
 from featcache.errors import FeatcacheError
 
@@ -73,14 +73,14 @@ print(*int8._product(weight, 1)(torch.full((1, 32), 255, dtype=torch.uint8))[0].
     assert [float(value) for value in printed.split()] == [127 * 32, -127 * 32]
 
 
-def test_features_are_near_fp32_and_depend_on_their_picture_alone(backbone, tiny_hf_vit, device, pictures, collect):
-    engine, name, floating = PictureEngine([backbone], device), backbone.name, load_backbone(tiny_hf_vit)
+def test_features_are_near_fp32_and_depend_on_their_image_alone(backbone, tiny_hf_vit, device, pictures, collect):
+    engine, name, floating = ImageEngine([backbone], device), backbone.name, load_backbone(tiny_hf_vit)
     vectors = collect(engine, pictures, name)
-    exact = collect(PictureEngine([floating], CPU, exact=True), pictures, name)
+    exact = collect(ImageEngine([floating], CPU, exact=True), pictures, name)
     assert engine.outputs[name].precision == "int8"
     assert 0.995 < lowest_cosine(vectors, exact) < 0.99999
     assert backbone.identity != floating.identity
-    np.testing.assert_array_equal(collect(PictureEngine([backbone], CPU), pictures[:4:-1], name), vectors[:4:-1])
+    np.testing.assert_array_equal(collect(ImageEngine([backbone], CPU), pictures[:4:-1], name), vectors[:4:-1])
     assert lowest_cosine(collect(engine, pictures, name, wants={name: Want(grid=True)}), vectors) > 0.9999
 
 
@@ -97,4 +97,4 @@ def test_models_that_it_does_not_suit_are_refused(backbone, tiny_timm):
         (replace(backbone, forward=branching), "cannot be recorded"),
     ]:
         with pytest.raises(FeatcacheError, match=f"does not suit int8.*{cause}"):
-            PictureEngine([unsuited], CPU)
+            ImageEngine([unsuited], CPU)

@@ -10,7 +10,7 @@ from torchvision import models
 
 import featcache
 from featcache.encoders import load_backbone, parse_name
-from featcache.encoders.runtime.image_engine import PictureEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, Want
 from featcache.encoders.runtime.precision import lowest_cosine
 from featcache.encoders.saving_encoders import save_backbone
 from featcache.errors import FeatcacheError
@@ -53,7 +53,7 @@ def test_features_equal_torchvisions(downloaded, images, pictures, collect, tmp_
     model(torch.stack([transform(image) for image in images[:3]]))
     backbone = load_backbone(name := f"torchvision:{architecture}")
     assert backbone.source == f"{name}/IMAGENET1K_V1"
-    engine = PictureEngine([backbone], torch.device("cpu"), exact=True)
+    engine = ImageEngine([backbone], torch.device("cpu"), exact=True)
     np.testing.assert_allclose(collect(engine, pictures[:3], name), vector(model, maps[0]), atol=1e-3, rtol=1e-3)
     cells = torch.nn.functional.adaptive_avg_pool2d(maps[0], 7).flatten(2).mT.numpy()
     assert lowest_cosine(collect(engine, pictures[:3], name, "grids", {name: Want(grid=True)}), cells) > 0.9999

@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 from featcache import encoders
-from featcache.encoders.runtime.image_engine import PictureEngine
+from featcache.encoders.runtime.image_engine import ImageEngine
 from featcache.progress import Progress
 
 
 class Album(Progress):
-    """A folder of pictures with a table, and a record of what extraction says and does."""
+    """A folder of images with a table, and a record of what extraction says and does."""
 
     def __init__(self, folder, count=12):
         self.folder, self.cache, self.lines, self.encoded = folder, folder / "cache", [], []
@@ -53,14 +53,14 @@ class Album(Progress):
 
 @pytest.fixture
 def album(tmp_path, monkeypatch):
-    album, encode = Album(tmp_path / "album"), PictureEngine.encode
+    album, encode = Album(tmp_path / "album"), ImageEngine.encode
 
     def recorded(engine, pictures, wants):
         pictures = list(pictures)
         album.encoded += [(picture.key, name) for picture in pictures for name in wants]
         return encode(engine, pictures, wants)
 
-    monkeypatch.setattr(PictureEngine, "encode", recorded)
+    monkeypatch.setattr(ImageEngine, "encode", recorded)
     return album
 
 
@@ -69,17 +69,17 @@ def direct():
     """A backbone's fp32 vectors for files, straight from the engine, with no cache between."""
     import torch
 
-    from featcache.encoders.runtime.image_engine import Picture
+    from featcache.encoders.runtime.image_engine import ImageSource
 
-    encode = PictureEngine.encode
+    encode = ImageEngine.encode
 
     @functools.cache
     def engine(backbone):
-        return PictureEngine([encoders.load_backbone(backbone)], torch.device("cpu"), exact=True)
+        return ImageEngine([encoders.load_backbone(backbone)], torch.device("cpu"), exact=True)
 
     @functools.cache
     def vector(backbone, content):
-        (batch,) = encode(engine(backbone), [Picture("0", lambda: content)])
+        (batch,) = encode(engine(backbone), [ImageSource("0", lambda: content)])
         return next(iter(batch.vectors.values()))[0]
 
     return lambda backbone, files: np.stack([vector(backbone, file.read_bytes()) for file in files])

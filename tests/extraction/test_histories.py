@@ -20,8 +20,8 @@ rows, pictures = st.integers(0, 99), st.integers(0, 30)
 
 def test_any_history(album, tiny_timm, assert_fresh, monkeypatch):
     monkeypatch.setattr(encoders, "load_backbone", functools.cache(encoders.load_backbone))
-    engine = encoding.PictureEngine([encoders.load_backbone(tiny_timm)], encoding.choose_device("cpu")[0], exact=True)
-    monkeypatch.setattr(encoding, "PictureEngine", lambda *args, **options: engine)
+    engine = encoding.ImageEngine([encoders.load_backbone(tiny_timm)], encoding.choose_device("cpu")[0], exact=True)
+    monkeypatch.setattr(encoding, "ImageEngine", lambda *args, **options: engine)
     monkeypatch.setattr(writer, "PUBLISH_SECONDS", 0)
     monkeypatch.setattr(scanning, "SETTLED_NS", 20_000_000)  # so that histories have trusted and untrusted stamps
     names = (f"new {number}.bmp" for number in itertools.count())

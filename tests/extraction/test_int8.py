@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from featcache import open_cache
-from featcache.encoders.names import LEARNED, learned_pictures
+from featcache.encoders.names import LEARNED, learned_images
 from featcache.errors import FeatcacheError
 from featcache.store.shards import Shard
 
@@ -57,4 +57,4 @@ def test_backbones_of_one_cache_each_keep_their_own_precision(album, tiny_timm, 
 
 def test_int8_does_not_hide_what_a_backbone_was_tuned_on(tmp_path):
     (tmp_path / LEARNED).write_text("a\nb")
-    assert learned_pictures(f"int8:{tmp_path}") == {"a", "b"}
+    assert learned_images(f"int8:{tmp_path}") == {"a", "b"}

@@ -62,7 +62,7 @@ def launch(album, tiny_timm, monkeypatch):
 
 
 def assert_each_once(album, *stored):
-    assert Counter(key for keys in stored for key in keys) == Counter(open_cache(album.cache).pictures)
+    assert Counter(key for keys in stored for key in keys) == Counter(open_cache(album.cache).image_keys)
 
 
 def test_five_rows_over_two_ranks(album, launch, tiny_timm, assert_fresh):
@@ -76,7 +76,7 @@ def test_five_rows_over_two_ranks(album, launch, tiny_timm, assert_fresh):
 
 def test_a_survivor_finishes_a_dead_ranks_share(album, launch, tiny_timm, assert_fresh):
     album.add(30)
-    (album.folder / "3.bmp").write_bytes(b"not a picture")
+    (album.folder / "3.bmp").write_bytes(b"not an image")
     assert_each_once(album, *launch(2, dying={0}))
     assert_fresh(open_cache(album.cache), tiny_timm)
     assert open_cache(album.cache).failures["image"].tolist() == ["3.bmp"]

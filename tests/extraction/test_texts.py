@@ -51,12 +51,12 @@ def test_a_tower_encodes_words_class_names_and_texts(album, tiny_hf_clip):
 
     album.table.loc[0, "words"] = "fur|whiskers"
     assert album.extract().word_vectors("tiny_hf_clip", ["whiskers"])[1].all()
-    assert album.said("Encoded 0 pictures and 1 strings")
+    assert album.said("Encoded 0 images and 1 strings")
 
 
 def test_pairs_store_unpadded_states_and_the_later_layers(pairs, tiny_timm, tiny_bert):
     cache = pairs.extract(tiny_timm, text=tiny_bert, text_layer=1, precision="fp32")
-    assert pairs.said("Encoded 9 pictures and 3 strings")
+    assert pairs.said("Encoded 9 images and 3 strings")
     model = transformers.BertModel.from_pretrained(tiny_bert)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_bert)
     states, offsets = cache.token_states("tiny_bert", TEXTS[1::-1])

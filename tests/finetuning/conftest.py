@@ -1,4 +1,4 @@
-"""Forty small pictures whose colour tells their class, cached with tiny models."""
+"""Forty small images whose colour tells their class, cached with tiny models."""
 
 import shutil
 
@@ -16,7 +16,7 @@ COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170)}
 
 @pytest.fixture(scope="session")
 def album(tmp_path_factory):
-    """A folder with the pictures, `labels.csv` and `pairs.csv`."""
+    """A folder with the images, `labels.csv` and `pairs.csv`."""
     folder, random, rows = tmp_path_factory.mktemp("album"), np.random.default_rng(0), []
     for number in range(40):
         label, split = list(COLOURS)[number % 3], ("train", "train", "train", "val", "test")[number % 5]

@@ -58,7 +58,7 @@ def test_live_bert_gives_the_cached_loss_at_any_depth(layer, paired, trainer_of)
 @pytest.mark.parametrize(("unfreeze", "layers"), [(1, ["layer4"]), (3, ["layer2", "layer3", "layer4"]), ("all", [""])])
 def test_cmltnet_trains_the_unfrozen_layers_and_moves_only_their_batch_norm(unfreeze, layers, cache, trainer_of):
     trainer = trainer_of(cache, "cmltnet", unfreeze=unfreeze)
-    [backbone], head = trainer.live.encoders.seeing, trainer.head
+    [backbone], head = trainer.live.encoders.image_modules, trainer.head
     before = {name: value.clone() for name, value in backbone.named_buffers()}
     backward(trainer)
     assert reached(backbone) == under(backbone, *layers)
@@ -80,7 +80,7 @@ def test_cmltnet_trains_the_unfrozen_layers_and_moves_only_their_batch_norm(unfr
 def test_igfe_trains_the_unfrozen_layers_of_both_sides(layer, unfreeze, live, held, paired, trainer_of):
     trainer = trainer_of(paired[layer], "igfe", unfreeze=unfreeze)
     backward(trainer)
-    encoders, (cnn, vit) = trainer.live.encoders, trainer.live.encoders.seeing
+    encoders, (cnn, vit) = trainer.live.encoders, trainer.live.encoders.image_modules
     assert reached(cnn) == under(cnn, *{1: ["layer4"], 2: ["layer3", "layer4"], "all": [""]}[unfreeze])
     embeddings = under(vit, "embeddings")
     first = {name for name, _ in vit.named_parameters() if ".0." in name}
@@ -116,7 +116,7 @@ def test_accumulated_gradients_are_those_of_the_whole_batch(cache, trainer_of):
 def test_each_part_has_its_own_rate(paired, trainer_of):
     trainer = trainer_of(paired[1], "igfe", {"lr": 1e-2, "backbone_lr": 1e-3, "text_lr": 1e-4})
     encoders = trainer.live.encoders
-    parts = {trainer.head.vote: 1e-2, encoders.seeing: 1e-3, encoders.reading: 1e-4, trainer.head.encode: 1e-4}
+    parts = {trainer.head.vote: 1e-2, encoders.image_modules: 1e-3, encoders.reading: 1e-4, trainer.head.encode: 1e-4}
     before = {weight: weight.clone() for weight in trainer.modules.parameters()}
     backward(trainer)
     trainer.optimizer.step(1e-2)

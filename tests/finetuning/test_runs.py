@@ -14,7 +14,7 @@ import featcache
 from featcache import FeatcacheError
 from featcache.cli import app
 from featcache.encoders import load_backbone
-from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.saving_encoders import save_backbone
 from featcache.heads.finetuning.checkpoint import Checkpoint
 from featcache.heads.finetuning.trainer import LiveTrainer
@@ -59,7 +59,7 @@ def test_from_a_run_and_back_to_the_fast_loop(cache, album, tiny_timm, tmp_path)
     assert both.backbones == ["tiny_timm", "tuned"]
     assert both.encoder("tuned").preprocessing["size"] == [48, 48]
     assert not np.allclose(both.features("tuned"), both.features("tiny_timm"), atol=0.05)
-    assert_predicts_as_recorded(run, cache=cache, root=tmp_path / "nowhere")  # it needs no pictures now
+    assert_predicts_as_recorded(run, cache=cache, root=tmp_path / "nowhere")  # it needs no images now
     assert featcache.train_heads(cache, "auto", backbones="tuned", out=tmp_path / "again").results["all"].item() > 60
 
     swapped = pd.read_csv(album / "labels.csv").replace({"split": {"train": "test", "test": "train"}})
@@ -181,7 +181,7 @@ def test_a_saved_backbone_loads_as_it_was(model, request, tmp_path):
     save_backbone(backbone, tmp_path / "saved")
     again = load_backbone(str(tmp_path / "saved"))
     assert (again.preprocessing, again.has_tower) == (backbone.preprocessing, backbone.has_tower)
-    pixels = backbone.preprocessing(sample_picture(3))[None]
+    pixels = backbone.preprocessing(sample_image(3))[None]
     torch.testing.assert_close(*(each.forward(each.module, pixels, True) for each in (again, backbone)))
 
 
@@ -205,7 +205,7 @@ def test_a_run_of_another_task_or_without_its_backbone_is_named(cache, paired, a
         featcache.load_model(run, "linear-tuned").predict(album / "0.png")
 
 
-def test_pictures_that_moved_or_changed(cache, album, tmp_path, trainer_of):
+def test_images_that_moved_or_changed(cache, album, tmp_path, trainer_of):
     with pytest.raises(FeatcacheError, match=r"40 of 40 rows are not on this machine.*--root"):
         featcache.finetune(cache, root=tmp_path)
     for file in album.glob("*.png"):

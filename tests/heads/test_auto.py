@@ -289,8 +289,8 @@ def test_copies_and_the_order_of_rows_change_nothing():
 def test_copies_that_disagree_become_one_example_with_their_mean_labels():
     image = torch.eye(3)[[0, 1, 0, 2, 0, 1, 0]].half()
     known = Examples(dataset(image, torch.tensor([0, 1, 0, 1, 1, 1, 0])), torch.device("cpu"))
-    by_picture = known.first(image, known.sample).T @ known.labels(known.sample)
-    assert by_picture.tolist() == [[0.75, 0.25], [0, 1], [0, 1]]
+    by_image_key = known.first(image, known.sample).T @ known.labels(known.sample)
+    assert by_image_key.tolist() == [[0.75, 0.25], [0, 1], [0, 1]]
 
 
 def labelled(directions, rows):

@@ -1,4 +1,4 @@
-"""The commands, end to end on pictures."""
+"""The commands, end to end on images."""
 
 import io
 import json
@@ -49,7 +49,7 @@ def table(tmp_path, monkeypatch):
     return frame
 
 
-def test_a_run_alone_predicts_new_pictures_as_it_does_cached_rows(table, tiny_hf_clip):
+def test_a_run_alone_predicts_new_images_as_it_does_cached_rows(table, tiny_hf_clip):
     featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_clip, "--grid", "--views", 2)
     heads = ("--head", "cmrr", "--head", "cmltnet", "--head", "auto", "--head", "zero-shot")
     printed = json.loads(
@@ -146,7 +146,7 @@ def test_a_head_that_is_not_the_variants_is_not_ignored(single):
 def test_a_head_never_takes_the_grid_of_another_backbone_than_its_first(table, tiny_hf_clip, tiny_hf_vit):
     featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_vit, "--text", "none")
     featcache("extract", "data/table.csv", "--cache", "c", "--backbone", tiny_hf_clip, "--grid")
-    with pytest.raises(FeatcacheError, match="--grid"):  # new pictures would get the first one's
+    with pytest.raises(FeatcacheError, match="--grid"):  # new images would get the first one's
         featcache("train-heads", "c", "--head", "cmrr")
 
 
@@ -183,7 +183,7 @@ def test_the_demo_prints_its_table_and_the_commands_that_it_ran(tmp_path, tiny_h
 
 
 @pytest.mark.download
-def test_real_weights_tell_real_pictures_apart(tmp_path):
+def test_real_weights_tell_real_images_apart(tmp_path):
     with zipfile.ZipFile(ROOT / "featcache" / "emoji.zip") as archive:
         archive.extractall(tmp_path)
     emoji = pd.read_csv(tmp_path / "table.csv")

@@ -16,7 +16,7 @@ class Warnings(Progress):
 
 
 @pytest.mark.parametrize("column", ["label", "words"])
-def test_rows_of_one_picture_keep_their_own_words_and_splits(column, tmp_path):
+def test_rows_of_one_image_keep_their_own_words_and_splits(column, tmp_path):
     table = pd.DataFrame(
         {
             "image": [*"abcab"],

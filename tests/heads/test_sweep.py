@@ -235,7 +235,7 @@ def test_an_edited_table_may_be_a_subset_with_only_some_columns(single):
     assert (renamed.record.classes, renamed.record.rows) == (["ANT", "FOX"], whole.record.rows)
 
 
-def test_a_training_picture_repeated_in_test_gets_an_unseen_score(single):
+def test_a_training_image_repeated_in_test_gets_an_unseen_score(single):
     repeats = single.table[single.table.split == "train"].assign(split="test")
     run = quick(single, "mlp", table=pd.concat([single.table, repeats]))
     assert run.results["unseen"].iloc[0] == quick(single, "mlp").results["all"].iloc[0]

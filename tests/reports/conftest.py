@@ -1,4 +1,4 @@
-"""Small runs on generated features and pictures. Each is trained once, and a test that writes takes a copy."""
+"""Small runs on generated features and images. Each is trained once, and a test that writes takes a copy."""
 
 import shutil
 
@@ -48,7 +48,7 @@ def run(trained, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
-    """A table of noisy pictures, wider than high, with a patch whose colour is the class in most of them."""
+    """A table of noisy images, wider than high, with a patch whose colour is the class in most of them."""
     folder, random, rows = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0), []
     for number in range(48):
         colour = number % 3
@@ -62,7 +62,7 @@ def pictures(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def picture_run(pictures, tiny_timm):
+def image_run(pictures, tiny_timm):
     cache = featcache.extract(
         pictures / "table.csv", pictures / "cache", backbones=tiny_timm, precision="fp32", grid=True
     )

@@ -61,9 +61,9 @@ def test_the_gradient_through_the_words_is_the_true_one(trained, cache):
 
 
 @pytest.mark.parametrize("variant", ["auto", "cmltnet", "cmrr"])
-def test_the_answer_that_is_explained_is_the_heads_own(picture_run, pictures, variant):
-    [one] = explain(picture_run, pictures / "3.png", variant=variant)
-    predicted = load_model(picture_run, variant).predict(cache=pictures / "cache", scores=True).iloc[3]
+def test_the_answer_that_is_explained_is_the_heads_own(image_run, pictures, variant):
+    [one] = explain(image_run, pictures / "3.png", variant=variant)
+    predicted = load_model(image_run, variant).predict(cache=pictures / "cache", scores=True).iloc[3]
     assert one.label == predicted["prediction"]
     assert one.probability == pytest.approx(predicted[f"score:{one.label}"], abs=0.02)
     assert list(one.maps) == (["visual", "cross-modal", "fused"] if variant == "cmltnet" else ["prediction"])
@@ -71,11 +71,9 @@ def test_the_answer_that_is_explained_is_the_heads_own(picture_run, pictures, va
     assert max(np.nanmax(values) for values in one.maps.values()) == 1
 
 
-def test_a_fine_tuned_run_is_explained_and_reported_with_its_own_backbone(picture_run, pictures, tmp_path, monkeypatch):
+def test_a_fine_tuned_run_is_explained_and_reported_with_its_own_backbone(image_run, pictures, tmp_path, monkeypatch):
     monkeypatch.setattr("featcache.heads.reports.saving.save_figure", lambda figure, folder: None)
-    run = finetune(
-        pictures / "cache", start=picture_run, variant="cmltnet", settings={"epochs": 1}, out=tmp_path / "run"
-    )
+    run = finetune(pictures / "cache", start=image_run, variant="cmltnet", settings={"epochs": 1}, out=tmp_path / "run")
     [tuned] = [result.name for result in run.record.results if result.tuning]
     [one] = explain(run, pictures / "3.png", variant=tuned)
     predicted = load_model(run, tuned).predict(pictures / "3.png", scores=True)
@@ -83,7 +81,7 @@ def test_a_fine_tuned_run_is_explained_and_reported_with_its_own_backbone(pictur
     assert tuned in report(run).path.read_text("utf-8")
 
 
-def test_igfe_moves_each_token_by_the_picture(pair_run, pictures):
+def test_igfe_moves_each_token_by_the_image(pair_run, pictures):
     first, second = explain(pair_run, [pictures / "0.png", pictures / "1.png"], texts="red", variant="igfe")
     assert [token for token, _ in first.tokens] == ["[CLS]", "r", "##e", "##d", "[SEP]"]
     assert all(0 < one[1] != other[1] for one, other in zip(first.tokens, second.tokens, strict=True))
@@ -99,25 +97,25 @@ def test_a_matcher_has_a_map_only_if_it_looks(pair_run, pictures, variant, looks
     assert "<b>red" not in one._repr_html_()
 
 
-def test_the_command_writes_a_page_or_a_figure_and_never_over_a_picture(picture_run, pictures, tmp_path):
+def test_the_command_writes_a_page_or_a_figure_and_never_over_an_image(image_run, pictures, tmp_path):
     def command(out):
         files = [str(pictures / name) for name in ("0.png", "1.png")]
-        return CliRunner().invoke(app, ["explain", str(picture_run.path), *files, "--variant=cmltnet", f"--out={out}"])
+        return CliRunner().invoke(app, ["explain", str(image_run.path), *files, "--variant=cmltnet", f"--out={out}"])
 
     assert "predicted words" in command(tmp_path / "page.html").stdout
     assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 8
     command(tmp_path / "figure.png")
     assert Image.open(tmp_path / "figure.png").size == (1440, 780)
-    assert "would overwrite the picture" in str(command(pictures / "0.png").exception)
+    assert "would overwrite the image" in str(command(pictures / "0.png").exception)
     assert "did not draw it" in str(command(pictures / "2.png").exception)
     assert [command(tmp_path / name).exit_code for name in ("page.html", "figure.png")] == [0, 0]
 
 
-def test_what_cannot_be_explained_is_named(picture_run, pair_run, trained, pictures):
+def test_what_cannot_be_explained_is_named(image_run, pair_run, trained, pictures):
     for run, image, options, message in (
-        (picture_run, "table.csv", {}, "Cannot read the picture"),
-        (picture_run, "0.png", {"label": "rde"}, "did you mean 'red'"),
-        (picture_run, "0.png", {"texts": "red"}, "drop --text"),
+        (image_run, "table.csv", {}, "Cannot read the image"),
+        (image_run, "0.png", {"label": "rde"}, "did you mean 'red'"),
+        (image_run, "0.png", {"texts": "red"}, "drop --text"),
         (pair_run, "0.png", {}, "give --text"),
         (trained, "0.png", {}, "imported features"),
     ):

@@ -151,7 +151,7 @@ def no_figure_files(monkeypatch):
     monkeypatch.setattr("featcache.heads.reports.saving.save_figure", lambda figure, folder: None)
 
 
-def test_pairs_show_controls_languages_and_only_the_pictures_that_were_extracted(
+def test_pairs_show_controls_languages_and_only_the_images_that_were_extracted(
     pair_run, pictures, tmp_path, no_figure_files
 ):
     def thumbnails(**options):

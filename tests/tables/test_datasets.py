@@ -5,8 +5,8 @@ import json
 import pytest
 
 from featcache import FeatcacheError
+from featcache.data.readers.musti import write_musti
 from featcache.data.readers.reading import read_table
-from featcache.data.tables.table_files import write_musti
 
 NUS_WIDE = {
     "ConceptsList/Concepts81.txt": "lake\r\nsky\r\n",
@@ -121,7 +121,7 @@ def test_a_pair_with_both_labels_is_kept_and_counted(musti, caplog):
 
 
 @pytest.mark.parametrize("other", ["x.example/2/a.jpg", "y.example/1/A.JPG"])
-def test_urls_that_share_a_file_get_only_their_own_picture(musti, write, caplog, other):
+def test_urls_that_share_a_file_get_only_their_own_image(musti, write, caplog, other):
     urls = ["http://x.example/1/a.jpg", f"http://{other}", "http://x.example/b.jpg"]
     path = musti(urls)
     write("a.jpg", "whose?")

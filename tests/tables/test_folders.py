@@ -39,7 +39,7 @@ def test_layouts(write, tmp_path, expected):
         ("A red bowl of soup, on the old table.", "red|bowl|soup|old|table"),
     ],
 )
-def test_words_beside_a_picture(write, tmp_path, note, words):
+def test_words_beside_an_image(write, tmp_path, note, words):
     for name in ("x/a.1.jpg", "x/b.jpg", "y/c.jpg"):
         write(name)
     write("x/a.1.txt", note)
@@ -65,7 +65,7 @@ def test_ambiguous_folders(write, tmp_path, names, cause):
         read_table(tmp_path)
 
 
-def test_new_pictures_for_a_known_task(write, tmp_path):
+def test_new_images_for_a_known_task(write, tmp_path):
     picture = write("batch/a.jpg")
     assert read_table(tmp_path, task="multi").files == ["batch/a.jpg"]
     table = read_table(picture, task="multi")

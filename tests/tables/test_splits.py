@@ -87,7 +87,7 @@ def test_a_hold_out_takes_the_second_row_of_a_class_but_never_the_last():
     assert not hold_out(list("aabb"), list("pqrs"), numbers(list("xxyy"))).any()
 
 
-def test_empty_cells_follow_their_picture_and_add_nothing_to_the_users_parts():
+def test_empty_cells_follow_their_image_and_add_nothing_to_the_users_parts():
     frame = split(["a"] * 23, ["test", "val", *[""] * 21], ["p", "q", "p", *map(str, range(20))])
     assert frame["split"].tolist() == ["test", "val", "test", *["train"] * 20]
 
@@ -130,14 +130,14 @@ def test_a_class_seen_only_beside_rarer_ones_still_trains():
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.integers(0, 20), st.sets(st.sampled_from("abcdef"), max_size=3)), min_size=1, max_size=40))
-def test_no_picture_crosses_parts_and_every_class_trains(rows):
+def test_no_image_crosses_parts_and_every_class_trains(rows):
     frame = split(["|".join(sorted(row[1])) for row in rows], pictures=[str(row[0]) for row in rows])
     assert frame.groupby("image")["split"].nunique().max() == 1
     trained = [row[1] for row, part in zip(rows, frame["split"], strict=True) if part == "train"]
     assert set().union(*trained) == set().union(*(row[1] for row in rows))
 
 
-def test_folds_spread_classes_and_keep_pictures_whole():
+def test_folds_spread_classes_and_keep_images_whole():
     pictures = [str(n) for n in range(127)]
     folds = assign_folds(LONG_TAIL * 2, pictures * 2, numbers(pictures * 2), 5)
     assert (folds[:127] == folds[127:]).all()

@@ -13,23 +13,23 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-class BadPicture(Exception):
+class BadImage(Exception):
     """A file that gives no image. The message is a short reason, fit to stand beside the file's name."""
 
 
 def limit_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise BadPicture(f"{width:,} x {height:,} pixels is {_TOO_LARGE}")
+        raise BadImage(f"{width:,} x {height:,} pixels is {_TOO_LARGE}")
 
 
 @contextmanager
 def failures_explained() -> Iterator[None]:
-    """Turn whatever a decoder raises into a `BadPicture`."""
+    """Turn whatever a decoder raises into a `BadImage`."""
     try:
         yield
-    except (BadPicture, ImportError, MemoryError):
+    except (BadImage, ImportError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise BadPicture(f"the picture is {_TOO_LARGE}") from error
+        raise BadImage(f"the image is {_TOO_LARGE}") from error
     except Exception as error:  # decoders raise nearly every built-in type on damaged input
-        raise BadPicture(f"the file is cut short or damaged ({' '.join(str(error).split())})") from error
+        raise BadImage(f"the file is cut short or damaged ({' '.join(str(error).split())})") from error

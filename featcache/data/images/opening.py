@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from featcache.data.images.limits import BadPicture, failures_explained, limit_pixels
+from featcache.data.images.limits import BadImage, failures_explained, limit_pixels
 from featcache.data.images.ranges import PixelRange, Range, scaled
 from featcache.data.images.samples import Samples, is_dicom, read_samples
 
@@ -27,7 +27,7 @@ _UPRIGHT = {
 }
 
 
-def open_picture(data: bytes, at_least: int | None = None, pixel_range: PixelRange = "plain") -> Image.Image:
+def open_image(data: bytes, at_least: int | None = None, pixel_range: PixelRange = "plain") -> Image.Image:
     """Decode the first frame of `data`, whatever its file was called, to an upright RGB image laid on white.
 
     With `at_least`, a JPEG may be decoded at a half, quarter or eighth of its size, as long as both sides stay that
@@ -35,7 +35,7 @@ def open_picture(data: bytes, at_least: int | None = None, pixel_range: PixelRan
     It is safe to call from several threads.
     """
     if not data:
-        raise BadPicture("the file is empty")
+        raise BadImage("the file is empty")
     with failures_explained():
         if pixel_range is not None and (samples := read_samples(data)):
             picture = _from_samples(samples, pixel_range if isinstance(pixel_range, tuple) else None)
@@ -52,12 +52,12 @@ def _loaded(data: bytes, at_least: int | None) -> Image.Image:
     try:
         picture = Image.open(file, formats=_phone_formats() if data[4:8] == b"ftyp" else _FORMATS)
     except UnidentifiedImageError as error:
-        raise BadPicture(_what_else(data)) from error
+        raise BadImage(_what_else(data)) from error
     limit_pixels(*picture.size)
     if picture.format in ("JPEG", "MPO"):
         # An unfinished download is often padded with zeros, which decode without complaint.
         if data.endswith(b"\0\0") and data.find(_END_OF_JPEG, file.tell()) < 0:
-            raise BadPicture("the file is cut short, and padded with zeros")
+            raise BadImage("the file is cut short, and padded with zeros")
         if at_least:
             picture.draft(None, (at_least, at_least))
     picture.load()
@@ -88,16 +88,16 @@ def _phone_formats() -> tuple[str, ...]:
 
 def _what_else(data: bytes) -> str:
     if data.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer, not a picture (run `git lfs pull`)"
+        return "a Git LFS pointer, not an image (run `git lfs pull`)"
     if is_dicom(data):
         return "a damaged DICOM file, or one given to a run from before DICOM was read (extract and train again)"
     if data[:100].lstrip().startswith(b"<"):
-        return "a web page or SVG, not a picture"
-    return "not a picture in a known format, or its header is damaged"
+        return "a web page or SVG, not an image"
+    return "not an image in a known format, or its header is damaged"
 
 
 def upright_turn(picture: Image.Image) -> Image.Transpose | None:
-    """What makes a loaded picture upright. TIFF and HEIC are turned by their decoders, which clear the tag."""
+    """What makes a loaded image upright. TIFF and HEIC are turned by their decoders, which clear the tag."""
     with suppress(Exception):  # damaged metadata does not spoil sound pixels
         return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     return None

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import ExifTags, Image
 
-from featcache.data.images.limits import MAX_PIXELS, BadPicture, failures_explained, limit_pixels
+from featcache.data.images.limits import MAX_PIXELS, BadImage, failures_explained, limit_pixels
 
 Depth = Literal["", "8-bit", "deep"]
 """It is empty for an ordinary image, which Pillow reads, and "8-bit" for one that is read here but needs no range."""
@@ -115,11 +115,11 @@ def _tiff(data: bytes) -> _Found:
     def read() -> Samples:
         limit_pixels(sizes["X"], sizes["Y"])
         if not is_rgb and sizes.get("S", 1) < stated:
-            raise BadPicture("the file is cut short, and lacks some of its channels")
+            raise BadImage("the file is cut short, and lacks some of its channels")
         if bands not in (1, 3):
-            raise BadPicture(f"it has {bands} channels, and a backbone takes grey or RGB; save one or three of them")
+            raise BadImage(f"it has {bands} channels, and a backbone takes grey or RGB; save one or three of them")
         if source.size > 4 * MAX_PIXELS:
-            raise BadPicture("it is too large a stack; save the plane that you want as a file of its own")
+            raise BadImage("it is too large a stack; save the plane that you want as a file of its own")
         values = source.asarray(maxworkers=1)[tuple(slice(None) if axis in "YXS" else 0 for axis in axes)]
         kept = [axis for axis in axes if axis in "YXS"]
         values = np.atleast_3d(values.transpose([kept.index(axis) for axis in "YXS" if axis in kept]))
@@ -164,13 +164,13 @@ def _dicom(data: bytes) -> _Found:
 
     def read() -> Samples:
         if "Rows" not in scan:
-            raise BadPicture("it is a DICOM file without an image; leave it out")
+            raise BadImage("it is a DICOM file without an image; leave it out")
         limit_pixels(scan.Columns, scan.Rows)
         syntax = scan.file_meta.TransferSyntaxUID
         try:
             stored = pixels.pixel_array(scan, index=0)
         except (RuntimeError, NotImplementedError) as error:
-            raise BadPicture(
+            raise BadImage(
                 f"no installed decoder reads this DICOM file ({syntax.name}); run `pip install 'pylibjpeg[all]'`"
             ) from error
         if colours == "PALETTE COLOR":

@@ -1,9 +1,12 @@
 """MUSTI's JSON: pairs of an image's URL and a passage, as {"pairs": [...]} or as a bare list."""
 
+import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from featcache.atomic_files import output
 from featcache.data.readers.json_records import cells_of, is_records
 from featcache.data.tables.source import Rows, Source
 from featcache.data.tables.urls import URL
@@ -31,3 +34,13 @@ def read_musti(path: Path) -> tuple[Any, list[dict[str, Any]] | None]:
     document: Any = Source(path, str(path)).document if path.suffix.lower() == ".json" else None
     are_pairs = is_records(document) and document[0].keys() >= {"image", "text"} and "label" not in document[0]
     return document, document if are_pairs else pairs_in(document)
+
+
+def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:
+    """Write the MUSTI file `source` again, with `predictions` (one for each pair, in order) as its labels."""
+    document, pairs = read_musti(Path(source))
+    for pair, prediction in zip(pairs or [], predictions, strict=True):
+        pair["subtask1_label"] = str(prediction)
+    text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+    with output(Path(path)) as file:
+        file.write(text.encode())

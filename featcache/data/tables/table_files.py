@@ -1,15 +1,13 @@
-"""Writing tables and MUSTI submissions. A file appears whole or not at all."""
+"""Writing tables. A file appears whole or not at all."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
 
 from featcache.atomic_files import output
-from featcache.data.readers.musti import read_musti
 from featcache.errors import FeatcacheError
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
@@ -38,16 +36,6 @@ def table_suffix(path: Path) -> str:
     if path.suffix.lower() not in _SUFFIXES:
         raise FeatcacheError(f"Cannot write a table to {path}; end the name in one of {', '.join(_SUFFIXES)}.")
     return path.suffix.lower()
-
-
-def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:
-    """Write the MUSTI file `source` again, with `predictions` (one for each pair, in order) as its labels."""
-    document, pairs = read_musti(Path(source))
-    for pair, prediction in zip(pairs or [], predictions, strict=True):
-        pair["subtask1_label"] = str(prediction)
-    text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
-    with output(Path(path)) as file:
-        file.write(text.encode())
 
 
 def _write_workbook(frame: pd.DataFrame, file: IO[bytes]) -> None:

@@ -17,7 +17,7 @@ from featcache.devices import CPU
 from featcache.encoders.backends.fingerprint import Opaque, changes, describe, digest
 from featcache.encoders.encoder import Backbone, no_tower
 from featcache.encoders.names import Source
-from featcache.encoders.preprocessing import CustomTransform, sample_picture
+from featcache.encoders.preprocessing import CustomTransform, sample_image
 from featcache.encoders.runtime.precision import converted, not_finite
 from featcache.errors import FeatcacheError, cause_of
 
@@ -36,7 +36,7 @@ def load_backbone(source: Source) -> Backbone:
         )
     module = _copy(name, given.module)
     transform = partial(_transform, name, given.transform, nullcontext(), None)
-    images = [sample_picture(seed, *size) for seed, size in enumerate(SAMPLE_SIZES)]
+    images = [sample_image(seed, *size) for seed, size in enumerate(SAMPLE_SIZES)]
     shape = _steady_shape(name, transform, images[0])
     transform = partial(_transform, name, given.transform, nullcontext(), shape)
 

@@ -1,4 +1,4 @@
-"""transformers' picture, text and two-tower models, from a folder written by `save_pretrained`."""
+"""transformers' image, text and two-tower models, from a folder written by `save_pretrained`."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from featcache.encoders.backends.hub import SMALL_FILES
 from featcache.encoders.backends.sentence_folder import SentenceModel, read_sentence_model, refuse_additions_to_towers
 from featcache.encoders.encoder import Backbone, TextEncoder, no_tower, tokens_to_map
 from featcache.encoders.names import Source
-from featcache.encoders.preprocessing import Fit, Preprocessing, sample_picture
+from featcache.encoders.preprocessing import Fit, Preprocessing, sample_image
 from featcache.encoders.weight_files import read_config, weight_files
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
@@ -32,16 +32,20 @@ def load_backbone(source: Source) -> Backbone:
     model, files = _load(folder)
     has_tower = _has_towers(model)
     if not has_tower and model.main_input_name != "pixel_values":
-        raise FeatcacheError(
-            f"The encoder {source.name!r} does not read pictures; if it reads text, give it to --text."
-        )
+        raise FeatcacheError(f"The encoder {source.name!r} does not read images; if it reads text, give it to --text.")
     if has_tower:
         del model.text_model
-    if model.config.model_type == "vit_mae":  # as saved, it hides three quarters of each picture at random
+    if model.config.model_type == "vit_mae":  # as saved, it hides three quarters of each image at random
         model.config.mask_ratio = 0.0
     files += sorted(folder.glob("*processor_config.json"))
     return Backbone.of(
-        source, files, {}, module=model, forward=_see, preprocessing=_preprocessing(folder), has_tower=has_tower
+        source,
+        files,
+        {},
+        module=model,
+        forward=_encode_image,
+        preprocessing=_preprocessing(folder),
+        has_tower=has_tower,
     )
 
 
@@ -149,11 +153,11 @@ def _preprocessing(folder: Path) -> Preprocessing:
     interpolation = Image.Resampling(processor.resample).name.lower()
     ours = Preprocessing(size, resize, fit, interpolation, tuple(mean), tuple(std), round_crop=False)
     # Each processor is code of its own, so see that these settings say all that it does.
-    picture = sample_picture(0)
+    picture = sample_image(0)
     theirs = processor(picture, return_tensors="pt")["pixel_values"][0]
     if theirs.shape[1:] != size or not torch.allclose(ours(picture), theirs.float(), atol=1e-4):
         raise FeatcacheError(
-            f"The model in {folder} prepares pictures in another way than by resizing, cropping and normalising; "
+            f"The model in {folder} prepares images in another way than by resizing, cropping and normalising; "
             "choose another, or its timm version."
         )
     return ours
@@ -187,7 +191,7 @@ def _windows(tokenizer: Any, model: Any, around: SentenceModel, pad_fully: bool)
     return windows
 
 
-def _see(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
+def _encode_image(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
     if _has_towers(model):
         output = model.get_image_features(pixel_values=pixels)
     elif model.config.model_type == "vit_mae":  # it sorts the patches by this noise

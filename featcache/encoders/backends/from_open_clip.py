@@ -29,7 +29,7 @@ def load_backbone(source: Source) -> Backbone:
     interpolation = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
     preprocessing = Preprocessing(size, size, config["resize_mode"], interpolation, mean, std, fill)
     return Backbone.of(
-        source, files, settings, module=clip.visual, forward=_see, preprocessing=preprocessing, has_tower=True
+        source, files, settings, module=clip.visual, forward=_encode_image, preprocessing=preprocessing, has_tower=True
     )
 
 
@@ -54,7 +54,7 @@ def load_text_encoder(source: Source) -> TextEncoder:
 
 
 def save(source: Source, visual: nn.Module, folder: Path) -> None:
-    """Write the model of `source`, with `visual` for its picture tower, as open_clip does."""
+    """Write the model of `source`, with `visual` for its image tower, as open_clip does."""
     clip, name, _, settings = _load(source)
     model = open_clip.get_model_config(name) | {"custom_text": True}
     model["quick_gelu"] = bool(model.get("quick_gelu") or settings["quick_gelu"])
@@ -101,7 +101,7 @@ def _published(location: str) -> tuple[str, dict[str, Any]]:
     return architecture.removesuffix("-quickgelu"), published
 
 
-def _see(visual: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
+def _encode_image(visual: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
     if grid:
         output = visual.forward_intermediates(pixels, indices=1, normalize_intermediates=True)
         return output["image_features"], output["image_intermediates"][-1]

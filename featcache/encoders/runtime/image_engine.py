@@ -1,4 +1,4 @@
-"""Pictures in, features out: several backbones in one pass, with memory that does not grow with the pictures."""
+"""Images in, features out: several backbones in one pass, with memory that does not grow with the images."""
 
 import time
 from collections import defaultdict
@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from featcache.data.copies import thumbnail
-from featcache.data.images import BadPicture
+from featcache.data.images import BadImage
 from featcache.data.images.ranges import PixelRange
 from featcache.encoders.encoder import Backbone
 from featcache.encoders.runtime.decoding import decode
@@ -25,13 +25,13 @@ from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 
 DRAFT_MARGIN = 2  # a large JPEG is decoded at no less than twice the input size; at that size itself, features drift
-# Pictures that decode this quickly keep handing the GIL around, and more threads than this then slow each other down.
+# Images that decode this quickly keep handing the GIL around, and more threads than this then slow each other down.
 QUICK_SECONDS, QUICK_DECODERS = 0.004, 11
 
-Slot = tuple[str, int | None]  # a backbone and a view's number; None is the plain picture
+Slot = tuple[str, int | None]  # a backbone and a view's number; None is the plain image
 
 
-class Picture(NamedTuple):
+class ImageSource(NamedTuple):
     key: str  # seeds the views
     read: Callable[[], bytes]  # called in a worker thread; may raise BadPicture or OSError
     pixel_range: PixelRange = "plain"
@@ -46,11 +46,11 @@ class Want(NamedTuple):
 
 
 @dataclass
-class PictureBatch:
+class ImageBatch:
     """Finite float32 arrays by backbone, with a row for each of `keys`."""
 
     keys: list[str] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # the reason for each picture that could not be read
+    failures: dict[str, str] = field(default_factory=dict)  # the reason for each image that could not be read
     vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [n, width]
     grids: dict[str, np.ndarray] = field(default_factory=dict)  # [n, cells, channels], row by row
     views: dict[str, np.ndarray] = field(default_factory=dict)  # [n, views, width]
@@ -58,7 +58,7 @@ class PictureBatch:
 
 
 class Outputs:
-    """The shapes and precision of what a backbone gives, known before any picture is read."""
+    """The shapes and precision of what a backbone gives, known before any image is read."""
 
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool) -> None:
         self._plain = Runner(backbone, device, exact)
@@ -87,7 +87,7 @@ class Outputs:
         return self._gridded
 
 
-class PictureEngine:
+class ImageEngine:
     def __init__(
         self,
         backbones: Sequence[Backbone],
@@ -105,8 +105,8 @@ class PictureEngine:
             progress.note(f"Precision for {name}: {outputs.precision} ({outputs.reason}).")
 
     def encode(
-        self, pictures: Iterable[Picture], wants: Mapping[str, Want] | None = None
-    ) -> Generator[PictureBatch, None, None]:
+        self, pictures: Iterable[ImageSource], wants: Mapping[str, Want] | None = None
+    ) -> Generator[ImageBatch, None, None]:
         """Small batches in the order of `pictures`. By default, a vector from every backbone."""
         wants = dict.fromkeys(self.outputs, Want()) if wants is None else wants
         runners = [self.outputs[name].runner(want.grid) for name, want in wants.items()]  # made before threads start
@@ -121,8 +121,8 @@ class PictureEngine:
                 start = time.perf_counter()
 
     def _encode_batch(
-        self, wants: Mapping[str, Want], pictures: list[Picture], stop: Event
-    ) -> tuple[PictureBatch, tuple[float, float]]:
+        self, wants: Mapping[str, Want], pictures: list[ImageSource], stop: Event
+    ) -> tuple[ImageBatch, tuple[float, float]]:
         """The batch, and the seconds spent reading and in the models."""
         start = time.perf_counter()
         with self._quick_decoders if self._decoding_is_quick else nullcontext():
@@ -146,10 +146,10 @@ class PictureEngine:
         return batch, (read - start, time.perf_counter() - read)
 
     def _read(
-        self, pictures: list[Picture], wants: Mapping[str, Want], stop: Event
-    ) -> tuple[PictureBatch, dict[Slot, list[np.ndarray]]]:
-        """The keys and failures, and the good pictures' pixels."""
-        batch, inputs = PictureBatch(), defaultdict(list)
+        self, pictures: list[ImageSource], wants: Mapping[str, Want], stop: Event
+    ) -> tuple[ImageBatch, dict[Slot, list[np.ndarray]]]:
+        """The keys and failures, and the good images' pixels."""
+        batch, inputs = ImageBatch(), defaultdict(list)
         for picture in pictures:
             if stop.is_set():
                 raise CancelledError
@@ -159,11 +159,11 @@ class PictureEngine:
                     inputs[slot].append(pixels)
                 batch.thumbnails.append(small)
                 batch.keys.append(picture.key)
-            except (BadPicture, OSError) as error:
+            except (BadImage, OSError) as error:
                 batch.failures[picture.key] = getattr(error, "strerror", None) or str(error)
         return batch, inputs
 
-    def _prepare(self, picture: Picture, wants: Mapping[str, Want]) -> tuple[dict[Slot, np.ndarray], np.ndarray]:
+    def _prepare(self, picture: ImageSource, wants: Mapping[str, Want]) -> tuple[dict[Slot, np.ndarray], np.ndarray]:
         """The backbones' inputs, and the thumbnail."""
         data = picture.read()
         inputs: dict[Slot, np.ndarray] = {}

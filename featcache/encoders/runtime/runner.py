@@ -20,7 +20,7 @@ from featcache.accel.onednn_fusion import FUSION, fuse_for_cpu
 from featcache.accel.tracing import TRACING, Program, record, replay
 from featcache.devices import CPU
 from featcache.encoders.encoder import Backbone, map_to_cells
-from featcache.encoders.preprocessing import sample_picture
+from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.runtime import precision
 from featcache.encoders.runtime.threads import batched
 from featcache.errors import FeatcacheError, cause_of
@@ -43,7 +43,7 @@ class Runner:
     def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
         self.backbone, self.device, self.grid = backbone, CPU if backbone.int8 else device, grid
         self.batch_size = _batch_size(backbone, self.device)
-        samples = [np.array(backbone.preprocessing.centre(sample_picture(i))) for i in range(2)]
+        samples = [np.array(backbone.preprocessing.centre(sample_image(i))) for i in range(2)]
         self._like = torch.from_numpy(samples[0])  # bytes, or the floats of a user's own transform
         self._samples = self._batch(samples)
         self.program, self.precision, self.reason = self._upstream(self.device), "fp32", "as asked"

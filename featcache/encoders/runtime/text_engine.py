@@ -19,7 +19,7 @@ from featcache.encoders.runtime.threads import batched, in_threads, worker_count
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 
-PROMPTS = ("a photo of a {}.", "a picture of the {}.", "an image of {}.", "{}")
+PROMPTS = ("a photo of a {}.", "an image of the {}.", "an image of {}.", "{}")
 SAMPLES = ("A brown dog runs along the beach with a stick.", "Zwei Kinder spielen im Schnee.")
 CPU_TOKENS, GPU_TOKENS = 768, 16_384  # in one model call
 SORTED_TOGETHER = 16_384  # texts; bounds the memory that their token ids take

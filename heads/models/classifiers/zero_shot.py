@@ -1,4 +1,4 @@
-"""`zero-shot`: the cosine between a picture and each class's name. It learns nothing from the labels."""
+"""`zero-shot`: the cosine between an image and each class's name. It learns nothing from the labels."""
 
 import torch
 import torch.nn.functional as F

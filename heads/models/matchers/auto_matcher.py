@@ -3,12 +3,12 @@
 A few thousand pairs cannot align two spaces, but they can teach a few dozen weights. So each member gives one number a
 pair, without sight of its group's labels, and a logistic regression weighs them:
 
-- a tower's cosines, and how crowded the picture's and the text's surroundings are;
+- a tower's cosines, and how crowded the image's and the text's surroundings are;
 - the same for a bridge: the tower's vector as predicted from another text encoder, learned on the English texts, which
   lets an English tower judge every language that the other encoder knows;
-- a two-way ridge regression from each text encoder to the pictures, which needs no tower;
+- a two-way ridge regression from each text encoder to the images, which needs no tower;
 - each of these again times how English the text is, if some training texts are not;
-- and last, how far texts and pictures like these lean to YES beyond all that.
+- and last, how far texts and images like these lean to YES beyond all that.
 """
 
 import torch
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .baselines import Matcher, leanings
-from .pairs import Pairs, banks, crowding
+from .pairs import Pairs, banks, hubness
 from .regression import Shelf, logistic, pair_dots, ridge, two_way_ridge
 
 BRIDGE_PENALTY, TWO_WAY_PENALTY, LANGUAGE_PENALTY = 0.3, 1.0, 1.0
@@ -56,8 +56,8 @@ class AutoMatcher(Matcher):
 
         first = None if labels is None else logistic(Shelf({}), evidence, labels)
         of_texts = leanings(shelf / "texts", pairs.texts.values(), pairs.text, pairs.text_groups, labels, first)
-        of_pictures = leanings(shelf / "pictures", [pairs.joined], pairs.picture, pairs.image_groups, labels, first)
-        return logistic(shelf, torch.cat([evidence, of_texts, of_pictures], 1), labels)
+        of_images = leanings(shelf / "pictures", [pairs.joined], pairs.picture, pairs.image_groups, labels, first)
+        return logistic(shelf, torch.cat([evidence, of_texts, of_images], 1), labels)
 
 
 def _likeness(shelf: Shelf, pairs: Pairs, texts: Tensor, pictures: Tensor, readable: Tensor | None) -> list[Tensor]:
@@ -72,8 +72,8 @@ def _likeness(shelf: Shelf, pairs: Pairs, texts: Tensor, pictures: Tensor, reada
             part["texts"], part["pictures"] = banks(left[known], right)
         columns += [
             pair_dots(left, pairs.text, right, pairs.picture),
-            crowding(left, part["pictures"])[pairs.text],
-            crowding(right, part["texts"])[pairs.picture],
+            hubness(left, part["pictures"])[pairs.text],
+            hubness(right, part["texts"])[pairs.picture],
         ]
     return columns
 

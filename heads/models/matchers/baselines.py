@@ -78,7 +78,7 @@ def leanings(
     labels: Tensor | None,
     logits: Tensor | None = None,
 ) -> Tensor:
-    """[rows, spaces]: how far each row's `item`, a text or a picture, leans to YES beyond what `logits` say.
+    """[rows, spaces]: how far each row's `item`, a text or an image, leans to YES beyond what `logits` say.
 
     A training item's leaning is one damped Newton step on a bias of its own. Ridge regression from the items' vectors
     in each space, [items, width], carries it over to new items, and to the training items of other `groups`.

@@ -1,4 +1,4 @@
-"""A small single-stream transformer over a picture's grid cells and a text's tokens, in the manner of UNITER.
+"""A small single-stream transformer over an image's grid cells and a text's tokens, in the manner of UNITER.
 
 UNITER reads detected regions and is pretrained on millions of pairs; this reads cached cells and starts from nothing.
 """

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ...base import Stage, TrainedHead
 from ...batch import Batch, Data, Problem
-from .pairs import BANK, Pairs, banks, crowding
+from .pairs import BANK, Pairs, banks, hubness
 from .regression import logistic_weights
 from .transformer import EncoderConfig, TokenLinear, Transformer, mean_of
 
@@ -80,7 +80,7 @@ class IGFE(TrainedHead):
         return torch.stack([project(part) for project, part in zip(self.project, parts, strict=True)], 1)
 
     def token_states(self, batch: Batch, pictures: Tensor | None) -> Tensor:
-        """[tokens, width]: the text as the encoder reads it under the pictures' guidance, or under none (3.1.3)."""
+        """[tokens, width]: the text as the encoder reads it under the images' guidance, or under none (3.1.3)."""
         states, spans = batch.extra["tokens"], batch.extra["spans"]
         states = states.float() if self.problem.text_layers else self.narrow(states)
         if self.instruct is not None and pictures is not None:
@@ -133,15 +133,15 @@ class AlignedVote(nn.Module):
         columns = []
         for tower, texts, pictures in self._towers():
             columns += [pairs.cosine(tower), pairs.best_cosine(tower)]
-            columns += [crowding(pairs.texts[tower], pictures)[pairs.text]]
-            columns += [crowding(pairs.pictures[tower], texts)[pairs.picture]]
+            columns += [hubness(pairs.texts[tower], pictures)[pairs.text]]
+            columns += [hubness(pairs.pictures[tower], texts)[pairs.picture]]
         return torch.stack(columns, 1)
 
 
 class Instructor(nn.Module):
-    """One linear layer on each token with the pictures appended (3.1.2), starting at zero.
+    """One linear layer on each token with the images appended (3.1.2), starting at zero.
 
-    The layer is held as its two halves, so that the pictures' half is computed once a row and not once a token.
+    The layer is held as its two halves, so that the images' half is computed once a row and not once a token.
     """
 
     def __init__(self, width: int, encoders: int) -> None:

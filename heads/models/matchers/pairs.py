@@ -1,4 +1,4 @@
-"""Pairs as unit vectors, and what can be said of them in a space that a picture and a text share."""
+"""Pairs as unit vectors, and what can be said of them in a space that an image and a text share."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,12 +16,12 @@ from ...batch import Batch, Data, Problem
 from .regression import ROWS_AT_ONCE, pair_dots, sums
 
 BANK = 1024
-"""The most training pictures, and the most training texts, that a new one is compared with."""
+"""The most training images, and the most training texts, that a new one is compared with."""
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Training rows hold each distinct picture and text once. Rows to predict each have their own."""
+    """Training rows hold each distinct image and text once. Rows to predict each have their own."""
 
     pictures: dict[str, Tensor]
     """By backbone: [pictures, width]."""
@@ -29,7 +29,7 @@ class Pairs:
     """By text encoder: [texts, windows, width], with zeros after a text's last window."""
     picture: Tensor
     text: Tensor
-    """[rows] each row's place among the pictures, and among the texts."""
+    """[rows] each row's place among the images, and among the texts."""
     labels: Tensor | None = None
     """[rows] 1 for YES; training rows only."""
     english: Tensor | None = None
@@ -79,11 +79,11 @@ class Pairs:
         return torch.cat(list(self.pictures.values()), 1)
 
     def cosine(self, tower: str) -> Tensor:
-        """[rows] the picture's cosine to its text's mean window."""
+        """[rows] the image's cosine to its text's mean window."""
         return pair_dots(self.texts[tower], self.text, self.pictures[tower], self.picture)
 
     def best_cosine(self, tower: str) -> Tensor:
-        """[rows] the picture's cosine to the window of its text that is most like it."""
+        """[rows] the image's cosine to the window of its text that is most like it."""
         cosines = pair_dots(self.windows[tower], self.text, self.pictures[tower], self.picture)
         return cosines.masked_fill(~self.windows[tower].any(2)[self.text], -1).amax(1)
 
@@ -97,10 +97,10 @@ def banks(texts: Tensor, pictures: Tensor) -> tuple[Tensor, Tensor]:
     return texts / spread, pictures / spread
 
 
-def crowding(vectors: Tensor, bank: Tensor) -> Tensor:
+def hubness(vectors: Tensor, bank: Tensor) -> Tensor:
     """[items] a soft maximum of each vector's likeness to a bank, whose rows of zeros do not count.
 
-    A vague caption is close to many pictures, and a typical picture to many captions, so their cosines mean less.
+    A vague caption is close to many images, and a typical image to many captions, so their cosines mean less.
     """
     used = torch.linalg.vector_norm(bank, dim=1) > 0
     bias = (used | ~used.any()).float().log()  # a lone text is all zeros once centred

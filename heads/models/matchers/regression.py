@@ -106,21 +106,21 @@ def two_way_ridge(
     if labels is None:
         return pair_dots((texts - shelf["text"]) @ shelf["weights"], text, pictures - shelf["picture"], picture)
     shelf["text"], text_basis, u = _whitened(texts, penalty)
-    shelf["picture"], picture_basis, v = _whitened(pictures, penalty)
+    shelf["picture"], image_basis, v = _whitened(pictures, penalty)
     # A text or image with many matches counts little more than one with a single match.
     y = labels * (sums(labels, text)[text] * sums(labels, picture)[picture]).clamp(min=1).rsqrt()
     yes = labels > 0
     by_text = sums(y[yes, None] * v[picture[yes]], text[yes], len(u))
-    by_picture = sums(y[yes, None] * u[text[yes]], picture[yes], len(v))
+    by_image_key = sums(y[yes, None] * u[text[yes]], picture[yes], len(v))
     core = dots(u.T, by_text.T)
-    shelf["weights"] = text_basis @ core @ picture_basis.T
+    shelf["weights"] = text_basis @ core @ image_basis.T
 
     of_texts, of_images = _grouped(u, text_groups), _grouped(v, image_groups)
     left, text_part = _inflated(u, of_texts, u, by_text).split([u.shape[1], v.shape[1]], 1)
-    right, image_part = _inflated(v, of_images, v, by_picture).split([v.shape[1], u.shape[1]], 1)
+    right, image_part = _inflated(v, of_images, v, by_image_key).split([v.shape[1], u.shape[1]], 1)
     # All YES pairs, less those of the text's group, less those of the image's group, plus those of both.
     scores = pair_dots(dots(left, core.T) - (text_part - by_text), text, right, picture)
-    scores -= pair_dots(left, text, image_part - by_picture, picture)
+    scores -= pair_dots(left, text, image_part - by_image_key, picture)
     cells = of_texts[text.cpu()] * len(v) + of_images[picture.cpu()]
     for rows in by_size(cells.unique(return_inverse=True)[1], ROWS_AT_ONCE):
         t, p = text[rows], picture[rows]

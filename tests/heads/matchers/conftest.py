@@ -18,7 +18,7 @@ WORDS = ["rose", "smoke", "fish", "bread", "pipe", "lemon", "horse"]
 
 @pytest.fixture(scope="session")
 def pair_table(tmp_path_factory):
-    """48 pairs over 16 pictures. The longest texts take three windows of the tiny encoders."""
+    """48 pairs over 16 images. The longest texts take three windows of the tiny encoders."""
     folder, random, rows = tmp_path_factory.mktemp("pairs"), np.random.default_rng(0), []
     for number in range(16):
         Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize((40, 40)).save(folder / f"{number}.png")
@@ -56,7 +56,7 @@ def world():
     """Makes data in which a pair is YES when both sides show the same one of eight topics.
 
     "clip" is aligned, but reads only English; "sentence" knows every language in a space of its own. Each text has a
-    lean of its own towards all pictures, which misleads a plain cosine. Validation pictures and texts are new.
+    lean of its own towards all images, which misleads a plain cosine. Validation images and texts are new.
     """
 
     def make(*, foreign=0.0, tower=True):

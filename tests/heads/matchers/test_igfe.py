@@ -47,7 +47,7 @@ def test_with_a_zero_instructor_the_text_side_is_bert(pair_cache, tiny_bert, lay
 
 @pytest.mark.parametrize("layer", [0, 2])
 @pytest.mark.parametrize("instructor", [True, False])
-def test_the_picture_changes_the_text_only_through_the_instructor(pair_cache, layer, instructor):
+def test_the_image_changes_the_text_only_through_the_instructor(pair_cache, layer, instructor):
     config = IGFEConfig(instructor=instructor, aligned=False, epochs=3, keep="last", precision="fp32")
     data = data_of(pair_cache(layer), config)
     head = fit_head(IGFE, config, data, 0).head

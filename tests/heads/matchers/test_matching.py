@@ -121,7 +121,7 @@ def test_defaults_skip_the_cosine_where_no_backbone_has_a_tower(pair_cache):
 
 
 @pytest.mark.parametrize("column", ["text", "image"])
-def test_one_text_or_one_picture_for_all_pairs_is_no_fault(pair_cache, column):
+def test_one_text_or_one_image_for_all_pairs_is_no_fault(pair_cache, column):
     cache = pair_cache()
     table = cache.table.assign(**{column: cache.table[column][0]})
     run = featcache.train_heads(cache, table=table, settings=QUICK, seeds=1)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from featcache.encoders import load_backbone
-from featcache.encoders.preprocessing import Preprocessing, sample_picture
+from featcache.encoders.preprocessing import Preprocessing, sample_image
 from featcache.encoders.runtime import precision
-from featcache.encoders.runtime.image_engine import Picture, PictureEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource, Want
 from featcache.errors import FeatcacheError
 
 CPU = torch.device("cpu")
@@ -22,14 +22,14 @@ def backbone(tiny_timm):
 
 @pytest.fixture(scope="module")
 def engine(backbone, device):
-    return PictureEngine([backbone], device)
+    return ImageEngine([backbone], device)
 
 
-def test_a_bad_picture_costs_its_own_row_only(engine, pictures, collect, tmp_path):
+def test_a_bad_image_costs_its_own_row_only(engine, pictures, collect, tmp_path):
     bad = [
-        Picture("cut", lambda: pictures[0].read()[:300]),
-        Picture("missing", (tmp_path / "no.jpg").read_bytes),
-        Picture("empty", lambda: b""),
+        ImageSource("cut", lambda: pictures[0].read()[:300]),
+        ImageSource("missing", (tmp_path / "no.jpg").read_bytes),
+        ImageSource("empty", lambda: b""),
     ]
     batches = list(engine.encode([bad[0], *pictures[:3], bad[1], *pictures[3:], bad[2]]))
     failures = {key: reason for batch in batches for key, reason in batch.failures.items()}
@@ -43,12 +43,12 @@ def test_a_bad_picture_costs_its_own_row_only(engine, pictures, collect, tmp_pat
     assert min(engine.seconds.values()) > 0
 
 
-def test_other_backbones_in_the_pass_change_nothing(backbone, engine, tiny_hf_clip, device, as_picture, collect):
-    large = [as_picture("large", sample_picture(0, 800, 600), "JPEG")]  # drafted differently for 32 and 64 pixels
+def test_other_backbones_in_the_pass_change_nothing(backbone, engine, tiny_hf_clip, device, as_image, collect):
+    large = [as_image("large", sample_image(0, 800, 600), "JPEG")]  # drafted differently for 32 and 64 pixels
     small = load_backbone(tiny_hf_clip)
-    both = PictureEngine([backbone, small], device)
+    both = ImageEngine([backbone, small], device)
     np.testing.assert_array_equal(collect(both, large, backbone.name), collect(engine, large, backbone.name))
-    alone = PictureEngine([small], device)
+    alone = ImageEngine([small], device)
     np.testing.assert_array_equal(collect(both, large, small.name), collect(alone, large, small.name))
 
 
@@ -74,7 +74,7 @@ def test_it_reads_only_a_little_ahead_and_stops_cleanly(engine, pictures):
 
 def test_without_native_bf16_it_stays_in_fp32(backbone, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    outputs = PictureEngine([backbone], CPU).outputs[backbone.name]
+    outputs = ImageEngine([backbone], CPU).outputs[backbone.name]
     assert (outputs.precision, outputs.reason) == ("fp32-fast", "no native bf16 is available")
 
 
@@ -83,25 +83,25 @@ def test_it_steps_back_when_half_precision_disagrees(backbone, monkeypatch):
         return (pixels.mean(2).flatten(1) + 1000) - 1000, None
 
     monkeypatch.setattr(precision, "half_precision", lambda device: torch.bfloat16)
-    outputs = PictureEngine([replace(backbone, forward=fragile)], CPU).outputs[backbone.name]
+    outputs = ImageEngine([replace(backbone, forward=fragile)], CPU).outputs[backbone.name]
     assert (outputs.precision, outputs.reason) == ("fp32-fast", "bf16 changed its features on samples")
 
 
-def test_a_picture_that_overflows_float16_is_redone(backbone, device, as_picture, collect, monkeypatch):
+def test_an_image_that_overflows_float16_is_redone(backbone, device, as_image, collect, monkeypatch):
     def steep(module, pixels, grid):
         return (pixels.mean((2, 3)) * 7).exp(), None
 
     monkeypatch.setattr(precision, "half_precision", lambda device: torch.float16)
-    engine = PictureEngine([replace(backbone, forward=steep)], device)
-    white = sample_picture(0).point(lambda value: 255)
+    engine = ImageEngine([replace(backbone, forward=steep)], device)
+    white = sample_image(0).point(lambda value: 255)
     assert engine.outputs[backbone.name].precision == "fp16"
     expected = np.exp(7 * (1 - np.array(backbone.preprocessing.mean)) / backbone.preprocessing.std)
-    np.testing.assert_allclose(collect(engine, [as_picture("white", white)], backbone.name)[0], expected, rtol=1e-3)
+    np.testing.assert_allclose(collect(engine, [as_image("white", white)], backbone.name)[0], expected, rtol=1e-3)
 
 
 def test_weights_that_give_nan_are_refused(backbone):
     with pytest.raises(FeatcacheError, match="NaN"):
-        PictureEngine([replace(backbone, forward=lambda module, pixels, grid: (module(pixels) * np.nan, None))], CPU)
+        ImageEngine([replace(backbone, forward=lambda module, pixels, grid: (module(pixels) * np.nan, None))], CPU)
 
 
 @pytest.mark.parametrize("size", [(32, 32), (24, 40)])
@@ -118,6 +118,6 @@ def test_each_way_of_fitting_equals_timms(images, size, mode, fit):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 60_000), (60_000, 1)])
-def test_slivers_and_single_pixels_are_pictures_too(backbone, shape):
-    pixels, preprocessing = np.array(sample_picture(0, *shape)), backbone.preprocessing
+def test_slivers_and_single_pixels_are_images_too(backbone, shape):
+    pixels, preprocessing = np.array(sample_image(0, *shape)), backbone.preprocessing
     assert preprocessing.quick_centre(pixels).shape == preprocessing.view(pixels, "key").shape == (64, 64, 3)

@@ -21,12 +21,12 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_two_backbones_in_one_pass_and_each_picture_once(album, tiny_timm, tiny_hf_clip, assert_fresh):
+def test_two_backbones_in_one_pass_and_each_image_once(album, tiny_timm, tiny_hf_clip, assert_fresh):
     shutil.copy(album.folder / "0.bmp", album.folder / "5.bmp")
     cache = album.extract(tiny_timm, tiny_hf_clip, **EXACT)
     assert cache.table["image"].tolist() == album.table["image"].tolist()
     assert len(album.encoded) == 2 * 11
-    assert cache.pictures[0] == cache.pictures[5]
+    assert cache.image_keys[0] == cache.image_keys[5]
     assert cache.features("tiny_timm", dtype=None).dtype == np.float16
     assert_fresh(cache, tiny_timm)
     assert_fresh(cache, tiny_hf_clip)
@@ -34,7 +34,7 @@ def test_two_backbones_in_one_pass_and_each_picture_once(album, tiny_timm, tiny_
 
 
 def test_an_unchanged_run_with_a_bad_file_and_reading_a_moved_cache_import_no_torch(album, tiny_hf_clip, tmp_path):
-    (album.folder / "3.bmp").write_bytes(b"not a picture")
+    (album.folder / "3.bmp").write_bytes(b"not an image")
     album.extract(tiny_hf_clip)
     album.table.to_csv(album.folder / "table.csv", index=False)
     script = (
@@ -131,7 +131,7 @@ def test_mistakes_leave_the_cache_as_it_was(album, tiny_timm):
         assert files_of(album.cache) == before
 
     refused("resnet50", "resnet5O")
-    refused("pictures only", tiny_timm, text=tiny_timm)
+    refused("images only", tiny_timm, text=tiny_timm)
     refused("precision", tiny_timm, precision="int8")
     refused("pairs only", tiny_timm, text_layer=1)
     album.table = table.drop(columns="image")

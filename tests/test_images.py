@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from featcache.data.images import BadPicture, open_picture
+from featcache.data.images import BadImage, open_image
 
 Y, X = np.mgrid[:64, :96]
 PIXELS = np.dstack([X * 2.6, Y * 4, (X + Y) * 1.5]).astype(np.uint8)
-GREY = PIXELS[..., 0] // 2  # never white, so that stretching to the picture's own range would show
+GREY = PIXELS[..., 0] // 2  # never white, so that stretching to the image's own range would show
 PHOTO = Image.fromarray(PIXELS)
 
 
@@ -23,7 +23,7 @@ def saved(picture, format, **options):
 
 
 def assert_shows(data, expected, tolerance=0.0, pixel_range="plain"):
-    picture = open_picture(data, None, pixel_range)
+    picture = open_image(data, None, pixel_range)
     assert picture.mode == "RGB"
     assert np.asarray(picture).shape[:2] == expected.shape[:2]
     assert np.abs(np.asarray(picture, float) - np.atleast_3d(expected)).mean() <= tolerance
@@ -109,9 +109,9 @@ def test_the_first_frame(format):
 
 def test_only_jpeg_shrinks_and_never_below_what_was_asked():
     large = PHOTO.resize((960, 640))
-    assert open_picture(saved(large, "JPEG"), at_least=160).size == (240, 160)
-    assert open_picture(saved(large, "JPEG"), at_least=161).size == (480, 320)
-    assert open_picture(saved(large, "BMP"), at_least=160).size == (960, 640)
+    assert open_image(saved(large, "JPEG"), at_least=160).size == (240, 160)
+    assert open_image(saved(large, "JPEG"), at_least=161).size == (480, 320)
+    assert open_image(saved(large, "BMP"), at_least=160).size == (960, 640)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -119,16 +119,16 @@ def test_only_jpeg_shrinks_and_never_below_what_was_asked():
 @pytest.mark.parametrize("at_least", [None, 16])
 def test_a_file_cut_in_half_is_refused(format, at_least):
     data = saved(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8), format)
-    with pytest.raises(BadPicture, match="damaged"):
-        open_picture(data[: len(data) // 2], at_least)
+    with pytest.raises(BadImage, match="damaged"):
+        open_image(data[: len(data) // 2], at_least)
 
 
 @pytest.mark.parametrize("progressive", [False, True])
 def test_an_unfinished_download_padded_with_zeros_is_refused(progressive):
     data = saved(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8), "JPEG", progressive=progressive)
-    assert open_picture(data + bytes(500)).size == (96, 64)
-    with pytest.raises(BadPicture, match="cut short"):
-        open_picture(data[: len(data) // 2].ljust(len(data) * 2, b"\0"))
+    assert open_image(data + bytes(500)).size == (96, 64)
+    with pytest.raises(BadImage, match="cut short"):
+        open_image(data[: len(data) // 2].ljust(len(data) * 2, b"\0"))
 
 
 @pytest.mark.parametrize(
@@ -137,17 +137,17 @@ def test_an_unfinished_download_padded_with_zeros_is_refused(progressive):
         (b"", "empty"),
         (b"\n<!DOCTYPE html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
     ],
 )
-def test_what_is_no_picture_says_what_it_is(data, reason):
-    with pytest.raises(BadPicture, match=reason):
-        open_picture(data)
+def test_what_is_no_image_says_what_it_is(data, reason):
+    with pytest.raises(BadImage, match=reason):
+        open_image(data)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(("height", "reason"), [(9_000, "cut short"), (9_001, "180 meg"), (90_000, "180 meg")])
 def test_the_limit_is_read_from_the_header(height, reason):
     data, header = saved(GREY > 60, "PNG"), b"IHDR" + struct.pack(">IIBBBBB", 20_000, height, 1, 0, 0, 0, 0)
-    with pytest.raises(BadPicture, match=reason):
-        open_picture(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:45])
+    with pytest.raises(BadImage, match=reason):
+        open_image(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:45])
