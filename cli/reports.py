@@ -20,6 +20,7 @@ def report(
     ] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="Where the run's cache is, if it has moved.")] = None,
     root: Annotated[Path | None, Option(metavar="DIR", help="Where the images are, if they have moved.")] = None,
+    head: OwnHead = None,
     out: Annotated[
         Path | None, Option(metavar="FILE.html", help="[default: RUN/report.html, or a new comparison-N.html]")
     ] = None,
@@ -29,7 +30,8 @@ def report(
 
     from .output import RichProgress, print_line
 
-    made = reporting.report(*runs, out=out, classes=classes or (), cache=cache, root=root, progress=RichProgress())
+    progress = RichProgress()
+    made = reporting.report(*runs, out=out, classes=classes or (), cache=cache, root=root, head=head, progress=progress)
     for finding in made.findings:
         print_line(f"{finding.claim}. {finding.grounds} {finding.command}".strip())
     print_line(f"The report is in {made.path}")
@@ -69,7 +71,7 @@ def explain(
     found.save(out)
     for one in found:
         print_line(one.title + (f"; predicted words: {', '.join(one.words)}" if one.words else ""))
-    richer = [r.name for r in opened.record.results if r.head in ("cmltnet", "igfe") and not r.failure]
+    richer = [result.name for result in opened.record.results if result.explains]
     if variant is None and richer and found.variant not in richer:
-        progress.note(f"This is {found.variant}; --variant {richer[0]} shows more of what is inside.")
+        progress.note(f"This explains {found.variant}. With --variant {richer[0]}, the head adds details of its own.")
     print_line(f"The explanations are in {out}")

@@ -10,15 +10,19 @@ if TYPE_CHECKING:
     from .losses import Loss
     from .losses.criterion import Criterion
     from .losses.terms import word_loss
+    from .runs.charts import Chart, Figure, Series
 
 __all__ = [
     "Batch",
+    "Chart",
     "ClosedFormHead",
     "Config",
     "Criterion",
     "Data",
+    "Figure",
     "Loss",
     "Problem",
+    "Series",
     "Stage",
     "TrainedHead",
     "TrainingConfig",
@@ -30,7 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """These need torch, which reading a run does not."""
     if name in __all__:
-        for home in ("config", "batch", "base", "losses.criterion", "losses.terms"):
+        for home in ("config", "batch", "base", "losses.criterion", "losses.terms", "runs.charts"):
             if name in (names := vars(import_module(f"{__name__}.{home}"))):
                 return names[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,6 +14,7 @@ from .batch import Batch, Data, Need, Problem
 from .config import Config, TrainingConfig
 from .layers import CosineClassifier
 from .losses.criterion import Criterion
+from .runs.charts import Figure
 
 
 class Head(nn.Module):
@@ -37,9 +38,33 @@ class Head(nn.Module):
         """Logits, [rows, classes]."""
         raise NotImplementedError
 
+    def prepare_batch(self, batch: Batch) -> Batch:
+        """Raw features as `forward` gets them. The `explain_` and `report_` hooks get them in that form too."""
+        return batch
+
     def scores(self, batch: Batch) -> Tensor:
         """Logits from raw features."""
-        return self(batch)
+        return self(self.prepare_batch(batch))
+
+    def explain_branches(self, batch: Batch) -> dict[str, Tensor]:
+        """Logits [1, classes] by name. `explain` draws a map for each, or else one map for the prediction."""
+        return {}
+
+    def explain_words(self, batch: Batch) -> dict[str, float]:
+        """The words that the head predicts for the batch's one image, with their probabilities."""
+        return {}
+
+    def explain_tokens(self, batch: Batch) -> list[float]:
+        """For each token of the batch's one text, how far the image moves its state, as a share of its length."""
+        return []
+
+    def report_spaces(self) -> dict[str, Callable[[Batch], Tensor]]:
+        """By name, functions that give the vectors [rows, width] for a t-SNE. A row of NaN is left out."""
+        return {}
+
+    def report_figures(self) -> list[Figure]:
+        """Figures of the fitted head. The run stores them, so a report shows them without the head's code."""
+        return []
 
     def also_uses(self, data: Data) -> tuple[str, ...]:
         """What the head learns from beside image vectors and labels. The table shows it beside the scores."""
@@ -167,5 +192,5 @@ class TrainedHead(Head):
     def standardise(self, batch: Batch) -> Batch:
         return replace(batch, image=torch.addcmul(-self.mean * self.scale, batch.image, self.scale))
 
-    def scores(self, batch: Batch) -> Tensor:
-        return self(self.standardise(batch))
+    def prepare_batch(self, batch: Batch) -> Batch:
+        return self.standardise(batch)

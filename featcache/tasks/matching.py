@@ -14,12 +14,16 @@ class Matching(Task):
     default_heads, tuned_heads = ("cosine", "igfe", "auto", "text-only", "image-only", "always-no"), ("igfe",)
     columns = ("macro-f1", "f1-no", "f1-yes", "accuracy", "map", "roc-auc")
     titles: ClassVar[Mapping[str, str]] = {"map": "AP"}
+    mistake_titles = ("NO taken for YES", "YES taken for NO")
 
     def written(self, margins: np.ndarray, classes: Sequence[str]) -> list[str]:
         return np.where(self.decide(margins)[:, 0], "YES", "NO").tolist()
 
     def probabilities(self, logits: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:
         return super().probabilities(np.hstack([-logits, logits]), ("NO", "YES"))
+
+    def explained(self, margins: np.ndarray, classes: Sequence[str], asked: str | None) -> tuple[str, np.ndarray]:
+        return ("YES", np.ones(1)) if asked == "YES" or margins[0, 0] > 0 else ("NO", -np.ones(1))
 
     def outcome(self, truth: np.ndarray, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Both answers are scored: NO, then YES."""

@@ -42,6 +42,8 @@ class Task(str):
     """The scores that a table shows."""
     titles: ClassVar[Mapping[str, str]] = {}
     """For scores that have another name in this task."""
+    mistake_titles: ClassVar[tuple[str, ...]] = ("Labels wrongly predicted", "Labels missed")
+    """A report's galleries: one of false positives, and one of false negatives if those are other rows."""
 
     @property
     def inputs(self) -> list[str]:
@@ -72,6 +74,11 @@ class Task(str):
     def probabilities(self, logits: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:
         """[rows] for each class, from float64 logits."""
         return dict(zip(classes, np.exp(-np.logaddexp(0, -logits)).T, strict=True))
+
+    def explained(self, margins: np.ndarray, classes: Sequence[str], asked: str | None) -> tuple[str, np.ndarray]:
+        """The answer to explain for one row, and the weights [classes] that turn its logits into its score."""
+        answer = asked or classes[int(margins.argmax())]
+        return answer, np.array([name == answer for name in classes], float)
 
     def outcome(self, truth: np.ndarray, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The truth, the scores to rank by and the decisions, with a column for each class that is scored."""

@@ -1,4 +1,4 @@
-"""Why a head answered as it did for one image: the CMLTNet paper's Figure 5, and its like for any head."""
+"""Why a head answered as it did for one image: Grad-CAM maps, and whatever the head's own hooks add."""
 
 from .explaining import explain
 from .explanation import Explanation, Explanations

@@ -1,7 +1,6 @@
 """Explanations as data, as a page and as a figure."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from PIL import Image
 
 from featcache.errors import FeatcacheError
 
-from ..reports.pages import refuse_others_file, render, write_page
+from ..reports.pages import refuse_others_file, render, write_figure, write_page
 
 FORMATS = (".html", ".png", ".pdf", ".svg")
 HEAT = np.array([(0, 0, 60), (120, 28, 109), (237, 105, 37), (252, 255, 164)])
@@ -20,6 +19,7 @@ HEAT = np.array([(0, 0, 60), (120, 28, 109), (237, 105, 37), (252, 255, 164)])
 @dataclass(frozen=True, eq=False)
 class Explanation:
     image: str
+    """The image's file. `picture` has its pixels."""
     picture: Image.Image = field(repr=False)
     label: str
     """The class that the maps are for."""
@@ -27,18 +27,24 @@ class Explanation:
     maps: dict[str, np.ndarray] = field(repr=False)
     """By branch, [height, width] over `picture`, from 0 to 1; NaN where no backbone looked."""
     words: dict[str, float] = field(default_factory=dict)
-    """CMLTNet's predicted words, with their probabilities."""
+    """The words that the head predicts, if any, with their probabilities."""
     text: str = ""
     tokens: list[tuple[str, float]] = field(default_factory=list)
-    """For IGFE: how far this image, in place of the average one, moved each token, as a share of its length."""
+    """How far the image moved the state of each token, as a share of its length, if the head measures that."""
 
     @property
     def title(self) -> str:
         return f"{Path(self.image).name}: {self.label} ({self.probability:.0%})"
 
+    @property
+    def summary(self) -> list[str]:
+        """The lines above the image's row in a figure."""
+        moved = " ".join(token for token, _ in sorted(self.tokens, key=lambda token: -token[1])[:5])
+        return list(filter(None, [self.title, self.text, ", ".join(self.words), moved and f"moved most: {moved}"]))
+
     def panels(self) -> dict[str, Image.Image]:
         """The image, then each map laid over it."""
-        panels, pixels = {"picture": self.picture}, np.asarray(self.picture)
+        panels, pixels = {"image": self.picture}, np.asarray(self.picture)
         grey = np.asarray(self.picture.convert("L"))[..., None]
         for branch, values in self.maps.items():
             heat = np.stack([np.interp(values, np.linspace(0, 1, len(HEAT)), channel) for channel in HEAT.T], 2)
@@ -51,42 +57,20 @@ class Explanation:
         return render("explained.html", one=self)
 
 
-@dataclass(frozen=True)
-class Explanations:
+class Explanations(list[Explanation]):
     """One for each image, in order."""
 
-    variant: str
-    items: Sequence[Explanation]
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __iter__(self) -> Iterator[Explanation]:
-        return iter(self.items)
-
-    def __getitem__(self, position: int) -> Explanation:
-        return self.items[position]
+    def __init__(self, variant: str, items: Sequence[Explanation]) -> None:
+        super().__init__(items)
+        self.variant = variant
 
     def save(self, path: str | Path) -> None:
-        """Write a page, or by the suffix a figure with a row for each image."""
+        """Write a page if the name ends in .html, and otherwise a figure with a row for each image."""
         path = checked_output(path, [one.image for one in self])
         if path.suffix.lower() == ".html":
-            values = {"subject": f"explanations of {self.variant}", "variant": self.variant, "explanations": self}
-            write_page(path, render("explanations.html", **values))
-            return
-
-        from ..reports.saving import drawing, printable
-
-        columns = 1 + len(self[0].maps)
-        with drawing(2.4 * columns, 2.6 * len(self), [path]) as canvas:
-            for one, part in zip(self, canvas.subfigures(len(self), squeeze=False)[:, 0], strict=True):
-                moved = [token for token, _ in sorted(one.tokens, key=lambda token: -token[1])[:5]]
-                details = [one.text, ", ".join(list(one.words)[:8]), f"moved most: {' '.join(moved)}" * bool(moved)]
-                lines = (textwrap.fill(printable(line, 140), 30 * columns) for line in (one.title, *details) if line)
-                part.suptitle("\n".join(lines), size=9)
-                for axes, (title, picture) in zip(part.subplots(1, columns), one.panels().items(), strict=True):
-                    axes.imshow(picture)
-                    axes.set(xlabel=title, xticks=[], yticks=[], frame_on=False)
+            write_page(path, render("explanations.html", subject=f"explanations of {self.variant}", explanations=self))
+        else:
+            write_figure(path, render("explanations.svg", explanations=self))
 
     def _repr_html_(self) -> str:
         return "".join(one._repr_html_() for one in self)

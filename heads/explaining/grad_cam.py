@@ -19,10 +19,10 @@ from featcache.encoders.encoder import GRID_SIDE, Backbone
 from featcache.errors import FeatcacheError
 
 
-class Look:
+class GradCam:
     """One backbone's pass over one image, with its graph kept. `vector` is [1, width]."""
 
-    def __init__(self, backbone: Backbone, picture: Image.Image) -> None:
+    def __init__(self, backbone: Backbone, image: Image.Image) -> None:
         outputs: list[Tensor] = []
 
         def keep(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -31,13 +31,13 @@ class Look:
 
         hooks = [module.register_forward_hook(keep) for module in backbone.module.modules()]
         try:
-            pixels = backbone.preprocessing(picture)[None].requires_grad_()
+            pixels = backbone.preprocessing(image)[None].requires_grad_()
             self.vector, maps = backbone.forward(backbone.module, pixels, True)
         finally:
             for hook in hooks:
                 hook.remove()
         assert maps is not None
-        self._maps, self._box = maps, backbone.preprocessing.box(*picture.size)
+        self._maps, self._box = maps, backbone.preprocessing.box(*image.size)
         for layer in reversed(outputs):
             if layer.requires_grad and self._cells(layer) is not None:
                 self._layer = layer

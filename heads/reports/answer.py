@@ -7,10 +7,9 @@ from typing import Literal
 
 from ..runs.record import Gain, Record
 from ..runs.result_tables import score_columns, scored_rows
-from .evidence import Contender, Evidence
+from .evidence import ONE_SIDED, Contender, Evidence
 
 Verdict = Literal["better", "worse", "open"]
-ONE_SIDED = {"text-only": "the text alone", "image-only": "the image alone", "always-no": "always answering NO"}
 WORD_CONTROLS = {"shuffled": "shuffled words", "none": "no words"}
 
 
@@ -96,7 +95,7 @@ def _why_chosen(evidence: Evidence) -> str:
 
 
 def _words(evidence: Evidence) -> Iterator[Finding]:
-    """A gain over another head says nothing of words: only the same head, with the words spoiled, does."""
+    """A gain over another head says nothing about words: only the same head with shuffled or no words does."""
     twins: dict[str, dict[str, Contender]] = defaultdict(dict)
     for contender in evidence.ranked:
         result, config = contender.result, dict(contender.result.config)
@@ -128,7 +127,7 @@ def _words(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _sides(evidence: Evidence) -> Iterator[Finding]:
-    controls = evidence.ours(ONE_SIDED)
+    controls = evidence.controls
     matcher = next((contender for contender in (evidence.winner, *evidence.ranked) if contender not in controls), None)
     if matcher is None:
         return

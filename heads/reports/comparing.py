@@ -1,7 +1,6 @@
 """The page that compares runs. Scores are set against each other only where the rows and the metric are the same."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..runs import Run, result_tables
 from ..runs.record import Gain
@@ -11,14 +10,6 @@ from .answer import Finding
 from .evidence import Evidence
 from .pages import render
 from .run_page import subject
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    caption: str
-    table: TextTable
-    gains: list[Gain | None]
 
 
 class Comparison:
@@ -68,7 +59,8 @@ class Comparison:
         winner, record = self.runs[name].winner, self.runs[name].record
         gain = winner.over(self.runs[first].winner)
         grounds = (
-            f"Each run stands for the variant that predict uses. On the same {result_tables.scored_rows(record)}, "
+            "Each run is represented by the variant that predict uses. "
+            f"On the same {result_tables.scored_rows(record)}, "
             f"{self._title(name)} scores {100 * winner.score:.1f}% {answer.metric_name(record)}, "
             f"{answer.difference(gain, self._title(first))}."
         )
@@ -76,7 +68,8 @@ class Comparison:
             grounds += " An interval needs enough groups of rows, and both runs must have grouped them alike."
         return Finding(answer.contest(self._title(name), self._title(first), gain), grounds, answer.verdict(gain))
 
-    def _section(self, group: list[str]) -> Section:
+    def _section(self, group: list[str]) -> tuple[str, str, TextTable, list[Gain | None]]:
+        """The title, caption, table and gains for runs that can be compared."""
         first = self.runs[group[0]]
         # Head, medium and tail follow each run's own training rows, so they may mean other classes.
         grouped = all(self.runs[name].record.groups == first.record.groups for name in group)
@@ -92,7 +85,7 @@ class Comparison:
         caption = f"Scores in percent, compared by {answer.metric_name(first.record)}. Gains are over "
         caption += f"{self._title(group[0])}. Within a run, the best on validation comes first."
         title = f"{', '.join(group)}: {result_tables.scored_rows(first.record)}"
-        return Section(title, caption, TextTable(header, rows, 2), gains)
+        return title, caption, TextTable(header, rows, 2), gains
 
 
 def _mismatch(one: Evidence, other: Evidence) -> str | None:

@@ -1,7 +1,6 @@
 """A run's scored rows and scores, from which every claim of a report is drawn."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -16,6 +15,9 @@ from ..runs.record import Gain, Result
 from ..runs.result_tables import on_validation
 from ..runs.run import PREDICTIONS, Run, damaged
 
+ONE_SIDED = {"text-only": "the text alone", "image-only": "the image alone", "always-no": "always answering NO"}
+"""The controls for pairs, and how each one answers."""
+
 
 class Evidence:
     def __init__(self, run: Run) -> None:
@@ -29,6 +31,9 @@ class Evidence:
         others = [contender for contender in self.ranked if contender is not self.winner]
         self.rival = next((c for c in others if c.name == run.record.baseline), others[0] if others else None)
         """What the winner is measured against: the baseline, or the runner-up if the baseline won."""
+        self.controls = [c for c in self.ranked if c.result.head in ONE_SIDED and not c.result.own_head]
+        self.with_spaces = [c for c in self.ranked if c.result.spaces and not self.record.task.paired]
+        """The variants that a t-SNE can show. It colours images by class, so it has no use for pairs."""
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -39,9 +44,6 @@ class Evidence:
     def truth(self) -> np.ndarray:
         """[rows, classes] booleans."""
         return multi_hot(self.rows["label"], self.record.classes)
-
-    def ours(self, heads: Iterable[str]) -> list["Contender"]:
-        return [c for c in self.ranked if c.result.head in heads and not c.result.own_head]
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,14 @@ from itertools import groupby
 
 import numpy as np
 
+from ..runs.charts import Chart, Figure, Series
 from ..runs.record import Point
 from .answer import metric_name
-from .charts import COLOURS, Chart, Figure, Series
+from .chart_layout import COLOURS
 from .evidence import Contender, Evidence
 
-GROUPS = {"head": COLOURS[0], "medium": COLOURS[2], "tail": COLOURS[1]}
+GROUPS = {"head": 0, "medium": 2, "tail": 1}
+"""The colour of each group of classes."""
 MOST_CATEGORIES = 20
 CURVE_POINTS = 200
 
@@ -24,7 +26,9 @@ def class_scores(contender: Contender) -> np.ndarray:
     return 100 * np.array(contender.result.by_class, float)
 
 
-def classes(evidence: Evidence) -> Figure:
+def classes(evidence: Evidence) -> Figure | None:
+    if evidence.record.task.outputs:  # its answers are not the classes of a table
+        return None
     record, winner, rival, measure = evidence.record, evidence.winner, evidence.rival, class_measure(evidence)
     counts = np.array(record.counts, float)
     order = np.argsort(-counts, kind="stable")
@@ -35,9 +39,8 @@ def classes(evidence: Evidence) -> Figure:
         for group, colour in GROUPS.items():
             if len(places := np.flatnonzero(np.array(record.groups)[order] == group)):
                 tips = [f"{record.classes[number]}: {values[number]:.5g}" for number in order[places]]
-                series.append(
-                    Series("bars", f"{group} classes", colour, places + (not names), values[order[places]], tips)
-                )
+                name = f"{group} classes" if len(set(record.groups)) > 1 else ""
+                series.append(Series("bars", places + (not names), values[order[places]], name, colour, tips))
         return Chart(title, series, "classes, from the most training rows to the fewest", unit, names)
 
     if rival is None:
@@ -47,7 +50,7 @@ def classes(evidence: Evidence) -> Figure:
         second = chart(f"Gain of {winner.name} over {rival.name}", f"points of {measure}", gains)
     rows = np.median(evidence.truth.sum(0))
     caption = f"A typical class has {rows:,.0f} scored rows, so a single bar is far less certain than a group's score."
-    return Figure("classes", caption, [chart("Training rows of each class", "rows", counts), second], (1020, 215))
+    return Figure([chart("Training rows of each class", "rows", counts), second], caption, (1020, 260))
 
 
 def training(evidence: Evidence) -> Figure | None:
@@ -57,7 +60,7 @@ def training(evidence: Evidence) -> Figure | None:
 
     def lines(measure: str, factor: float) -> list[Series]:
         return [
-            Series("line", contender.name, colour, *_curve(contender.result.kept.curve, measure, factor))
+            Series("line", *_curve(contender.result.kept.curve, measure, factor), contender.name, colour)
             for contender, colour in _coloured(evidence, trained)
         ]
 
@@ -71,26 +74,26 @@ def training(evidence: Evidence) -> Figure | None:
     stages = {c.name: dict.fromkeys(point.stage for point in c.result.kept.curve) for c in trained[: len(COLOURS)]}
     if staged := next((name for name in stages if len(stages[name]) > 1), None):
         caption += f" A line breaks where a stage ends; those of {staged} are {', '.join(stages[staged])}."
-    return Figure("training", caption + _shown(trained), charts)
+    return Figure(charts, caption + _shown(trained))
 
 
 def precision_recall(evidence: Evidence) -> Figure | None:
     truth, series = evidence.truth[:, 0], []
-    if not truth.any():
+    if not evidence.record.task.outputs or not truth.any():
         return None
     for contender, colour in _coloured(evidence, evidence.ranked):
-        series.append(Series("line", contender.name, colour, *precision_curve(truth, contender.margins[:, 0])))
+        series.append(Series("line", *precision_curve(truth, contender.margins[:, 0]), contender.name, colour))
         if (said := contender.decisions[:, 0]).any():
             point = 100 * said[truth].mean(keepdims=True), 100 * truth[said].mean(keepdims=True)
-            series.append(Series("dots", "", colour, *point, [f"{contender.name} at its threshold"]))
-    caption = f"Dots mark the thresholds chosen on validation. {truth.mean():.1%} of the pairs are YES, which is the "
+            series.append(Series("dots", *point, "", colour, [f"{contender.name} at its threshold"]))
+    caption = f"Dots mark the thresholds that predict uses. {truth.mean():.1%} of the pairs are YES, which is the "
     caption += "precision of guessing."
     chart = Chart("Precision against recall, for YES", series, "recall (%)", "precision (%)")
-    return Figure("precision-recall", caption + _shown(evidence.ranked), [chart], (760, 380))
+    return Figure([chart], caption + _shown(evidence.ranked), (760, 400))
 
 
 def precision_curve(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Recall and precision in percent, at up to `CURVE_POINTS` thresholds. Equal scores are never parted."""
+    """Recall and precision in percent, at up to `CURVE_POINTS` thresholds. No threshold falls between equal scores."""
     order = np.argsort(-scores, kind="stable")
     cuts = np.flatnonzero(np.append(scores[order][1:] != scores[order][:-1], True))
     hits = truth[order].cumsum()[cuts]
@@ -108,19 +111,23 @@ def breakdown(evidence: Evidence) -> Figure | None:
         groups = [contender.result.by_group.get(value, {}) for value in values]
         scores = np.array([100 * group["all"].mean if "all" in group else np.nan for group in groups])
         beside = 0.07 * (place - (len(shown) - 1) / 2)
-        series.append(Series("dots", contender.name, colour, np.arange(len(values)) + beside, scores))
+        series.append(Series("dots", np.arange(len(values)) + beside, scores, contender.name, colour))
     chart = Chart(f"Each {record.by}'s {metric_name(record)}", series, str(record.by), "%", values)
-    return Figure("breakdown", _shown(evidence.ranked).strip(), [chart], (1020, 280))
+    return Figure([chart], _shown(evidence.ranked).strip(), (1020, 300))
 
 
-def _coloured(evidence: Evidence, contenders: list[Contender]) -> list[tuple[Contender, str]]:
-    """As many as there are colours. In a run of few variants, each has one colour in all figures."""
+FIGURES = {"classes": classes, "precision-recall": precision_recall, "breakdown": breakdown, "training": training}
+"""Each function returns None if its figure does not apply to the run."""
+
+
+def _coloured(evidence: Evidence, contenders: list[Contender]) -> list[tuple[Contender, int]]:
+    """As many variants as there are colours. If the run has no more, each keeps its colour in all figures."""
     order = evidence.ranked if len(evidence.ranked) <= len(COLOURS) else contenders
-    return [(contender, COLOURS[order.index(contender)]) for contender in contenders[: len(COLOURS)]]
+    return [(contender, order.index(contender)) for contender in contenders[: len(COLOURS)]]
 
 
 def _shown(contenders: list[Contender]) -> str:
-    return f" Shown are the {len(COLOURS)} best on validation." if len(contenders) > len(COLOURS) else ""
+    return f" The {len(COLOURS)} best on validation are shown." if len(contenders) > len(COLOURS) else ""
 
 
 def _curve(curve: list[Point], measure: str, factor: float) -> tuple[np.ndarray, np.ndarray]:

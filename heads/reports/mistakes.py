@@ -1,6 +1,6 @@
-"""Where the winner goes wrong: the classes that it confuses, and the rows on which it is surest and wrong."""
+"""Where the winner goes wrong: the classes that it confuses, and the rows on which it is most confident and wrong."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,14 +8,6 @@ import pandas as pd
 from .evidence import Contender
 
 SHOWN = 12
-
-
-@dataclass(frozen=True)
-class Mistake:
-    image: str
-    label: str
-    error: str
-    text: str
 
 
 def confusions(contender: Contender) -> pd.DataFrame:
@@ -29,40 +21,24 @@ def confusions(contender: Contender) -> pd.DataFrame:
     return counts.sort_values(ascending=False, kind="stable").reset_index(name="rows")
 
 
-def worst(contender: Contender) -> dict[str, list[Mistake]]:
-    """Galleries by title. A class that training lacked has no score, and is no mistake of the head's."""
-    evidence, record, (given, missed) = contender.evidence, contender.evidence.record, _wrong(contender)
-    if record.task.exclusive:
-        lead = given.assign(sureness=given["sureness"] - missed["sureness"])
-        galleries = {"Surest of the wrong class": (lead, "taken for {}", SHOWN)}
-    else:
-        pairs = record.task.paired
-        titles = ("NO taken for YES", "YES taken for NO") if pairs else ("Labels wrongly given", "Labels missed")
-        missed = missed.assign(sureness=-missed["sureness"])
-        galleries = {
-            titles[0]: (given, "taken for YES" if pairs else "given {}", SHOWN // 2),
-            titles[1]: (missed, "taken for NO" if pairs else "missed {}", SHOWN // 2),
-        }
-
-    found = {}
-    for title, (wrong, error, count) in galleries.items():
-        wrong = wrong[np.isfinite(wrong["sureness"])].sort_values("sureness", ascending=False, kind="stable")
-        shown = evidence.rows.iloc[wrong.index].assign(column=wrong["column"].to_numpy())
-        found[title] = [
-            Mistake(
-                row["image"],
-                row["label"].replace("|", ", "),
-                error.format(record.classes[row["column"]]),
-                row["text"] if record.task.paired else "",
-            )
-            for row in shown.drop_duplicates("image").head(count).to_dict("records")
-        ]
-    return {title: mistakes for title, mistakes in found.items() if mistakes}
+def worst(contender: Contender) -> dict[str, list[Any]]:
+    """Galleries by title. Each entry has the `image`, `label` and `text` of its row, and the `error` in words."""
+    evidence, task, (given, missed) = contender.evidence, contender.evidence.record.task, _wrong(contender)
+    if task.exclusive:  # the confidence is the lead over the true class; a class without training rows has no logit
+        given = given.assign(margin=given["margin"] - missed["margin"])
+    kinds = {"predicted": given, "missed": missed.assign(margin=-missed["margin"])}
+    galleries = {}
+    for title, (verb, wrong) in zip(task.mistake_titles, kinds.items(), strict=False):
+        wrong = wrong[np.isfinite(wrong["margin"])].sort_values("margin", ascending=False, kind="stable")
+        errors = [f"{verb} {evidence.record.classes[column]}" for column in wrong["column"]]
+        shown = evidence.rows.iloc[wrong.index].assign(error=errors).drop_duplicates("image")
+        galleries[title] = list(shown.head(SHOWN // len(task.mistake_titles)).itertuples())
+    return {title: mistakes for title, mistakes in galleries.items() if mistakes}
 
 
 def _wrong(contender: Contender) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The classes wrongly given, and those missed, by row: each one's `column`, and its margin as `sureness`."""
+    """The false positives and the false negatives, indexed by row, with the `column` and `margin` of each."""
     truth = contender.evidence.truth
     rows, columns = np.divmod(np.flatnonzero(truth != contender.decisions), truth.shape[1])
-    cells = pd.DataFrame({"column": columns, "sureness": contender.margins[rows, columns]}, rows)
+    cells = pd.DataFrame({"column": columns, "margin": contender.margins[rows, columns]}, rows)
     return cells[~truth[rows, columns]], cells[truth[rows, columns]]

@@ -1,31 +1,32 @@
-"""Filling templates, which escape all that they are given, and writing what a report consists of."""
+"""Filling the templates, which escape all that they are given, and writing the results as pages or figure files."""
 
 import base64
+import re
 from contextlib import suppress
-from functools import cache
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
+from PIL import Image, PngImagePlugin
 
 from featcache.atomic_files import output
 from featcache.errors import FeatcacheError
 
 from .answer import verdict
-from .charts import Layout
+from .chart_layout import COLOURS, ChartLayout, FigureLayout
 
-if TYPE_CHECKING:
-    from PIL import Image
+FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
+"""vl-convert comes with Liberation Sans. Characters that it lacks are taken from the machine's other fonts."""
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+    return _TEMPLATES.get_template(template).render(values)
 
 
 def refuse_others_file(path: Path) -> None:
-    """Each page and figure of ours names featcache. Any other is the user's, as the first file of `--out *.png` is."""
-    with suppress(OSError):  # writing will name the cause
+    """Every page and figure of ours contains the name featcache. A file without it is the user's, and must stay."""
+    with suppress(OSError):  # writing the file will report the cause
         if path.is_file() and (content := path.read_bytes()) and b"featcache" not in content:
             raise FeatcacheError(f"{path} exists and featcache did not draw it; give --out another name.")
 
@@ -35,21 +36,33 @@ def write_page(path: Path, page: str) -> None:
         file.write(page.encode(errors="replace"))
 
 
-def data_url(picture: "Image.Image") -> str:
-    content = BytesIO()
-    picture.save(content, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+def write_figure(path: Path, svg: str) -> None:
+    """Write a rendered SVG template as SVG, PDF or PNG, according to the suffix of `path`."""
+    import vl_convert
+
+    svg = re.sub("[\0-\x1f\ud800-\udfff\ufffe\uffff]", " ", svg)  # XML forbids most of these characters
+    svg = svg.strip().replace("<svg", '<svg xmlns="http://www.w3.org/2000/svg" class="featcache"', 1)
+    with output(path) as file:
+        if path.suffix.lower() == ".png":
+            (info := PngImagePlugin.PngInfo()).add_text("Creator", "featcache")
+            Image.open(BytesIO(vl_convert.svg_to_png(svg, scale=1.5))).save(file, "png", pnginfo=info)
+        elif path.suffix.lower() == ".pdf":  # a comment before the last keyword moves none of the file's offsets
+            file.write(b"% featcache\nstartxref".join(vl_convert.svg_to_pdf(svg).rsplit(b"startxref", 1)))
+        else:
+            file.write(svg.encode())
 
 
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals |= {"Layout": Layout, "verdict": verdict}
-    environment.filters["data_url"] = data_url
-    return environment
+def data_url(image: Image.Image, kind: str = "jpeg") -> str:
+    image.save(content := BytesIO(), kind, quality=85)
+    return f"data:image/{kind};base64," + base64.b64encode(content.getvalue()).decode()
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals.update(ChartLayout=ChartLayout, FigureLayout=FigureLayout, COLOURS=COLOURS, FONT=FONT)
+_TEMPLATES.filters.update(data_url=data_url, verdict=verdict)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -20,8 +21,8 @@ from ..runs.run import REPORT
 from .answer import Finding, findings
 from .comparing import Comparison
 from .evidence import Evidence
-from .pages import refuse_others_file, render, write_page
-from .run_page import Extras, RunPage
+from .pages import refuse_others_file, render, write_figure, write_page
+from .run_page import RunPage
 
 THUMBNAIL = 256
 LARGEST_FILE = 500 * 10**6
@@ -42,12 +43,14 @@ def report(
     classes: str | Sequence[str] = (),
     cache: str | Path | Cache | None = None,
     root: str | Path | None = None,
+    head: Any = None,
     progress: Progress = Progress(),
 ) -> Report:
     """Draw a run's whole report, or compare several runs.
 
     One run's page replaces its `report.html`, with the figures in `figures/`; with `out`, they go to `NAME.html` and
     `NAME-figures/`. `classes` are those of the t-SNE. `cache` and `root` say where the cache and the images are now.
+    A run holds no code, so the t-SNE of a head of your own needs that head again, as `head`.
     """
     opened = [run if isinstance(run, Run) else open_run(run) for run in runs]
     if not opened:
@@ -57,14 +60,12 @@ def report(
     if out is not None:
         refuse_others_file(Path(out))
     if len(opened) > 1:
-        if classes or cache or root:
-            raise FeatcacheError("--class, --cache and --root are for the report of one run; drop them to compare.")
+        if classes or cache or root or head:
+            raise FeatcacheError("--class, --cache, --root and --head apply to one run; drop them to compare runs.")
         numbered = (Path(f"comparison-{number}.html") for number in itertools.count(1))
         path, comparison = Path(out or next(path for path in numbered if not path.exists())), Comparison(opened)
         write_page(path, comparison.render())
         return Report(path, comparison.findings)
-
-    from .saving import save_figure
 
     path = opened[0].path / REPORT if out is None else Path(out)
     folder = path.with_name("figures" if out is None else f"{path.stem}-figures")
@@ -72,48 +73,50 @@ def report(
         raise FeatcacheError(f"{folder} is a link, which could lead anywhere; delete it, or give --out another place.")
     page = RunPage(Evidence(opened[0]))
     found = findings(page.evidence)  # a damaged run shows here, before the costly parts
-    extras = _extras(page, list(dict.fromkeys([classes] if isinstance(classes, str) else classes)), cache, root)
-    for lack in filter(None, (extras.no_thumbnails, extras.no_spaces)):
+    _add_costly_parts(page, list(dict.fromkeys([classes] if isinstance(classes, str) else classes)), cache, root, head)
+    for lack in filter(None, (page.no_thumbnails, page.no_spaces)):
         progress.warn(lack)
-    for figure in filter(None, (*page.figures.values(), extras.spaces)):
-        save_figure(figure, folder)
-    write_page(path, page.render(extras))
+    for (name, figure), suffix in itertools.product(page.figures.items(), (".svg", ".pdf")):
+        write_figure(folder / f"{name}{suffix}", render("figure.svg", figure=figure))
+    write_page(path, page.render())
     progress.note(f"Saved the figures as SVG and PDF in {folder}.")
     return Report(path, found)
 
 
-def _extras(page: RunPage, classes: list[str], given: str | Path | Cache | None, root: str | Path | None) -> Extras:
-    """What was asked for by name must work; anything else that is not at hand is left out, with the reason."""
-    evidence, extras = page.evidence, Extras(no_thumbnails="", no_spaces="")
-    drawn = bool(classes or evidence.ours(["cmltnet"]))
-    if drawn:
-        from .spaces import check_classes, spaces
-
-        check_classes(evidence, classes)
+def _add_costly_parts(
+    page: RunPage, classes: list[str], given: str | Path | Cache | None, root: str | Path | None, head: Any
+) -> None:
+    """What the user asked for by name must work. Anything else that is unavailable is left out, with the reason."""
+    evidence, page.no_thumbnails, page.no_spaces = page.evidence, "", ""
+    if (classes or head) and not evidence.with_spaces:
+        raise FeatcacheError("--class and --head are for the t-SNE, and no head of this run has one; drop them.")
     try:
         cache = given if isinstance(given, Cache) else open_cache(given or evidence.record.cache)
     except FeatcacheError:
-        if given or classes:
+        if given or classes or head:
             raise
-        lack = "the cache is no longer where it was; say where it is with --cache."
-        return Extras(no_thumbnails=f"No images are shown, as {lack}", no_spaces=f"No t-SNE, as {lack}" * drawn)
+        lack = "the cache cannot be opened where it was; say where it is with --cache."
+        page.no_thumbnails = f"No images are shown, as {lack}"
+        page.no_spaces = f"There is no t-SNE, as {lack}" if evidence.with_spaces else ""
+        return
 
-    images = {mistake.image for gallery in page.mistakes.values() for mistake in gallery}
-    extras.thumbnails = thumbnails(cache, Path(root or cache.root), images)
-    if absent := len(images) - len(extras.thumbnails):
-        extras.no_thumbnails = f"{absent} images are not at hand as extracted; --root names their folder."
-    if drawn:
+    if evidence.with_spaces:
+        from .spaces import spaces
+
         try:
-            extras.spaces = spaces(evidence, cache, classes)
+            page.figures["spaces"] = spaces(evidence, cache, classes, head)
         except FeatcacheError as error:
-            if classes:
+            if classes or head:
                 raise
-            extras.no_spaces = f"No t-SNE: {error}"
-    return extras
+            page.no_spaces = f"There is no t-SNE. {error}"
+    images = {mistake.image for gallery in page.mistakes.values() for mistake in gallery}
+    page.thumbnails = thumbnails(cache, Path(root or cache.root), images)
+    if absent := len(images) - len(page.thumbnails):
+        page.no_thumbnails = f"Image files that are missing or changed: {absent}. If they have moved, give --root."
 
 
 def thumbnails(cache: Cache, root: Path, images: Collection[str]) -> dict[str, Image.Image]:
-    """Only files with the very bytes that were extracted, so a stranger's cache cannot draw in a private image."""
+    """Only files with the exact bytes that were extracted, so a stranger's cache cannot pull in a private image."""
     found = {}
     wanted = {image.replace("\\", "/"): image for image in images}
     names = cache.table["image"].str.replace("\\", "/")
@@ -124,6 +127,6 @@ def thumbnails(cache: Cache, root: Path, images: Collection[str]) -> dict[str, I
             # A member of an archive does not exist as a path, and has its own limit of size.
             readable = not file.exists() or (file.is_file() and file.stat().st_size < LARGEST_FILE)
             if readable and key_of(content := read_file(file)) == cache.image_keys[row]:
-                found[wanted[name]] = picture = open_image(content, THUMBNAIL, cache.index.manifest.pixel_range)
-                picture.thumbnail((THUMBNAIL, THUMBNAIL))
+                found[wanted[name]] = image = open_image(content, THUMBNAIL, cache.index.manifest.pixel_range)
+                image.thumbnail((THUMBNAIL, THUMBNAIL))
     return found

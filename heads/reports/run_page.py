@@ -1,82 +1,56 @@
 """The page of one run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..runs import result_tables
 from ..runs.record import Record
 from ..runs.result_tables import TextTable
 from . import answer, figures, mistakes
-from .charts import Figure
-from .evidence import Evidence
+from .evidence import ONE_SIDED, Evidence
 from .pages import render
-
-if TYPE_CHECKING:
-    from PIL import Image
-
-
-@dataclass
-class Extras:
-    """The costly parts, and a sentence in place of each that the page lacks."""
-
-    thumbnails: Mapping[str, "Image.Image"] = field(default_factory=dict)
-    spaces: Figure | None = None
-    no_thumbnails: str = "The command “featcache report RUN” adds the images, and saves the figures as SVG and PDF."
-    no_spaces: str = "The command “featcache report RUN” draws where CMLTNet puts a common and a rare class."
 
 
 class RunPage:
+    """What `templates/run.html` shows. `featcache report` adds `thumbnails`, and the t-SNE to `figures`."""
+
+    no_thumbnails = "The command “featcache report RUN” adds the images, and saves the figures as SVG and PDF."
+    no_spaces = "The command “featcache report RUN” draws a t-SNE of two classes in each space."
+
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        first = figures.precision_recall if evidence.record.task.paired else figures.classes
-        drawn = (draw(evidence) for draw in (first, figures.breakdown, figures.training))
-        self.figures = {figure.name: figure for figure in drawn if figure}
+        self.evidence, self.record, self.measure = evidence, evidence.record, figures.class_measure(evidence)
         self.mistakes = mistakes.worst(evidence.winner)
+        self.thumbnails: dict[str, Image.Image] = {}
+        drawn = {name: draw(evidence) for name, draw in figures.FIGURES.items()}
+        self.figures = {name: figure for name, figure in drawn.items() if figure}
+        """By the name of the figure's files, which is never text from a user or a run."""
+        self.figures_of_heads: dict[str, list[str]] = {}
+        """For the winner, and for the best variant of each other head, the names of the head's own figures."""
+        best = {contender.result.head: contender.result for contender in (*evidence.ranked[::-1], evidence.winner)}
+        for place, result in enumerate(self.record.results):
+            for number, figure in enumerate(result.figures if result is best.get(result.head) else (), 1):
+                self.figures[name := f"variant-{place}-{number}"] = figure
+                self.figures_of_heads.setdefault(result.name, []).append(name)
 
-    def render(self, extras: Extras | None = None) -> str:
-        evidence, record = self.evidence, self.evidence.record
-        pairs = record.task.paired
-        return render(
-            "run.html",
-            evidence=evidence,
-            record=record,
-            findings=answer.findings(evidence),
-            subject=subject(record),
-            caption=result_tables.caption(record),
-            tables=result_tables.text_tables(record),
-            gains=[result.gain for result in record.results],
-            figures=self.figures,
-            controls=self._controls() if pairs else None,
-            classes=None if pairs else self._classes(),
-            measure=figures.class_measure(evidence),
-            confusions=None if pairs else self._confusions(),
-            mistakes=self.mistakes,
-            extras=extras or Extras(),
-            has_cmltnet=bool(evidence.ours(["cmltnet"])),
-            settings=_settings(record),
-        )
+    def render(self) -> str:
+        return render("run.html", page=self, subject=subject(self.record), **_answer_and_tables(self.evidence))
 
-    def _controls(self) -> tuple[TextTable, Sequence[object]] | None:
-        controls, winner = self.evidence.ours(answer.ONE_SIDED), self.evidence.winner
-        if not controls or winner in controls:
-            return None
+    def controls(self) -> tuple[TextTable, Sequence[object]]:
+        """The winner's lead over each control for pairs: as a table, and as the intervals to draw beside it."""
+        controls, winner = self.evidence.controls, self.evidence.winner
         gains = [winner.over(control) for control in controls]
         rows = [
-            [
-                control.name,
-                answer.ONE_SIDED[control.result.head],
-                f"{100 * control.score:.1f}",
-                result_tables.gain_text(gain),
-            ]
+            [control.name, ONE_SIDED[control.result.head], f"{100 * control.score:.1f}", result_tables.gain_text(gain)]
             for control, gain in zip(controls, gains, strict=True)
         ]
         return TextTable(["Control", "Answers by", "Score", f"Lead of {winner.name} [95% interval]"], rows, 2), gains
 
-    def _classes(self) -> TextTable:
+    def classes(self) -> TextTable:
         evidence, record = self.evidence, self.evidence.record
         columns = [(c.name, figures.class_scores(c), "") for c in (evidence.rival, evidence.winner) if c]
         if evidence.rival:
@@ -89,7 +63,8 @@ class RunPage:
         ]
         return TextTable(["Class", "Group", "Training rows", "Scored rows", *(name for name, *_ in columns)], rows, 2)
 
-    def _confusions(self) -> TextTable:
+    @cached_property
+    def confusions(self) -> TextTable:
         record, scored = self.evidence.record, self.evidence.truth.sum(0)
         rows = [
             [
@@ -99,21 +74,28 @@ class RunPage:
             ]
             for true, given, count in mistakes.confusions(self.evidence.winner).head(10).to_numpy()
         ]
-        names = (
-            ["True class", "Taken for"] if record.task.exclusive else ["Label missed", "Wrongly given in the same row"]
-        )
-        return TextTable([*names, "Rows", "Share of the class"], rows, 2)
+        return TextTable(["True class", "Predicted instead", "Rows", "Share of the class"], rows, 2)
+
+    def settings(self) -> TextTable:
+        rows = []
+        for result in self.record.results:
+            settings = [*result.config.items(), *(result.tuning.settings.items() if result.tuning else ())]
+            listed = [
+                ", ".join(f"{key}={value}" for key, value in values if value not in (None, {}))
+                for values in (settings, result.resolved.items())
+            ]
+            rows.append([result.name, result.head, "+".join(result.backbones), *listed])
+        return TextTable(["Variant", "Head", "Backbones", "Settings", "As resolved"], rows, 5)
 
 
 def summary(evidence: Evidence) -> str:
     """The answer and the tables as a piece of HTML, for a notebook."""
-    record = evidence.record
-    values = {
-        "caption": result_tables.caption(record),
-        "tables": result_tables.text_tables(record),
-        "notes": record.notes,
-    }
-    return render("summary.html", findings=answer.findings(evidence), **values)
+    return render("summary.html", notes=evidence.record.notes, **_answer_and_tables(evidence))
+
+
+def _answer_and_tables(evidence: Evidence) -> dict[str, Any]:
+    caption, text_tables = result_tables.caption(evidence.record), result_tables.text_tables(evidence.record)
+    return {"findings": answer.findings(evidence), "caption": caption, "tables": text_tables}
 
 
 def subject(record: Record) -> str:
@@ -122,15 +104,3 @@ def subject(record: Record) -> str:
     classes = [] if record.task.paired else [f"{len(record.classes):,} classes"]
     parts = [PureWindowsPath(record.cache).name, record.task.long_name, *classes]
     return " · ".join([*parts, f"{record.rows['train']:,} training rows", ", ".join(backbones)])
-
-
-def _settings(record: Record) -> TextTable:
-    rows = []
-    for result in record.results:
-        settings = [*result.config.items(), *(result.tuning.settings.items() if result.tuning else ())]
-        listed = [
-            ", ".join(f"{key}={value}" for key, value in values if value not in (None, {}))
-            for values in (settings, result.resolved.items())
-        ]
-        rows.append([result.name, result.head, "+".join(result.backbones), *listed])
-    return TextTable(["Variant", "Head", "Backbones", "Settings", "As resolved"], rows, 5)

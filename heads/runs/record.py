@@ -7,6 +7,7 @@ from featcache.data.images.ranges import PixelRange
 from featcache.tasks import Metric, StoredTask
 
 from ..evaluation.intervals import Estimate
+from .charts import Figure
 
 FORMAT = 2
 
@@ -106,6 +107,11 @@ class Result:
     """The values that were chosen from the data and the machine, such as the batch size."""
     uses: list[str] = field(default_factory=list)
     """What the head learned from beside image vectors and labels, such as "class names"."""
+    explains: bool = False
+    """Whether the head has an `explain_` hook, and so may show more than one map of the prediction."""
+    spaces: list[str] = field(default_factory=list)
+    """The names of the spaces that the head offers for a t-SNE."""
+    figures: list[Figure] = field(default_factory=list)
 
     @property
     def kept(self) -> Repeat:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from pydantic import TypeAdapter
@@ -34,9 +35,19 @@ def open_run(path: str | Path) -> "Run":
             raise FeatcacheError(
                 f"The run {path} has format {content['format']}, and this featcache reads up to {FORMAT}; upgrade it."
             )
+        for result in content["results"] if content["format"] == 1 else ():
+            _add_hooks_to_format_1(result)
         return Run(path, TypeAdapter(Record).validate_python(content))
     except (OSError, ValueError, KeyError, TypeError):
         raise damaged(path / RECORD) from None
+
+
+def _add_hooks_to_format_1(result: dict[str, Any]) -> None:
+    """Format 1 does not record what a head can show. Only two heads of that release showed anything of their own."""
+    result["explains"] = result["head"] in ("cmltnet", "igfe") and not (result["own_head"] or result["failure"])
+    if result["explains"] and result["head"] == "cmltnet":
+        later = {"align": [], "infer": ["Inferred"], "fused": ["Inferred", "Fused"]}[result["config"]["branch"]]
+        result["spaces"] = ["Visual", "Semantic", "Aligned", *later]
 
 
 def damaged(file: Path) -> FeatcacheError:

@@ -1,5 +1,6 @@
 """Turning a sweep's fitted heads into a run, one variant at a time, so that memory does not grow with the sweep."""
 
+import logging
 import platform
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import safetensors.numpy
+from pydantic import TypeAdapter
 
 from featcache.errors import FeatcacheError, unknown
 from featcache.store import EncoderRecord
 from featcache.store.index import COPY
 
+from ..base import Head
 from ..batch import Rows
 from ..data.outliers import WILD
 from ..data.study import ALL_ROWS, Study
@@ -24,6 +27,7 @@ from ..evaluation.metrics import Outcome
 from ..evaluation.thresholds import choose_threshold
 from ..inference.head_weights import save_head
 from ..runs import result_tables
+from ..runs.charts import Figure
 from ..runs.record import FORMAT, Encoder, Gain, Point, Record, Repeat, Result, Tuning
 from ..runs.run import choose, is_far_ahead, variant_folder
 from ..runs.run_rows import save_rows
@@ -35,6 +39,7 @@ from .scoring import Scorer
 from .variants import Variant
 
 LIBRARIES = ("featcache", "torch", "numpy", "pandas", "h5py", "safetensors")
+FIGURES = TypeAdapter(list[Figure])
 
 
 class Recorder:
@@ -110,7 +115,7 @@ class Recorder:
             resolved=dict(fit.resolved),
             uses=list(fit.uses),
         )
-        self._results.append(result)
+        self._results.append(_with_hooks(result, fit.head))
         self._begin()
 
     def fail(self, variant: Variant, cause: str) -> None:
@@ -246,6 +251,17 @@ def _edges(variants: Sequence[Variant], results: Sequence[Result]) -> Iterator[s
             if value and len(set(tried)) > 1 and value in (min(tried), max(tried)):
                 side = "lower" if value == min(tried) else "higher"
                 yield f"The best {key} for {family}, {value:g}, is at the edge of its grid; try {side} values."
+
+
+def _with_hooks(result: Result, head: Head) -> Result:
+    """Record what the head can show. A faulty hook costs only that, since the training may have taken hours."""
+    explains = any(getattr(type(head), name) is not hook for name, hook in vars(Head).items() if "explain_" in name)
+    try:
+        figures = FIGURES.validate_json(FIGURES.dump_json(head.report_figures()))  # as `open_run` will read them
+        return replace(result, explains=explains, spaces=list(map(str, head.report_spaces())), figures=figures)
+    except Exception:
+        logging.getLogger("featcache").exception("A report hook of %s failed, so the report omits them:", result.name)
+        return replace(result, explains=explains)
 
 
 def _described(variant: Variant) -> Result:

@@ -163,7 +163,7 @@ def test_training_imports_no_model_library_and_a_mistake_is_one_line(single):
 import sys, featcache.cli
 assert not {"torch", "pandas"} & set(sys.modules)
 featcache.train_heads("cache", seeds=1, settings={"epochs": 1})
-assert not {"open_clip", "timm", "transformers", "sklearn", "matplotlib", "torch._dynamo"} & set(sys.modules)
+assert not {"open_clip", "timm", "transformers", "sklearn", "vl_convert", "torch._dynamo"} & set(sys.modules)
 sys.argv = ["featcache", "train-heads", "cache", "--set", "lrr=1"]
 featcache.cli.main()
 """

@@ -1,5 +1,7 @@
 """Maps against Grad-CAM's formula and against finite differences; predictions against `predict`."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,13 +13,12 @@ from featcache import FeatcacheError, explain, extract, finetune, load_model, re
 from featcache.cli import app
 from featcache.encoders import load_backbone
 from featcache.heads.batch import Batch
-from featcache.heads.explaining.explaining import through_words
-from featcache.heads.explaining.grad_cam import Look
+from featcache.heads.explaining.grad_cam import GradCam
 
 
 def test_on_a_cnn_the_map_is_the_papers_formula(tiny_timm, pictures):
     backbone, picture = load_backbone(tiny_timm), Image.open(pictures / "0.png")
-    look, weights = Look(backbone, picture), torch.linspace(-1, 1, 32)
+    look, weights = GradCam(backbone, picture), torch.linspace(-1, 1, 32)
     maps = backbone.module.forward_features(backbone.preprocessing(picture)[None])[0]
     [gradient] = torch.autograd.grad((maps.mean((1, 2)) @ weights).tanh(), maps)
     expected = (gradient.mean((1, 2), keepdim=True) * maps).sum(0)
@@ -27,7 +28,7 @@ def test_on_a_cnn_the_map_is_the_papers_formula(tiny_timm, pictures):
 @pytest.mark.parametrize(("family", "layer"), [("tiny_clip", "ln_1"), ("tiny_hf_vit", "layernorm_before")])
 def test_on_a_vit_a_cell_is_the_effect_of_scaling_that_patch_in_the_last_block(request, family, layer, pictures):
     backbone, picture = load_backbone(request.getfixturevalue(family)), Image.open(pictures / "0.png")
-    look = Look(backbone, picture)
+    look = GradCam(backbone, picture)
     cells = look.contributions(look.vector[0, 0]).ravel()
     patch = np.abs(cells).argmax()
     norm = [module for name, module in backbone.module.named_modules() if name.endswith(layer)][-1]
@@ -44,7 +45,7 @@ def test_on_a_vit_a_cell_is_the_effect_of_scaling_that_patch_in_the_last_block(r
 def test_a_map_lies_where_the_backbone_looked(tiny_clip, pictures):
     cells = np.zeros((4, 4), np.float32)
     cells[0, 3] = 1
-    painted = Look(load_backbone(tiny_clip), Image.open(pictures / "0.png")).painted(cells, (96, 64))
+    painted = GradCam(load_backbone(tiny_clip), Image.open(pictures / "0.png")).painted(cells, (96, 64))
     assert np.flatnonzero(~np.isnan(painted).any(0)).tolist() == list(range(16, 80))
     row, column = np.unravel_index(np.nanargmax(painted), painted.shape)
     assert (row // 16, (column - 16) // 16) == (0, 3)
@@ -53,8 +54,7 @@ def test_a_map_lies_where_the_backbone_looked(tiny_clip, pictures):
 def test_the_gradient_through_the_words_is_the_true_one(trained, cache):
     head = load_model(trained, "cmltnet", device="cpu").head.double()
     image = torch.from_numpy(cache.features(rows=[0])).double().requires_grad_()
-    with through_words(head, Batch(image), head.top_words(Batch(image))["top"]):
-        [gradient] = torch.autograd.grad(head.inferred_logits(head.top_words(Batch(image)))[0, 0], image)
+    [gradient] = torch.autograd.grad(head.explain_branches(Batch(image))["cross-modal"][0, 0], image)
     up, down = (head.inferred_logits(head.top_words(Batch(image + s * torch.eye(8))))[:, 0] for s in (1e-3, -1e-3))
     expected = (up - down).detach() / 2e-3
     assert (gradient[0] - expected).norm() < 0.02 * expected.norm()
@@ -71,8 +71,7 @@ def test_the_answer_that_is_explained_is_the_heads_own(image_run, pictures, vari
     assert max(np.nanmax(values) for values in one.maps.values()) == 1
 
 
-def test_a_fine_tuned_run_is_explained_and_reported_with_its_own_backbone(image_run, pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr("featcache.heads.reports.saving.save_figure", lambda figure, folder: None)
+def test_a_fine_tuned_run_is_explained_and_reported_with_its_own_backbone(image_run, pictures, tmp_path):
     run = finetune(pictures / "cache", start=image_run, variant="cmltnet", settings={"epochs": 1}, out=tmp_path / "run")
     [tuned] = [result.name for result in run.record.results if result.tuning]
     [one] = explain(run, pictures / "3.png", variant=tuned)
@@ -105,10 +104,13 @@ def test_the_command_writes_a_page_or_a_figure_and_never_over_an_image(image_run
     assert "predicted words" in command(tmp_path / "page.html").stdout
     assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 8
     command(tmp_path / "figure.png")
-    assert Image.open(tmp_path / "figure.png").size == (1440, 780)
+    assert Image.open(tmp_path / "figure.png").size == (1440, 918)
     assert "would overwrite the image" in str(command(pictures / "0.png").exception)
     assert "did not draw it" in str(command(pictures / "2.png").exception)
-    assert [command(tmp_path / name).exit_code for name in ("page.html", "figure.png")] == [0, 0]
+    for name in ("page.html", "figure.png", *["figure.pdf", "figure.svg"] * 2):  # each may replace its own file
+        assert command(tmp_path / name).exit_code == 0
+    assert (tmp_path / "figure.pdf").read_bytes().startswith(b"%PDF")
+    assert len(ElementTree.parse(tmp_path / "figure.svg").findall(".//{*}image")) == 8
 
 
 def test_what_cannot_be_explained_is_named(image_run, pair_run, trained, pictures):

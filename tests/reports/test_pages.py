@@ -72,7 +72,7 @@ def test_that_page_loads_no_heavy_library(trained):
 import sys, featcache
 from featcache.heads.reports.run_page import Evidence, RunPage
 RunPage(Evidence(featcache.open_run({str(trained.path)!r}))).render()
-sys.exit(" ".join({{"matplotlib", "torch", "sklearn"}} & set(sys.modules)) or 0)"""
+sys.exit(" ".join({{"vl_convert", "torch", "sklearn"}} & set(sys.modules)) or 0)"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=False).stderr == b""
 
 
@@ -115,6 +115,8 @@ def test_the_command_draws_five_spaces_and_saves_figures_with_names_as_text(run,
     texts = {element.text for element in ElementTree.parse(run.path / "figures" / "spaces.svg").iter()}
     assert {"Visual", "Semantic", "Aligned", "Inferred", "Fused", f"{script} (head, 24 training rows)"} <= texts
     assert r"$\cat$ (medium, 16 training rows)" in texts
+    pdf = (run.path / "figures" / "classes.pdf").read_bytes()
+    assert (b"/FontFile" in pdf, b"/Type3" in pdf) == (True, False)  # as publishers require
 
 
 def test_the_spaces_are_those_that_the_classifiers_read(trained, cache):
@@ -146,14 +148,7 @@ def test_mistaken_requests_are_refused_before_anything_is_written(run, tmp_path)
         report(run, out="other.html")
 
 
-@pytest.fixture
-def no_figure_files(monkeypatch):
-    monkeypatch.setattr("featcache.heads.reports.saving.save_figure", lambda figure, folder: None)
-
-
-def test_pairs_show_controls_languages_and_only_the_images_that_were_extracted(
-    pair_run, pictures, tmp_path, no_figure_files
-):
+def test_pairs_show_controls_languages_and_only_the_images_that_were_extracted(pair_run, pictures, tmp_path):
     def thumbnails(**options):
         text = report(pair_run, out=tmp_path / "page.html", **options).path.read_text("utf-8")
         return text, [Image.open(BytesIO(base64.b64decode(data))) for data in re.findall(r'base64,([^"]*)', text)]
@@ -169,7 +164,7 @@ def test_pairs_show_controls_languages_and_only_the_images_that_were_extracted(
     assert len(thumbnails(root=moved)[1]) == len(images) - images.count(images[0])
 
 
-def test_a_run_without_its_cache_still_gets_a_report(run, no_figure_files):
+def test_a_run_without_its_cache_still_gets_a_report(run):
     record = json.loads((run.path / "run.json").read_bytes())
     (run.path / "run.json").write_text(json.dumps(record | {"cache": "gone"}))
     report("run")

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import torch
+import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -195,6 +196,41 @@ class CMLTNet(TrainedHead):
         if self.config.branch == "infer":
             return self.inferred_logits(self.top_words(batch))
         return self.fused_logits(self.branches(batch))
+
+    # What it shows
+
+    def explain_branches(self, batch: Batch) -> dict[str, Tensor]:
+        """The paper's Figure 5. Topk has no gradient, so each chosen word's embedding is scaled by p / detached p.
+
+        That changes no value. If the words are weighted by their probability p, it gives the exact gradient.
+        """
+        branches = {"visual": self.aligned_logits(batch)}
+        if self.config.branch == "align":
+            return branches
+        top = self.top_words(batch)
+        log_probabilities = F.logsigmoid(self.predict_words(self.transfer(batch.image)).gather(1, top["top"]))
+        ones = (log_probabilities - log_probabilities.detach()).exp()[..., None]
+        with self.embed.register_forward_hook(lambda module, inputs, embedded: embedded * ones):
+            branches["cross-modal"] = self.inferred_logits(top)
+            return branches | ({"fused": self(batch)} if self.config.branch == "fused" else {})
+
+    def explain_words(self, batch: Batch) -> dict[str, float]:
+        top = self.top_words(batch)
+        words = [self.problem.vocabulary[number] for number in top["top"][0].tolist()]
+        return {} if self.config.branch == "align" else dict(zip(words, top["probability"][0].tolist(), strict=True))
+
+    def report_spaces(self) -> dict[str, Callable[[Batch], Tensor]]:
+        """The paper's Figure 4: Fv, Fs, Fva, Es and Faug. A row without words has no place in the semantic space."""
+        spaces: dict[str, Callable[[Batch], Tensor]] = {
+            "Visual": lambda batch: batch.image,
+            "Semantic": lambda batch: self.semantic(batch).where(batch.words.bool().any(1, keepdim=True), torch.nan),
+            "Aligned": lambda batch: self.align_image(batch.image),
+        }
+        if self.config.branch != "align":
+            spaces["Inferred"] = lambda batch: self.embedding(self.top_words(batch))
+        if self.config.branch == "fused":
+            spaces["Fused"] = lambda batch: self.fused(self.branches(batch))
+        return spaces
 
     # What it minimises
 

@@ -87,6 +87,14 @@ class IGFE(TrainedHead):
             states = add_and_normalise(states, self.instruct(states, pictures, spans.sum(1)))
         return self.encode(states, spans[spans > 0])
 
+    def explain_tokens(self, batch: Batch) -> list[float]:
+        """The comparison is with the average training image, not with no image: the instructor also reads the token."""
+        if self.instruct is None:
+            return []
+        average = replace(batch, image=torch.zeros_like(batch.image))
+        guided, usual = (self.token_states(batch, self.pictures(each)) for each in (batch, average))
+        return ((guided - usual).norm(dim=1) / usual.norm(dim=1)).tolist()
+
     def stages(self) -> list[Stage]:
         rates: dict[nn.Module, float] = {self.encode: self.config.pretrained_lr} if self.problem.text_layers else {}
         return [Stage("all", [self], self.loss, self.forward, starts=[self._start], effort=0.5, rates=rates)]
