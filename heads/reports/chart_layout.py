@@ -63,4 +63,4 @@ class FigureLayout:
 
 def text_width(text: str) -> int:
     """An estimate, since the reader's font is unknown. Chinese, Japanese and Korean characters are twice as wide."""
-    return sum(13 if ord(char) >= 0x2E80 else 6 for char in text)
+    return sum(13 if ord(char) >= 0x2E80 else 7 for char in text)

@@ -62,6 +62,13 @@ def test_a_users_head_brings_its_own_explanation_spaces_and_figures(image_run, p
     assert "Left logits" in texts(run.path / "figures" / "spaces.svg")
 
 
+def test_auto_shows_the_weights_of_its_base_learners(trained):
+    [chart], fitted = trained.variant("auto").figures[0].charts, load_model(trained, "auto").head.fitted
+    weights = {key.removeprefix("weight/0/"): bool(value) for key, value in fitted.items() if "weight/" in key}
+    assert dict(zip(chart.categories, np.array(chart.series[0].y) > 0, strict=True)) == weights
+    assert "Inside auto" in (trained.path / "report.html").read_text("utf-8")
+
+
 def test_a_faulty_figure_does_not_cost_the_run(image_run, tmp_path, caplog):
     _, run = train(image_run, tmp_path, HEAD.replace("range(4)", "range(5)"))
     assert "one y for each x" in caplog.text

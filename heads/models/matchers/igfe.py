@@ -67,24 +67,24 @@ class IGFE(TrainedHead):
         return replace(super().standardise(batch), extra={**batch.extra, "raw": batch.image})
 
     def forward(self, batch: Batch) -> Tensor:
-        pictures = self.pictures(batch)
-        text = mean_of(self.token_states(batch, pictures), batch.extra["spans"].sum(1))
-        votes = COSINE_SCALE * F.cosine_similarity(pictures.float(), text[:, None], dim=2)
+        images = self.image_vectors(batch)
+        text = mean_of(self.token_states(batch, images), batch.extra["spans"].sum(1))
+        votes = COSINE_SCALE * F.cosine_similarity(images.float(), text[:, None], dim=2)
         with torch.autocast(votes.device.type, enabled=False):
             logits = self.vote(votes if self.config.voting == "learned" else votes.mean(1, keepdim=True))
             return logits + self.aligned(replace(batch, image=batch.extra["raw"])) if self.aligned else logits
 
-    def pictures(self, batch: Batch) -> Tensor:
+    def image_vectors(self, batch: Batch) -> Tensor:
         """[rows, backbones, width]: each image vector at the text's width (3.1.1)."""
         parts = self.problem.by_backbone(batch.image).values()
         return torch.stack([project(part) for project, part in zip(self.project, parts, strict=True)], 1)
 
-    def token_states(self, batch: Batch, pictures: Tensor | None) -> Tensor:
+    def token_states(self, batch: Batch, images: Tensor | None) -> Tensor:
         """[tokens, width]: the text as the encoder reads it under the images' guidance, or under none (3.1.3)."""
         states, spans = batch.extra["tokens"], batch.extra["spans"]
         states = states.float() if self.problem.text_layers else self.narrow(states)
-        if self.instruct is not None and pictures is not None:
-            states = add_and_normalise(states, self.instruct(states, pictures, spans.sum(1)))
+        if self.instruct is not None and images is not None:
+            states = add_and_normalise(states, self.instruct(states, images, spans.sum(1)))
         return self.encode(states, spans[spans > 0])
 
     def explain_tokens(self, batch: Batch) -> list[float]:
@@ -92,7 +92,7 @@ class IGFE(TrainedHead):
         if self.instruct is None:
             return []
         average = replace(batch, image=torch.zeros_like(batch.image))
-        guided, usual = (self.token_states(batch, self.pictures(each)) for each in (batch, average))
+        guided, usual = (self.token_states(batch, self.image_vectors(each)) for each in (batch, average))
         return ((guided - usual).norm(dim=1) / usual.norm(dim=1)).tolist()
 
     def stages(self) -> list[Stage]:
@@ -111,6 +111,7 @@ class AlignedVote(nn.Module):
 
     texts: Tensor
     pictures: Tensor
+    """The bank of image vectors. Stored runs have it under this name."""
     slopes: Tensor
     bias: Tensor
 
@@ -134,14 +135,14 @@ class AlignedVote(nn.Module):
         self.slopes, self.bias = logistic_weights(self._evidence(pairs), pairs.labels)
 
     def _towers(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        texts, pictures = self.texts.split(self.widths, 1), self.pictures.split(self.widths, 1)
-        return zip(self.problem.towers, texts, pictures, strict=True)
+        texts, images = self.texts.split(self.widths, 1), self.pictures.split(self.widths, 1)
+        return zip(self.problem.towers, texts, images, strict=True)
 
     def _evidence(self, pairs: Pairs) -> Tensor:
         columns = []
-        for tower, texts, pictures in self._towers():
+        for tower, texts, images in self._towers():
             columns += [pairs.cosine(tower), pairs.best_cosine(tower)]
-            columns += [hubness(pairs.texts[tower], pictures)[pairs.text]]
+            columns += [hubness(pairs.texts[tower], images)[pairs.text]]
             columns += [hubness(pairs.pictures[tower], texts)[pairs.picture]]
         return torch.stack(columns, 1)
 
@@ -158,8 +159,8 @@ class Instructor(nn.Module):
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, states: Tensor, pictures: Tensor, lengths: Tensor) -> Tensor:
-        return self.token(states) + self.pictures(pictures.flatten(1)).repeat_interleave(lengths, 0)
+    def forward(self, states: Tensor, images: Tensor, lengths: Tensor) -> Tensor:
+        return self.token(states) + self.pictures(images.flatten(1)).repeat_interleave(lengths, 0)
 
 
 def add_and_normalise(states: Tensor, instructor: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def test_with_a_zero_instructor_the_text_side_is_bert(pair_cache, tiny_bert, lay
     with torch.no_grad():
         expected = [bert.module(torch.tensor([ids])).last_hidden_state[0] for windows in texts for ids in windows]
         torch.testing.assert_close(
-            head.token_states(batch, head.pictures(batch)), torch.cat(expected), atol=5e-3, rtol=0
+            head.token_states(batch, head.image_vectors(batch)), torch.cat(expected), atol=5e-3, rtol=0
         )
 
 
@@ -52,7 +52,7 @@ def test_the_image_changes_the_text_only_through_the_instructor(pair_cache, laye
     data = data_of(pair_cache(layer), config)
     head = fit_head(IGFE, config, data, 0).head
     batch = head.standardise(data.val.take(torch.arange(6)))
-    pictures = head.pictures(batch)
+    pictures = head.image_vectors(batch)
     assert torch.equal(head.token_states(batch, pictures), head.token_states(batch, pictures.flip(0))) != instructor
 
 

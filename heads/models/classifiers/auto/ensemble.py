@@ -6,6 +6,7 @@ from torch import Tensor
 from ....base import ClosedFormHead
 from ....batch import Batch, Data
 from ....config import WordsConfig
+from ....runs.charts import Chart, Figure, Series
 from .base_learners import members, within
 from .examples import CHUNK, Examples
 from .learning import Learner
@@ -14,7 +15,10 @@ from .targets import Descriptions
 
 
 class Auto(ClosedFormHead):
-    """`fitted` holds "bias", and for backbone number N its state as "N/KEY" and its weights as "weight/N/MEMBER"."""
+    """`fitted` holds "bias", and for backbone number N its state as "N/KEY" and its weights as "weight/N/MEMBER".
+
+    "spread/N/MEMBER" is the standard deviation of that base learner's left-out scores, which only the report reads.
+    """
 
     Config = WordsConfig
     uses = ("words", "texts")
@@ -34,11 +38,22 @@ class Auto(ClosedFormHead):
         else:
             weights, fitted["bias"] = stack_multi(scores, examples)
         fitted |= {f"weight/{key}": weight for key, weight in zip(scores, weights, strict=True)}
+        centred = {key: s - s.mean(1 if self.problem.task.exclusive else 0, keepdim=True) for key, s in scores.items()}
+        fitted |= {f"spread/{key}": values.square().mean().sqrt().nan_to_num() for key, values in centred.items()}
         # Copies, since a slice would keep its whole tensor alive and cannot be saved.
         return {key: value.contiguous().to(data.train.device, copy=True) for key, value in fitted.items()}
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.cat([self._logits(image) for image in batch.image.split(CHUNK)])
+
+    def report_figures(self) -> list[Figure]:
+        charts = []
+        for number, backbone in enumerate(self.problem.backbones):
+            weights, spreads = (within(self.fitted, f"{kind}/{number}/") for kind in ("weight", "spread"))
+            bars = Series("bars", range(len(spreads)), [float(weights[name] * spreads[name]) for name in spreads])
+            charts.append(Chart(f"Weights of the base learners on {backbone}", [bars], "", "weight", list(spreads)))
+        caption = "Each weight is for scores scaled to a standard deviation of 1. Similar learners replace each other."
+        return [Figure(charts, caption, (1020, 240))]
 
     def _logits(self, image: Tensor) -> Tensor:
         logits = self.fitted["bias"]
