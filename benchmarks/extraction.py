@@ -68,7 +68,7 @@ def time_loops(name, paths, device, workers):
     autocast = autocast_pays(device)
     stock_loop(model, transform, paths[: 2 if device.type == "cpu" else BATCH], device, 0, autocast)  # warm up
     engine = ImageEngine([load_backbone(name)], device)
-    [(label, outputs)] = engine.outputs.items()
+    [(label, runner)] = engine.runners.items()
     rows, seconds = Rows("loop", len(paths)), {}
     for count in workers:
         loop = partial(stock_loop, model, transform, paths, device, count)
@@ -77,7 +77,8 @@ def time_loops(name, paths, device, workers):
         if autocast:
             seconds[count] = rows.time(f"stock, autocast, {count} workers", partial(loop, autocast=True))
     batches = engine.encode(ImageSource(path.name, partial(read_file, path)) for path in paths)
-    rows.time(f"featcache, {outputs.precision}", lambda: np.concatenate([batch.vectors[label] for batch in batches]))
+    vectors = (batch.features[label, "vectors"][:, 0] for batch in batches)
+    rows.time(f"featcache, {runner.precision}", lambda: np.concatenate(list(vectors)))
     if device.type == "cuda":
         pixels = torch.zeros(4 * BATCH, *transform(Image.open(paths[0]).convert("RGB")).shape, device=device)
         with torch.no_grad(), torch.autocast("cuda"):

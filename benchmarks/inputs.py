@@ -171,7 +171,8 @@ class _Cache:
 
     def add_backbone(self, name, vectors, channels, **facts):
         """`vectors` has a row for each of the table's."""
-        self.backbones.append(record := EncoderRecord(name, name, name, vectors.shape[1], grid=channels > 0, **facts))
+        extras = {"grid": True} if channels else {}
+        self.backbones.append(record := EncoderRecord(name, name, name, vectors.shape[1], extras=extras, **facts))
         images = self.table["image"].drop_duplicates()
         self.shelves[record.shelf("vectors")] = images, vectors[images.index, None]
         if channels:

@@ -47,6 +47,7 @@ def extract(
     device: Device = "auto",
     grid: Annotated[bool, Option("--grid", help="Also store each image's spatial grid.")] = False,
     views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training image.")] = 0,
+    extra: Annotated[list[str] | None, Option(metavar="KIND", help="Also store this kind of feature.")] = None,
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
@@ -87,6 +88,7 @@ def extract(
         device=device,
         grid=grid,
         views=views,
+        extras=dict.fromkeys(extra or (), True),
         text_layer=text_layer,
         pixel_range=pixel_range,
         replace=replace,
@@ -237,14 +239,14 @@ def _print_overview(cache: Any) -> None:
 
 
 def _stored(encoder: dict[str, Any]) -> str:
-    names = {
-        "grid": "grids",
-        "views": f"sets of {encoder.get('views')} views",
+    from featcache.kinds import feature_kind
+
+    names = {kind: feature_kind(kind).plural(encoder.get(kind, True)) for kind in encoder["stored"]} | {
         "classes": "class names",
         "tokens": f"texts' token states at layer {encoder.get('text_layer')}",
         "layers": "tensors of later layers",
     }
-    return ", ".join(f"{count:,} {names.get(kind, kind)}" for kind, count in encoder["stored"].items())
+    return ", ".join(f"{count:,} {names[kind]}" for kind, count in encoder["stored"].items())
 
 
 def _size(size: int) -> str:

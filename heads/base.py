@@ -70,9 +70,9 @@ class Head(nn.Module):
         """What the head learns from beside image vectors and labels. The table shows it beside the scores."""
         control = getattr(self.config, "words", "real")
         words = {"real": "words", "shuffled": "shuffled words"}.get(control)
-        used = {
+        used: dict[str | None, bool] = {
             words: bool(words and self.problem.vocabulary),
-            "grid": "grid" in self.problem.sizes,
+            **dict.fromkeys(self.problem.extras, True),
             "views": data.train.views is not None and getattr(self.config, "views", not self.problem.task.paired),
         }
         return tuple(str(name) for name, is_used in used.items() if is_used)

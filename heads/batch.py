@@ -1,6 +1,7 @@
 """The tensors that a head sees. Nothing here knows whether they came from a cache or a live backbone."""
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Protocol, Self
@@ -9,11 +10,15 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from featcache.kinds import Setting
 from featcache.tasks import Metric, StoredTask, task_named
 
-Need = Literal["words", "texts", "tower", "grid", "tokens"]
-"""Something beyond image vectors and labels that a head may ask for. Only pairs have "tokens", and "tower": the part
-of "texts" that comes from the backbones' own text towers."""
+Need = str
+"""Something beyond image vectors and labels that a head may ask for: one of `TEXT_NEEDS`, or a feature kind's name."""
+TEXT_NEEDS = ("words", "texts", "tower", "tokens")
+"""Only pairs have "tokens". "tower" is the part of "texts" that comes from the backbones' own text towers."""
+READ_BYTES = 2**24
+"""How much of a lazy column is read at a time when all of it is wanted."""
 TOKEN_ROWS = 64
 """The most rows of token states that are scored at once: one row can be as large as a thousand image vectors."""
 
@@ -52,11 +57,13 @@ class Problem:
     words_per_row: int = 0
     """The mean over the training rows that have words, rounded."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The width of the "grid", of each text encoder's vectors as "text:NAME", and of its states as "tokens:NAME"."""
+    """The width of each feature kind, and of a text encoder's vectors ("text:NAME") and states ("tokens:NAME")."""
     towers: tuple[str, ...] = ()
     """For pairs: the backbones whose image vectors share the space of "text:NAME"."""
     text_layers: TextLayers | None = None
     """For pairs: the text encoder's layers that follow the token states, unless those are its last."""
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    """The settings with which the feature kinds in `sizes` were extracted, where they are not just True."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "task", task_named(self.task))
@@ -64,6 +71,11 @@ class Problem:
     def encoders(self, kind: Literal["text", "tokens"]) -> dict[str, int]:
         """The text encoders whose vectors, or whose token states, the head is given, with their widths."""
         return {key.partition(":")[2]: size for key, size in self.sizes.items() if key.startswith(f"{kind}:")}
+
+    @property
+    def extras(self) -> dict[str, Setting]:
+        """The feature kinds of the first backbone that the head is given, with their settings."""
+        return {kind: self.settings.get(kind, True) for kind in self.sizes if ":" not in kind}
 
     def by_backbone(self, image: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.backbones, image.split(list(self.widths), -1), strict=True))
@@ -91,7 +103,7 @@ class Batch:
     extra: Mapping[str, Tensor] = field(default_factory=dict)
     """Other inputs by name:
 
-    - "grid": [rows, cells, channels], of the first backbone.
+    - The name of a feature kind: [rows, k, width], of the first backbone. For "grid" that is [rows, cells, channels].
     - "text:NAME", for pairs: [rows, windows, width], a vector for each window of the text and zeros after its last.
     - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
     - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.
@@ -102,6 +114,31 @@ class Column(Protocol):
     """Anything that gives one tensor for some row numbers: a tensor does."""
 
     def __getitem__(self, index: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A column that stays on the disk. Indexing it by row numbers reads only those rows."""
+
+    read: Callable[[Tensor], Tensor]
+    """Takes row numbers on the CPU, and gives their values on the device."""
+    shape: tuple[int, ...]
+    """Where rows have different lengths, the second size is their mean."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        return self.read(index.cpu())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """All of the rows, in parts of a bounded size."""
+        return map(self.read, torch.arange(len(self)).split(1 + READ_BYTES * len(self) // self.nbytes))
+
+    @property
+    def nbytes(self) -> int:
+        """Its size as float16."""
+        return 2 * math.prod(self.shape)
 
 
 class Flags:
@@ -128,7 +165,7 @@ class Rows:
     """[rows, classes]. A validation row of a class that training lacks is all false."""
     words: Tensor | Flags | None = None
     """[rows, vocabulary]; training rows only."""
-    views: Tensor | None = None
+    views: Tensor | Lazy | None = None
     """[rows, views, width]: augmented views of `image`; training rows only."""
     extra: Mapping[str, Column] = field(default_factory=dict)
     texts: Tensor | None = None
@@ -151,7 +188,10 @@ class Rows:
         image = self.image.index_select(0, index)
         if augment and self.views is not None:
             view = torch.randint(-1, self.views.shape[1], index.shape, device=self.device)
-            image = torch.where(view[:, None] < 0, image, self.views[index, view])
+            views, rows = (
+                (self.views, index) if isinstance(self.views, Tensor) else (self.views[index], range(len(view)))
+            )
+            image = torch.where(view[:, None] < 0, image, views[rows, view])
         answers = {"labels": self.labels, "words": self.words}
         known = {name: _floats(column, index) for name, column in answers.items() if column is not None}
         extra = {name: column[index] for name, column in self.extra.items()}

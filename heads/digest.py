@@ -6,6 +6,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from .batch import Lazy
+
 
 def digest(*values: object) -> str:
     """A hash of tensors, bytes, strings, numbers, and mappings and sequences of them."""
@@ -20,7 +22,7 @@ def _add(state: xxhash.xxh3_128, value: object) -> None:
         state.update(value.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
     elif isinstance(value, Mapping):
         _add(state, sorted(value.items(), key=lambda item: item[0]))
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | Lazy):
         state.update(f"[{len(value)}".encode())
         for item in value:
             _add(state, item)

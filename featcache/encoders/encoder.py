@@ -20,8 +20,6 @@ from featcache.encoders.weight_files import Stamp, commit_of, identify, stamp
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
 
-GRID_SIDE = 7  # finer maps are averaged down to this
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Encoder:
@@ -55,7 +53,7 @@ class Encoder:
 class Backbone(Encoder):
     """An image encoder.
 
-    `forward(module, pixels [n, 3, h, w], grid)` gives the pooled vectors [n, width] and, if `grid`, the last
+    `forward(module, pixels [n, 3, h, w], with_map)` gives the pooled vectors [n, width] and, if `with_map`, the last
     feature map [n, channels, rows, columns].
     """
 
@@ -113,15 +111,6 @@ def tokens_to_map(tokens: Tensor, pixels: Tensor) -> Tensor:
     rows = math.isqrt(tokens.shape[1] * height // width)
     columns = rows * width // height
     return torch.unflatten(tokens[:, -rows * columns :], 1, (rows, columns)).permute(0, 3, 1, 2)
-
-
-def map_to_cells(maps: Tensor) -> Tensor:
-    """[n, channels, rows, columns] to the float32 grid [n, cells, channels] that a cache holds."""
-    # A matrix does the averaging, since MPS pools only sizes that divide evenly.
-    rows, columns = maps.shape[2:]
-    one_hot = torch.eye(rows * columns).view(-1, rows, columns)
-    shares = nn.functional.adaptive_avg_pool2d(one_hot, (min(rows, GRID_SIDE), min(columns, GRID_SIDE)))
-    return shares.flatten(1).t().to(maps.device) @ maps.float().flatten(2).transpose(1, 2)
 
 
 def no_tower(source: Source) -> FeatcacheError:

@@ -53,6 +53,6 @@ def with_saved_slices(backbone: Backbone, folder: Path) -> Backbone:
     return replace(joined, identity=identity, files=(*backbone.files, *files))
 
 
-def _forward(trunk: Any, module: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
-    vectors, maps = trunk(module["trunk"], pixels, grid)
+def _forward(trunk: Any, module: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
+    vectors, maps = trunk(module["trunk"], pixels, with_map)
     return vectors + module["slices"](pixels), maps

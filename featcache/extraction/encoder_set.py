@@ -13,6 +13,7 @@ from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, 
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
+from featcache.kinds import feature_kind
 from featcache.progress import Progress
 from featcache.store import EncoderRecord
 from featcache.store.index import Manifest
@@ -56,13 +57,13 @@ class EncoderSet:
         wants_text = request.text != [] and (self._table.frame[["label", "words", "text"]] != "").any(axis=None)
         for name in [source.name for source in backbones] or extracted:
             record = self.backbones[name]
-            grid, views = record.grid or request.grid, request.views or record.views
-            if (grid or views) and is_custom(record.source):
+            extras = record.extras | request.extras
+            if extras and is_custom(record.source):
                 raise FeatcacheError(
                     f"The backbone {name!r} is a module of your own, which gives vectors only; extract it without "
-                    "grid and views, and under a name for which the cache holds none."
+                    f"{' and '.join(extras)}, and under a name for which the cache holds only vectors."
                 )
-            self.backbones[name] = replace(record, grid=grid, views=views)
+            self.backbones[name] = replace(record, extras=extras)
             if record.has_tower and wants_text and name not in self.text_encoders:
                 self._load_tower(record)
         for source in self._default_text() if request.text is None else request.text:
@@ -70,6 +71,11 @@ class EncoderSet:
                 self.text_encoder(source.name)
         for name in self.text_encoders:
             self._set_text_layer(name)
+
+    @property
+    def need_splits(self) -> bool:
+        """Whether some features are stored for training rows only, so that the split decides what to compute."""
+        return any(feature_kind(kind).training_only for record in self.backbones.values() for kind in record.extras)
 
     def warn_of_changed_weights(self) -> None:
         """An encoder that is neither named nor needed is not loaded, so its features are those of its old weights."""

@@ -11,13 +11,13 @@ import numpy as np
 
 from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
-from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.encoders.runtime.text_engine import TextEngine
 from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.missing_items import ImageWork
 from featcache.extraction.scanning import read_image
 from featcache.progress import Progress
-from featcache.store.index import Kind, thumbnail_shelf
+from featcache.store.index import thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys
 from featcache.store.writer import Writer, stored_bytes
 
@@ -34,18 +34,11 @@ class Encoding:
         self._engines: dict[tuple[str, ...], ImageEngine] = {}
         progress.note(f"Computing on {self._device}: {reason}.")
 
-    def size(self, pictures: list[ImageWork], texts: dict[str, dict[Kind, list[str]]]) -> int:
+    def size(self, pictures: list[ImageWork], texts: dict[str, dict[str, list[str]]]) -> int:
         """About how many bytes the work will add."""
         size = 0
-        for work in pictures:
-            for name, kinds in work.lacking.items():
-                outputs, record = self._engine(pictures).outputs[name], self._encoders.backbones[name]
-                for kind in kinds:
-                    if kind == "grid":
-                        count = outputs.cells * outputs.channels
-                    else:
-                        count = outputs.width * (record.views if kind == "views" else 1)
-                    size += len(work.files) * stored_bytes(1, count)
+        for wants, files in pictures:
+            size += len(files) * sum(stored_bytes(1, k * width) for k, width in self._engine(pictures).shapes(wants))
         for name, lacking in texts.items():
             record = self._encoders.text_encoders[name]
             for kind, strings in lacking.items():
@@ -71,32 +64,25 @@ class Encoding:
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
         with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
             for lacking, files in todo:
-                records = {name: self._encoders.backbones[name] for name in lacking}
-                wants = {
-                    name: Want("vectors" in kinds, "grid" in kinds, records[name].views if "views" in kinds else 0)
-                    for name, kinds in lacking.items()
-                }
                 pictures = (
                     ImageSource(key, partial(read_image, root / file, key), pixel_range) for key, file in files.items()
                 )
                 new = set(compress(files, thumbnails.lacks(list(files))))
-                with closing(engine.encode(pictures, wants)) as batches:
+                with closing(engine.encode(pictures, lacking)) as batches:
                     for batch in batches:
                         wanted = [key in new for key in batch.keys]
                         small = [pixels[None] for pixels in compress(batch.thumbnails, wanted)]
                         writer.add(thumbnail_shelf(pixel_range), EXACT, list(compress(batch.keys, wanted)), small)
-                        for name, kinds in lacking.items() if batch.keys else ():
-                            for kind in kinds:
-                                made = {"vectors": batch.vectors, "grid": batch.grids, "views": batch.views}[kind][name]
-                                items = made.reshape(len(made), -1, made.shape[-1])
-                                writer.add(records[name].shelf(kind), engine.outputs[name].precision, batch.keys, items)
+                        for (name, kind), items in batch.features.items():
+                            shelf = self._encoders.backbones[name].shelf(kind)
+                            writer.add(shelf, engine.runners[name].precision, batch.keys, items)
                         if batch.failures:
                             failed(batch.failures)
                         advance(len(batch.keys) + len(batch.failures))
         for part in before:
             self._seconds[part] += engine.seconds[part] - before[part]
 
-    def texts(self, writer: Writer, name: str, lacking: dict[Kind, list[str]]) -> None:
+    def texts(self, writer: Writer, name: str, lacking: dict[str, list[str]]) -> None:
         start, writing = time.perf_counter(), writer.seconds
         model, record = self._encoders.text_encoder(name), self._encoders.text_encoders[name]
         if (tensors := lacking.get("layers")) and record.text_layer is not None:
@@ -104,7 +90,7 @@ class Encoding:
             writer.add(record.shelf("layers"), EXACT, text_keys(tensors), [weights[t].reshape(-1, 1) for t in tensors])
 
         engine = TextEngine(model, self._device, exact=self._exact, progress=self._progress)
-        short: dict[Kind, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
+        short: dict[str, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
         texts = list(dict.fromkeys(lacking.get("texts", []) + lacking.get("tokens", [])))
         total = len(texts) + sum(len(lacking.get(kind, ())) for kind in short)
         with self._progress.bar(f"Texts, {name}", total) as advance:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,7 @@ from featcache.extraction.takeover import cache_folder, imported_keys, overlap, 
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord, open_cache
-from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Kind, Manifest, strings_of
+from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest, strings_of
 from featcache.store.writer import Writer, earlier_index, writing
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def extract(
     device: str = "auto",
     grid: bool = False,
     views: int = 0,
+    extras: Mapping[str, Any] | None = None,
     text_layer: int | None = None,
     pixel_range: str | Sequence[float] | None = "auto",
     root: str | Path | None = None,
@@ -63,13 +64,15 @@ def extract(
     """Encode the images and strings of a table, a folder or a public data set, and return the cache.
 
     `backbones` defaults to those that the cache has, or to clip-b32; `text="none"` adds no text encoder. The cache
-    keeps every encoder, grid and view that it had, and extends them to new rows, unless `replace` is given.
+    keeps every encoder and feature kind that it had, and extends them to new rows, unless `replace` is given.
+    `extras` asks for feature kinds by name: `grid=True, views=4` is short for `extras={"grid": True, "views": 4}`.
     `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
     `pixel_range` is the values of black and white in deep images, such as (0, 4095). Under "auto" the cache keeps
     its range, or finds one from the images. None reads them as format 1 did, for the runs that were made then.
     """
     start = time.perf_counter()
-    request = Request.parse(backbones, text, precision, grid, views, text_layer, pixel_range)
+    extras = {"grid": grid, "views": views, **(extras or {})}
+    request = Request.parse(backbones, text, precision, extras, text_layer, pixel_range)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     if isinstance(data, Table):
@@ -167,7 +170,7 @@ class _Extraction:
         store_thumbnails(writer, self._rows, self._table.root, self._range, self._progress)
         if COPY not in self._rows:
             self._rows[COPY] = found_copies(writer, self._rows, self._range)
-        if any(record.views for record in self._encoders.backbones.values()):
+        if self._encoders.need_splits:
             self.fill(writer, Share())  # copies and rows set aside can move others into training, where they need views
 
     def commit(self, writer: Writer) -> None:
@@ -212,10 +215,10 @@ class _Extraction:
 
         return Encoding(self._encoders, self._device, self._exact, self.seconds, self._progress)
 
-    def _work(self, writer: Writer, share: Share) -> tuple[list[ImageWork], dict[str, dict[Kind, list[str]]]]:
+    def _work(self, writer: Writer, share: Share) -> tuple[list[ImageWork], dict[str, dict[str, list[str]]]]:
         exact, backbones = self._exact, self._encoders.backbones.values()
         training = np.zeros(len(self._rows), bool)
-        if any(record.views for record in backbones):
+        if self._encoders.need_splits:
             training = (self._index(backbones, None).table["split"] == "train").to_numpy()
         texts = {
             name: text_work(writer, record, self._strings, exact, share)

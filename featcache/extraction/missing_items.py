@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from featcache.kinds import Setting, feature_kind
 from featcache.ranks import Share
 from featcache.store import EncoderRecord
-from featcache.store.index import Kind
 from featcache.store.shards import among, text_keys
 from featcache.store.writer import Writer
 
@@ -17,7 +18,7 @@ from featcache.store.writer import Writer
 class ImageWork(NamedTuple):
     """Images that lack the same things, and so can be read once for all of them."""
 
-    lacking: dict[str, list[Kind]]  # by backbone
+    lacking: dict[str, dict[str, Setting]]  # the feature kinds and their settings, by backbone
     files: dict[str, str]  # by key
 
 
@@ -35,11 +36,11 @@ def image_work(
     keys = pictures["picture"]
     wants, lacks = [], []
     for record in records:
-        for kind in record.image_kinds if record.source else ():
+        for kind, setting in record.image_kinds.items() if record.source else ():
             lacking = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact)
-            if kind == "views":
+            if feature_kind(kind).training_only:
                 lacking &= among(keys, rows["picture"][usable & training])
-            wants.append((record.name, kind))
+            wants.append((record.name, kind, setting))
             lacks.append(lacking)
 
     matrix = np.stack(lacks, axis=1)
@@ -51,17 +52,16 @@ def image_work(
         groups[row.tobytes()][key] = file
     work = []
     for pattern, files in groups.items():
-        by_backbone: dict[str, list[Kind]] = defaultdict(list)
-        for (name, kind), lacked in zip(wants, pattern, strict=True):
-            if lacked:
-                by_backbone[name].append(kind)
+        by_backbone: dict[str, dict[str, Setting]] = defaultdict(dict)
+        for name, kind, setting in compress(wants, pattern):
+            by_backbone[name][kind] = setting
         work.append(ImageWork(dict(by_backbone), files))
     return work
 
 
 def text_work(
-    writer: Writer, record: EncoderRecord, strings: dict[Kind, list[str]], exact: bool, share: Share
-) -> dict[Kind, list[str]]:
+    writer: Writer, record: EncoderRecord, strings: dict[str, list[str]], exact: bool, share: Share
+) -> dict[str, list[str]]:
     """The strings that a text encoder has yet to encode, for the kinds that have any."""
     work = {}
     for kind, texts in record.text_items(strings).items():

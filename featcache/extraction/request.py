@@ -9,6 +9,7 @@ from featcache.data.images.ranges import Range, parse_range
 from featcache.encoders.custom import CustomBackbone
 from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
+from featcache.kinds import FEATURE_KINDS, Setting
 
 PRECISIONS = ("auto", "fp32", "int8")
 
@@ -24,8 +25,7 @@ class Request:
     backbones: list[Source] | None
     text: list[Source] | None
     precision: str
-    grid: bool
-    views: int
+    extras: dict[str, Setting]
     text_layer: int | None
     pixel_range: Asked
 
@@ -35,15 +35,15 @@ class Request:
         backbones: Names,
         text: Names,
         precision: str,
-        grid: bool,
-        views: int,
+        extras: Mapping[str, Any],
         text_layer: int | None,
         pixel_range: str | Sequence[float] | None,
     ) -> Self:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
-        if views < 0:
-            raise FeatcacheError(f"Cannot make {views} views; give --views 0 or more.")
+        for kind in extras.keys() - FEATURE_KINDS.keys():
+            raise unknown("feature kind", kind, FEATURE_KINDS)
+        parsed = {kind: setting for kind, given in extras.items() if (setting := FEATURE_KINDS[kind].parse(given))}
         no_text = text is not None and listed_encoders(text) in ([], ["none"])
         texts = [] if no_text else _sources(text, TEXT_ENCODERS)
         if any(source.int8 for source in texts or ()):
@@ -53,7 +53,7 @@ class Request:
         asked: Asked = None
         if pixel_range is not None:
             asked = "auto" if str(pixel_range) == "auto" else parse_range(pixel_range)
-        return cls(_sources(backbones, BACKBONES), texts, precision, grid, views, text_layer, asked)
+        return cls(_sources(backbones, BACKBONES), texts, precision, parsed, text_layer, asked)
 
     @property
     def exact(self) -> bool:

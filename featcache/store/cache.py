@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,12 @@ import pandas as pd
 import xxhash
 
 from featcache.errors import FeatcacheError, unknown
+from featcache.kinds import feature_kind
 from featcache.store.checksummed import Damaged
-from featcache.store.index import INDEX, SHARDS, EncoderRecord, Index, Kind, is_cache, packed, read_index
+from featcache.store.index import EncoderRecord, Index, finished_index, packed
+from featcache.store.items import Items, Shelves
 from featcache.store.row_groups import image_groups, row_groups
-from featcache.store.shards import Shard, Shelf, text_keys
+from featcache.store.shards import Strings, text_keys
 
 
 def open_cache(path: str | Path) -> "Cache":
@@ -25,30 +26,18 @@ def open_cache(path: str | Path) -> "Cache":
     return Cache(path, finished_index(path))
 
 
-def finished_index(path: Path) -> Index:
-    if index := read_index(path):
-        return index
-    if is_cache(path):
-        raise FeatcacheError(
-            f"The cache {path} has no {INDEX}, so its extraction has not finished; "
-            "run the same `featcache extract` again, and it goes on from where it stopped."
-        )
-    raise FeatcacheError(f"There is no cache at {path}; make one with `featcache extract DATA --cache {path}`.")
-
-
 class Cache:
     """A table and its features, as they were when the cache was opened. Shards are verified when first read.
 
     `rows` arguments are positions in `table`. A `name` may be left out where the cache has one backbone.
     """
 
-    def __init__(self, path: Path, index: Index) -> None:
+    def __init__(self, path: Path, index: Index, shelves: Shelves | None = None) -> None:
         self.path = path.absolute()
         self.index = index
-        self._manifest = index.manifest
+        self.shelves = shelves or Shelves(self.path)
         self._usable = (index.rows["reason"] == "").to_numpy()
-        self._shelves: dict[str, Shelf] = {}
-        self._positions: dict[str, np.ndarray] = {}
+        self._image_items: dict[str, Items] = {}
         self.task = index.manifest.task
         self.bounds = index.manifest.bounds
         self.root = Path(index.manifest.root)
@@ -121,22 +110,33 @@ class Cache:
         self, name: str | None = None, *, rows: npt.ArrayLike | None = None, dtype: npt.DTypeLike | None = np.float32
     ) -> np.ndarray:
         """Pooled vectors [rows, width], not normalised. `dtype=None` keeps the stored type."""
-        return self._of_images(self._backbone(name), "vectors", rows, dtype)[0][:, 0]
+        return self.read("vectors", name, rows=rows, dtype=dtype)[0][:, 0]
 
     def grid(self, name: str | None = None, *, rows: npt.ArrayLike | None = None) -> np.ndarray:
         """[rows, cells, channels] in the stored type."""
-        record = self._backbone(name)
-        if not record.grid:
-            raise FeatcacheError(f"The cache {self.path} has no grid for {record.name!r}; extract with --grid.")
-        return self._of_images(record, "grid", rows, None)[0]
+        return self.read("grid", name, rows=rows)[0]
 
     def views(self, name: str | None = None, *, rows: npt.ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Augmented views [rows, N, width] in the stored type, and which rows have them (all training rows do)."""
-        record = self._backbone(name)
-        if not record.views:
-            raise FeatcacheError(f"The cache {self.path} has no views for {record.name!r}; extract with --views N.")
-        views, found = self._of_images(record, "views", rows, None)
-        return _spread(views.reshape(-1, record.views, record.width), found), found
+        return self.read("views", name, rows=rows)
+
+    def read(
+        self, kind: str, name: str | None = None, *, rows: Any = None, dtype: npt.DTypeLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A backbone's features of any kind as [rows, k, width], and which rows have them. The others get zeros."""
+        record, partial = self._backbone(name), feature_kind(kind).training_only
+        if kind not in record.image_kinds:
+            fix = f"extract with {feature_kind(kind).option(True)}"
+            raise FeatcacheError(f"The cache {self.path} has no {kind} for {record.name!r}; {fix}.")
+        if (shelf := record.shelf(kind)) not in self._image_items:
+            self._image_items[shelf] = self._items(shelf, self.index.keys(record)[self._usable])
+        items = self._image_items[shelf]
+        chosen = slice(None) if rows is None else np.asarray(rows) if np.size(rows) else np.zeros(0, int)
+        values, _, found = items.read(chosen, dtype)
+        size = items.shelf.sizes[:1].sum() or len(feature_kind(kind).inputs(record.image_kinds[kind]))
+        if not (partial or found.all()) or len(values) != found.sum() * size:
+            raise Damaged(self.path, f"lacks the {kind} of {record.name!r} for some rows")
+        return _spread(values.reshape(found.sum(), size, values.shape[1] or record.width), found), found
 
     def word_vectors(self, encoder: str, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """float32 [n, width], and which were found: a string that was never encoded gets zeros and False."""
@@ -152,26 +152,40 @@ class Cache:
 
     def text_windows(self, encoder: str, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """A float32 vector for each window [total, width], and offsets [n + 1]."""
-        return self._of_all_texts(self.text_encoder(encoder), "texts", texts, np.float32)
+        return self.text_items(encoder, "texts", texts).read(dtype=np.float32)[:2]
 
     def token_states(self, encoder: str, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The states at the encoder's `text_layer` [total tokens, width] in the stored type, and offsets [n + 1]."""
-        record = self.text_encoder(encoder)
-        if record.text_layer is None:
+        if self.text_encoder(encoder).text_layer is None:
             raise FeatcacheError(
                 f"The cache {self.path} has no token states of {encoder!r}; they are stored for pairs, "
                 "from a BERT-like encoder such as --text mbert."
             )
-        return self._of_all_texts(record, "tokens", texts, None)
+        return self.text_items(encoder, "tokens", texts).read()[:2]
 
     def text_layers(self, encoder: str) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
         """The config and float32 weights of the layers after `text_layer`, or None if it is the last."""
         record = self.text_encoder(encoder)
         if not record.layer_shapes:
             return None
-        values, offsets = self._of_all_texts(record, "layers", list(record.layer_shapes), np.float32)
+        values, offsets, _ = self.text_items(encoder, "layers", list(record.layer_shapes)).read(dtype=np.float32)
         tensors = zip(record.layer_shapes.items(), np.split(values, offsets[1:-1]), strict=True)
         return record.layer_config, {name: tensor.reshape(shape) for (name, shape), tensor in tensors}
+
+    def text_items(self, encoder: str, kind: str, texts: Sequence[str]) -> Items:
+        """A text encoder's items for these texts, which can be read in parts. Every text must have been encoded."""
+        path = self.path
+
+        def missing(position: int) -> FeatcacheError:
+            return FeatcacheError(
+                f"The text {list(texts)[position][:60]!r} was never encoded by {encoder!r} in {path}; "
+                "run `featcache extract` on the table that has it."
+            )
+
+        return self._items(self.text_encoder(encoder).shelf(kind), text_keys(texts), missing)
+
+    def _items(self, shelf: str, keys: Strings, missing: Callable[[int], Exception] | None = None) -> Items:
+        return Items(self.shelves, shelf, self.index.manifest.shards_of(shelf), keys, missing)
 
     def _backbone(self, name: str | None) -> EncoderRecord:
         if name is None and len(self.backbones) != 1:
@@ -180,72 +194,12 @@ class Cache:
             raise unknown("cached backbone", name, self.backbones)
         return self.index.manifest.backbones[0 if name is None else self.backbones.index(name)]
 
-    def _of_images(
-        self, record: EncoderRecord, kind: Kind, rows: npt.ArrayLike | None, dtype: npt.DTypeLike | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """[found rows, k, width], and which rows were found."""
-        chosen: Any = slice(None) if rows is None else np.asarray(rows) if np.size(rows) else np.zeros(0, int)
-        name = record.shelf(kind)
-
-        def locate(shelf: Shelf) -> np.ndarray:
-            if name not in self._positions:
-                self._positions[name] = shelf.find(self.index.keys(record))[self._usable]
-            return self._positions[name][chosen]
-
-        values, _, found = self._read(name, locate, dtype)
-        size = self._shelves[name].sizes[:1].sum()
-        if (kind != "views" and not found.all()) or len(values) != found.sum() * size:
-            raise Damaged(self.path, f"lacks the {kind} of {record.name!r} for some rows")
-        return values.reshape(found.sum(), size, values.shape[1]), found
-
-    def _of_texts(
-        self, record: EncoderRecord, kind: Kind, texts: Sequence[str], dtype: npt.DTypeLike | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self._read(record.shelf(kind), lambda shelf: shelf.find(text_keys(texts)), dtype)
-
-    def _of_all_texts(
-        self, record: EncoderRecord, kind: Kind, texts: Sequence[str], dtype: npt.DTypeLike | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        values, offsets, found = self._of_texts(record, kind, texts, dtype)
-        if not found.all():
-            raise FeatcacheError(
-                f"The text {list(texts)[found.argmin()][:60]!r} was never encoded by {record.name!r} in {self.path}; "
-                "run `featcache extract` on the table that has it."
-            )
-        return values, offsets
-
-    def _mean_vectors(self, encoder: str, kind: Kind, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _mean_vectors(self, encoder: str, kind: str, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         record = self.text_encoder(encoder)
-        values, offsets, found = self._of_texts(record, kind, texts, np.float32)
+        values, offsets, found = self._items(record.shelf(kind), text_keys(texts)).read(dtype=np.float32)
         if len(values) > found.sum():
             values = np.add.reduceat(values, offsets[:-1]) / np.diff(offsets).astype(np.float32)[:, None]
         return _spread(values.reshape(-1, record.width), found), found
-
-    def _read(
-        self, name: str, locate: Callable[[Shelf], np.ndarray], dtype: npt.DTypeLike | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The items that `locate` finds on a shelf, their offsets, and which of those sought were found."""
-        while True:
-            try:
-                if name not in self._shelves:
-                    files = self._manifest.shards_of(name)
-                    self._shelves[name] = Shelf(Shard.open(self.path / SHARDS / file) for file in files)
-                positions = locate(self._shelves[name])
-                return *self._shelves[name].read(positions[positions >= 0], dtype), positions >= 0
-            except Damaged as damage:
-                self._follow_merge(name, damage)
-
-    def _follow_merge(self, shelf: str, damage: Damaged) -> None:
-        """A writer may have moved the same items to new shards since the index was read; if not, it is damage."""
-        latest = finished_index(self.path).manifest
-        if latest.shards_of(shelf) == self._manifest.shards_of(shelf):
-            raise damage
-        if not latest.shards_of(shelf):
-            raise FeatcacheError(f"These features were removed from {self.path} after it was opened; open it again.")
-        others = [name for name in self._manifest.shards if not name.startswith(shelf)]
-        self._manifest = replace(self._manifest, shards=(*others, *latest.shards_of(shelf)))
-        self._shelves.pop(shelf, None)
-        self._positions.pop(shelf, None)
 
 
 def _spread(values: np.ndarray, found: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 from featcache.atomic_files import output
 from featcache.data.tables.table_files import write_table
 from featcache.errors import FeatcacheError
+from featcache.kinds import feature_kind
 from featcache.store.cache import Cache
 from featcache.store.index import strings_of
 
@@ -38,22 +39,16 @@ def export(cache: Cache, out: str | Path) -> None:
 
 
 def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:
-    record = cache.encoder(name)
-    readers = {
-        "vectors": lambda rows: cache.features(name, rows=rows, dtype=None),
-        "grid": lambda rows: cache.grid(name, rows=rows),
-        "views": lambda rows: cache.views(name, rows=rows)[0],
-    }
     rows = np.arange(len(cache.table))
-    steps = {}
-    for kind in record.image_kinds:
-        first = readers[kind](rows[:1])
-        dataset = group.create_dataset(kind, (len(rows), *first.shape[1:]), first.dtype)
-        steps[kind] = np.array_split(rows, min(len(rows), dataset.size // _VALUES_A_STEP + 1))
-        for step in steps[kind]:
-            dataset[step[0] : step[-1] + 1] = readers[kind](step)
-    if record.views:
-        group["has_views"] = np.concatenate([cache.views(name, rows=step)[1] for step in steps["views"]])
+    for kind in cache.encoder(name).image_kinds:
+        first, found = cache.read(kind, name, rows=rows[:1])[0], np.zeros(len(rows), bool)
+        shape = first.shape[2:] if kind == "vectors" else first.shape[1:]
+        dataset = group.create_dataset(kind, (len(rows), *shape), first.dtype)
+        for step in np.array_split(rows, min(len(rows), dataset.size // _VALUES_A_STEP + 1)):
+            values, found[step] = cache.read(kind, name, rows=step)
+            dataset[step[0] : step[-1] + 1] = values.reshape(-1, *shape)
+        if feature_kind(kind).training_only:
+            group[f"has_{kind}"] = found
 
 
 def _text_encoder(cache: Cache, name: str, group: h5py.Group) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from featcache.data.images.ranges import PixelRange, changes_reading
 from featcache.data.tables.name_lists import count_names
 from featcache.errors import FeatcacheError
+from featcache.kinds import Setting
 from featcache.store.checksummed import Damaged, Sealed, refuse_link, seal, unsealed
 from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
 from featcache.tasks import StoredTask, Task
@@ -23,9 +24,6 @@ FORMAT = 2
 HOME = Path("cache")
 MARKER, INDEX, SHARDS, LOCKS = "featcache.json", "index.h5", "shards", "locks"
 IMPORTED, COPY, DEPTH = "imported:", "copy", "depth"
-
-Kind = Literal["vectors", "grid", "views", "words", "classes", "texts", "tokens", "layers"]
-_STRING_KINDS: tuple[Kind, ...] = ("words", "classes", "texts")
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,8 @@ class EncoderRecord:
     # Backbones
     preprocessing: dict[str, Any] = field(default_factory=dict)
     has_tower: bool = False
-    grid: bool = False
-    views: int = 0
+    extras: dict[str, Setting] = field(default_factory=dict)
+    """The feature kinds that it stores beside its vectors, with their settings."""
     pixel_range: PixelRange = None
     """How its images were read. All backbones of a cache have the same."""
 
@@ -64,21 +62,21 @@ class EncoderRecord:
     """The tensors of the layers after `text_layer`."""
 
     @property
-    def image_kinds(self) -> list[Kind]:
-        """What a backbone stores."""
-        stored: dict[Kind, bool] = {"vectors": True, "grid": self.grid, "views": self.views > 0}
-        return [kind for kind in stored if stored[kind]]
+    def image_kinds(self) -> dict[str, Setting]:
+        """All the feature kinds that a backbone stores, with their settings."""
+        return {"vectors": True, **self.extras}
 
-    def text_items(self, strings: Mapping[Kind, list[str]]) -> dict[Kind, list[str]]:
+    def text_items(self, strings: Mapping[str, list[str]]) -> dict[str, list[str]]:
         """What a text encoder stores, given `strings_of` a table: the strings that key each kind of item."""
-        items = {kind: strings.get(kind, []) for kind in _STRING_KINDS}
+        items = {kind: strings.get(kind, []) for kind in ("words", "classes", "texts")}
         if self.text_layer is not None:
             items |= {"tokens": items["texts"], "layers": list(self.layer_shapes)}
         return items
 
-    def shelf(self, kind: Kind) -> str:
-        setting = {"views": self.views, "tokens": self.text_layer, "layers": self.text_layer}.get(kind, "")
-        return _shelf(kind, f"{self.identity}/{setting}", self.pixel_range)
+    def shelf(self, kind: str) -> str:
+        """The name of the shelf that holds this encoder's items of one kind."""
+        setting = ({"tokens": self.text_layer, "layers": self.text_layer} | self.extras).get(kind, True)
+        return _shelf(kind, f"{self.identity}/{'' if setting is True else setting}", self.pixel_range)
 
 
 def thumbnail_shelf(pixel_range: PixelRange) -> str:
@@ -160,7 +158,7 @@ class Index:
         return seal(meta, arrays)
 
 
-def strings_of(table: pd.DataFrame, task: Task) -> dict[Kind, list[str]]:
+def strings_of(table: pd.DataFrame, task: Task) -> dict[str, list[str]]:
     """The distinct words, class names and texts of a table. A pair's text counts even if it is empty."""
     texts = table["text"].unique().tolist()
     if task.paired:
@@ -178,6 +176,9 @@ def read_index(cache: Path) -> Index | None:
     if not (cache / INDEX).exists():
         return None
     with unsealed(cache / INDEX, mapped=False) as file:  # a mapped file could not be replaced on Windows
+        for record in file.meta["backbones"]:  # format 1 has a key of its own for each of its two extras
+            if "extras" not in record:
+                record["extras"] = {kind: record[kind] for kind in ("grid", "views") if record.get(kind)}
         manifest = TypeAdapter(Manifest).validate_python(file.meta)
         former = _frame(file, "former") if "former" in file.meta else no_former()
         index = Index(manifest, _frame(file, "table"), _frame(file, "rows"), former)
@@ -191,6 +192,18 @@ def read_index(cache: Path) -> Index | None:
         ):
             raise ValueError(cache)
         return index
+
+
+def finished_index(path: Path) -> Index:
+    """The index of a cache that can be read."""
+    if index := read_index(path):
+        return index
+    if is_cache(path):
+        raise FeatcacheError(
+            f"The cache {path} has no {INDEX}, so its extraction has not finished; "
+            "run the same `featcache extract` again, and it goes on from where it stopped."
+        )
+    raise FeatcacheError(f"There is no cache at {path}; make one with `featcache extract DATA --cache {path}`.")
 
 
 def is_cache(folder: Path) -> bool:

@@ -4,8 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from featcache.progress import Progress
-from featcache.store.cache import finished_index
-from featcache.store.index import SHARDS, Index, strings_of, thumbnail_shelf
+from featcache.store.index import SHARDS, Index, finished_index, strings_of, thumbnail_shelf
 from featcache.store.shards import SHARD_NAME, Shard, text_keys
 from featcache.store.writer import writing
 

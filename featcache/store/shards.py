@@ -164,8 +164,9 @@ class Shelf:
                     begin, end = shard.offsets[item : item + 2]
                     result[offsets[target] : offsets[target + 1]] = values[begin:end]
 
-        with ThreadPoolExecutor(4) as pool:  # widening float16 is slower than the memory
-            list(pool.map(copy, [number for number, targets in enumerate(wanted) if len(targets)]))
+        with ThreadPoolExecutor(4) as pool:  # widening float16 is slower than the memory, so threads help
+            each = pool.map if result.nbytes > SHARD_BYTES else map  # they would only delay a training batch
+            list(each(copy, [number for number, targets in enumerate(wanted) if len(targets)]))
         return result, offsets
 
 

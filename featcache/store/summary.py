@@ -10,7 +10,7 @@ from featcache.data.tables.table import SPLITS
 from featcache.errors import FeatcacheError
 from featcache.store.cache import Cache, open_cache
 from featcache.store.checksummed import Damaged
-from featcache.store.index import INDEX, SHARDS, EncoderRecord, Kind, check_format, is_cache
+from featcache.store.index import INDEX, SHARDS, EncoderRecord, check_format, is_cache
 from featcache.store.reclaiming import shard_bytes
 from featcache.store.shards import Shard
 
@@ -48,7 +48,7 @@ def summary(cache: Cache) -> dict[str, Any]:
         except Damaged as damage:
             damaged.append({"shard": name, "problem": damage.cause})
 
-    def described(record: EncoderRecord, kinds: list[Kind]) -> dict[str, Any]:
+    def described(record: EncoderRecord, kinds: list[str]) -> dict[str, Any]:
         held = {kind: [shards[n] for n in manifest.shards_of(record.shelf(kind)) if n in shards] for kind in kinds}
         every = [shard for kind in kinds for shard in held[kind]]
         return {
@@ -70,7 +70,7 @@ def summary(cache: Cache) -> dict[str, Any]:
         "splits": {split: int((table["split"] == split).sum()) for split in SPLITS},
         "classes": classes.reset_index().to_dict("records"),
         "imbalance": float(trained.max() / trained.min()) if len(trained) else None,
-        "backbones": [described(r, r.image_kinds) | {"views": r.views} for r in manifest.backbones],
+        "backbones": [described(r, list(r.image_kinds)) | {"views": 0, **r.extras} for r in manifest.backbones],
         "text_encoders": [
             described(r, list(r.text_items({}))) | {"text_layer": r.text_layer} for r in manifest.text_encoders
         ],

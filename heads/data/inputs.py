@@ -1,7 +1,7 @@
 """Rows of a cache as a head's inputs, for training and for prediction alike."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,19 +11,9 @@ from torch import Tensor
 from featcache.data.tables.name_lists import count_names, multi_hot
 from featcache.store import Cache
 
-from ..batch import Column, Data, Flags, Need, Rows
-from .pair_inputs import read_texts, token_encoders, towers
-
-
-@dataclass(frozen=True)
-class Shared:
-    """A column whose rows share values, each of which is held once."""
-
-    values: Tensor
-    index: Tensor
-
-    def __getitem__(self, index: Tensor) -> Tensor:
-        return self.values[self.index[index]]
+from ..batch import Column, Data, Flags, Lazy, Rows
+from .pair_inputs import read_texts
+from .stored_columns import Shared, held_if_small
 
 
 def read_rows(
@@ -31,49 +21,44 @@ def read_rows(
 ) -> Rows:
     """The rows of `frame`, whose index holds their positions in the cache, without labels or words."""
     positions = frame.index.to_numpy()
-    image = side_by_side([cache.features(name, rows=positions, dtype=None) for name in backbones]).to(device)
+    vectors = [cache.features(name, rows=positions, dtype=None) for name in backbones]
+    image = torch.from_numpy(vectors[0] if len(vectors) == 1 else np.concatenate(vectors, 1)).to(device)
+    del vectors
     pictures = pd.factorize(cache.image_keys[positions])[0]
     index = torch.from_numpy(pictures).to(device)
     columns: dict[str, Column] = {}
-    if "grid" in extra:
+    for kind in (key for key in extra if ":" not in key):
         first_rows = positions[np.unique(pictures, return_index=True)[1]]
-        grid = cache.grid(backbones[0], rows=first_rows)
-        columns["grid"] = Shared(torch.from_numpy(grid).to(device), index)
+        columns[kind] = Shared(_read_kind(cache, kind, backbones[0], first_rows, device), index)
     if not cache.task.paired:
         return Rows(image, index, extra=columns)
     texts, text_columns = read_texts(cache, frame["text"], extra, device)
     return Rows(image, index, extra=columns | text_columns, texts=texts)
 
 
-def read_views(cache: Cache, positions: np.ndarray, backbones: Sequence[str], image: Tensor) -> Tensor | None:
-    """[rows, views, width]. A row or a backbone that has no views repeats its plain vector."""
-    counts = [cache.encoder(name).views for name in backbones]
-    if not any(counts):
-        return None
-    views = image[:, None].repeat(1, max(counts), 1)
-    parts = views.split([cache.encoder(name).width for name in backbones], 2)
-    for name, count, part in zip(backbones, counts, parts, strict=True):
-        if count:
-            stored, found = (torch.from_numpy(array).to(image.device) for array in cache.views(name, rows=positions))
-            part[found, :count] = stored[found].to(part.dtype)
-    return views
+def _read_kind(cache: Cache, kind: str, backbone: str, positions: np.ndarray, device: torch.device) -> Tensor | Lazy:
+    """[positions, k, width]"""
+
+    def read(rows: Tensor) -> Tensor:
+        return torch.from_numpy(cache.read(kind, backbone, rows=positions[rows.numpy()])[0]).to(device)
+
+    return held_if_small(Lazy(read, (len(positions), *read(torch.arange(1)).shape[1:])), device)
 
 
-def lacking(cache: Cache, backbones: Sequence[str], need: Need) -> str | None:
-    """Why the cache cannot give what a head needs, with the fix; None if it can."""
-    if need == "grid" and not cache.encoder(backbones[0]).grid:  # always the first's, whatever else a cache has
-        return f"the spatial grid of {backbones[0]!r}, which the cache lacks; extract again with --grid"
-    if need == "texts" and not cache.text_encoders:
-        return "text vectors, which the cache lacks; extract with a backbone that has a text tower, such as clip-b32"
-    if need == "tower" and not towers(cache, backbones):
-        return "a backbone with its own text tower; extract and train with one, such as --backbone clip-b32"
-    if need == "tokens" and not token_encoders(cache):
-        return "token states, which the cache lacks; extract again with --text mbert"
-    return None
+def read_views(cache: Cache, positions: np.ndarray, backbones: Sequence[str], image: Tensor) -> Tensor | Lazy | None:
+    """[rows, views, width]. Where a row or a backbone has no views, its plain vector in `image` takes their place."""
+    counts = [int(cache.encoder(name).extras.get("views", 0)) for name in backbones]
 
+    def read(rows: Tensor) -> Tensor:
+        views = image[rows][:, None].repeat(1, max(counts), 1)
+        parts = views.split([cache.encoder(name).width for name in backbones], 2)
+        for name, count, part in zip(backbones, counts, parts, strict=True):
+            if count:
+                stored, found = map(torch.from_numpy, cache.views(name, rows=positions[rows.numpy()]))
+                part[found, :count] = stored[found].to(part)
+        return views
 
-def side_by_side(arrays: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, -1))
+    return held_if_small(Lazy(read, (len(image), max(counts), image.shape[1])), image.device) if any(counts) else None
 
 
 def with_words(data: Data, frame: pd.DataFrame, control: str, size: int, seed: int) -> tuple[Data, pd.DataFrame]:

@@ -1,8 +1,7 @@
 """The text side of a cache's pairs as a head's inputs. Each distinct text is held once, without padding."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Self
+import math
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -10,66 +9,12 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from featcache.errors import FeatcacheError, unknown
+from featcache.errors import FeatcacheError
 from featcache.store import Cache
+from featcache.store.items import Items
 
-from ..batch import Column, Need, TextLayers
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A column with several values a row, which gives the chosen rows' values end to end."""
-
-    values: Tensor
-    offsets: Tensor
-    """[texts + 1] where each text's values start."""
-    index: Tensor
-    """[rows] each row's text."""
-
-    @classmethod
-    def of(cls, values: np.ndarray, offsets: np.ndarray, index: Tensor) -> Self:
-        return cls(torch.from_numpy(values).to(index.device), torch.from_numpy(offsets).long().to(index.device), index)
-
-    def __getitem__(self, index: Tensor) -> Tensor:
-        starts, counts = self._extents(index)
-        shifts = (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
-        return self.values.index_select(0, shifts + torch.arange(len(shifts), device=index.device))
-
-    def _extents(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        texts = self.index[index]
-        return self.offsets[texts], self.offsets[texts + 1] - self.offsets[texts]
-
-
-class Padded(Packed):
-    """The same as [rows, most values, ...], filled up with zeros."""
-
-    def __getitem__(self, index: Tensor) -> Tensor:
-        counts = self._extents(index)[1]
-        filled = torch.arange(int(counts.max()), device=index.device) < counts[:, None]
-        padded = self.values.new_zeros(*filled.shape, *self.values.shape[1:])
-        padded[filled] = super().__getitem__(index)
-        return padded
-
-
-def text_inputs(cache: Cache, backbones: Sequence[str], needs: Collection[Need], encoder: str | None) -> list[str]:
-    """The keys of `Problem.sizes` that meet these needs. The token states are `encoder`'s, or the first's."""
-    names = cache.text_encoders if "texts" in needs else towers(cache, backbones) if "tower" in needs else []
-    inputs = [f"text:{name}" for name in names]
-    if "tokens" in needs:
-        if encoder not in (None, *(stored := token_encoders(cache))):
-            raise unknown("text encoder with cached token states", str(encoder), stored)
-        inputs.append(f"tokens:{encoder or stored[0]}")
-    return inputs
-
-
-def towers(cache: Cache, backbones: Sequence[str]) -> list[str]:
-    """The backbones whose own text tower is cached."""
-    cached = [name for name in backbones if name in cache.text_encoders]
-    return [name for name in cached if cache.encoder(name).has_tower and cache.text_encoder(name).is_tower]
-
-
-def token_encoders(cache: Cache) -> list[str]:
-    return [name for name in cache.text_encoders if cache.text_encoder(name).text_layer is not None]
+from ..batch import Column, Lazy, TextLayers
+from .stored_columns import Packed, Padded, Shared, fits_in_memory
 
 
 def read_texts(
@@ -83,10 +28,18 @@ def read_texts(
         if kind == "text":
             columns[f"text:{name}"] = Padded.of(*cache.text_windows(name, texts), index)
         elif kind == "tokens":
-            (states, offsets), windows = cache.token_states(name, texts), cache.text_windows(name, texts)[1]
-            columns["tokens"] = Packed.of(states, offsets, index)
-            columns["spans"] = Padded.of(_spans(np.diff(offsets), np.diff(windows)), windows, index)
+            states, windows = cache.text_items(name, "tokens", texts), cache.text_windows(name, texts)[1]
+            lengths = states.shelf.sizes[states.positions]
+            columns["tokens"] = _token_column(states, math.ceil(lengths.mean()), index)
+            columns["spans"] = Padded.of(_spans(lengths, np.diff(windows)), windows, index)
     return index, columns
+
+
+def _token_column(states: Items, mean_length: int, index: Tensor) -> Column:
+    """`states` has an item for each distinct text, and `index` [rows] says which text each row has."""
+    shape = len(states.positions), mean_length, states.shelf.width
+    lazy = Lazy(lambda texts: torch.from_numpy(states.read(texts.numpy())[0]).to(index.device), shape)
+    return Packed.of(*states.read()[:2], index) if fits_in_memory(lazy, index.device) else Shared(lazy, index)
 
 
 def _spans(tokens: np.ndarray, windows: np.ndarray) -> np.ndarray:

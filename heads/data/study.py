@@ -1,6 +1,6 @@
-"""A study: the labelled rows of a cache, and the data that each head may learn from them.
+"""A study: a partition of a cache's rows, read as the tensors that each head may learn from.
 
-Classes, the vocabulary and every statistic come from training rows. Test rows are only ever read without answers.
+The classes, the vocabulary and every statistic come from training rows. Test rows are only read without their labels.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -12,42 +12,28 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from featcache.data.groups.linking import dealt_together
-from featcache.data.groups.splits import assign_folds
-from featcache.data.groups.splits import hold_out as hold_out_rows
 from featcache.data.tables.name_lists import count_names, multi_hot
-from featcache.errors import FeatcacheError, unknown
+from featcache.errors import FeatcacheError
 from featcache.extraction.languages import in_english
 from featcache.store import Cache, EncoderRecord
-from featcache.store.row_groups import row_groups
-from featcache.store.shards import among
 from featcache.tasks import Metric, Task
 
 from ..base import Head
-from ..batch import Data, Need, Problem, Rows, TextSpace
-from ..config import Config, TokensConfig, WordsConfig
+from ..batch import TEXT_NEEDS, Data, Need, Problem, Rows, TextSpace
+from ..config import Config, WordsConfig
 from ..digest import digest
-from ..runs.record import Validation
-from .inputs import lacking, read_rows, read_views, with_words
+from .inputs import read_rows, read_views, with_words
+from .needs import text_inputs, towers, unmet
 from .outliers import tame
-from .pair_inputs import read_layers, text_inputs, towers
+from .pair_inputs import read_layers
+from .partition import Partition
 
 T = TypeVar("T")
-_GROUP = " group"
-"""The study's own column. No header of a user's starts with a space."""
 HELD_TEST_BYTES = 2**29
-"""Larger test features are read again for each head, which leaves their memory to training."""
-ALL_ROWS = -2
-"""In place of a fold's number: every development row trains, and none validates."""
+"""Test vectors larger than this are read again for each head, so that training has their memory."""
 
 
-class Study:
-    """`frame` is indexed by position in the cache. Its development rows are the labelled ones outside test.
-
-    Choices are made on the table's validation rows. Where it has none, or `folds` are asked for, they are made on a
-    hold-out or on folds of the development rows, and the final heads are then fitted on all of those.
-    """
-
+class Study(Partition):
     def __init__(
         self,
         cache: Cache,
@@ -60,72 +46,17 @@ class Study:
         edited: bool = False,
         learned: Collection[str] = (),
     ) -> None:
-        """`learned` are the images on which an encoder was fine-tuned. No hold-out takes them."""
-        self.cache, self.task, self.device, self.edited = cache, task, device, edited
-        groups = row_groups(cache.copies[frame.index], frame, cache.index.manifest.group)
-        self.frame = frame.assign(**{_GROUP: groups})
-        labelled = self.frame[frame["label"] != ""]
-        self.test = labelled[labelled["split"] == "test"]
-        self.development = _without(labelled[labelled["split"] != "test"], hold_out or {})
-        self.classes = list(task.outputs or count_names(labelled["label"]).index)
-        """Those that are scored, whether or not training has them."""
-        self.metric = task.metric(len(self.classes), metric)
-        if not (folds and len(self.development)) and not (self.development["split"] == "train").any():
-            raise FeatcacheError(
-                f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
-                "or mark some of them as train in the table's `split` column."
-            )
-        self.fold_of, self.validated_on = self._folds(folds, learned)
-        """For each development row, the fold in which it validates, or -1; and where those rows come from."""
-        self.folds = list(range(self.fold_of.max() + 1))
-        self.final = 0 if self.validated_on == "given" else ALL_ROWS
-        """The fold whose heads are scored and kept."""
-        self.training, self.validation = self.parts(self.final)[0], self.development[self.fold_of >= 0]
+        super().__init__(cache, frame, task, folds, hold_out or {}, edited, learned)
+        self.classes = list(task.outputs or count_names(frame["label"][frame["label"] != ""]).index)
+        """The classes that are scored, whether or not the training rows have them."""
+        self.metric, self.device = task.metric(len(self.classes), metric), device
         self.tamed: dict[str, None] = {}
         """The images whose imported features were scaled down for training."""
         self._latest: dict[str, tuple[Hashable, Any]] = {}
 
-    def _folds(self, folds: int | None, learned: Collection[str]) -> tuple[np.ndarray, Validation]:
-        rows = self.development
-        if not folds and (given := (rows["split"] == "val").to_numpy()).any():
-            borrowed = self.cache.index.manifest.val_from_train and not self.edited
-            return given.astype(int) - 1, "hold-out" if borrowed else "given"
-        pictures, groups = self.cache.image_keys[rows.index], self.groups(rows)
-        if folds:
-            return assign_folds(rows["label"].tolist(), pictures.tolist(), groups, folds), "folds"
-        held = hold_out_rows(rows["label"].tolist(), pictures.tolist(), groups)
-        held &= ~np.isin(groups, groups[pd.Index(pictures).isin(learned)])
-        return held.astype(int) - 1, "hold-out" if held.any() else "none"
-
-    def parts(self, fold: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """A fold's training rows and validation rows."""
-        return self.development[self.fold_of != fold], self.development[self.fold_of == fold]
-
-    @staticmethod
-    def as_given(rows: pd.DataFrame) -> pd.DataFrame:
-        """Some of `frame`'s rows with the table's columns only."""
-        return rows.drop(columns=_GROUP)
-
-    def groups(self, rows: pd.DataFrame) -> np.ndarray:
-        """[rows] group numbers from 0, for some of `frame`'s rows."""
-        return dealt_together(pd.factorize(rows[_GROUP])[0], rows, self.task)
-
-    def groupings(self, rows: pd.DataFrame) -> list[np.ndarray]:
-        """The ways in which scored rows depend on each other: by group, and by text if texts cross the groups."""
-        groups = rows[_GROUP].to_numpy()
-        if not self.task.paired or rows.drop_duplicates([_GROUP, "text"])["text"].is_unique:
-            return [groups]
-        texts = pd.factorize(rows["text"])[0]
-        return [groups, texts, groups * len(rows) + texts]
-
-    def seen(self, rows: pd.DataFrame, learned: pd.DataFrame) -> np.ndarray:
-        """Which `rows` share a group with one of the `learned` rows, or for pairs a text."""
-        seen = rows[_GROUP].isin(learned[_GROUP]).to_numpy()
-        return seen | among(rows["text"], learned["text"]) if self.task.paired else seen
-
     def lacks(self, kind: type[Head], backbones: Sequence[str]) -> str | None:
-        """Why a head cannot train here, with the fix; None if it can."""
-        reasons = (self._lacking(need, backbones) for need in kind.needs)
+        """Why a head cannot train here, with the fix. It is None if the head can train."""
+        reasons = (unmet(need, self, backbones) for need in kind.needs)
         return next((f"needs {reason}" for reason in reasons if reason), None)
 
     def data(
@@ -133,16 +64,17 @@ class Study:
     ) -> tuple[Data, str]:
         """What the head may learn from, and a key that changes whenever that does."""
         wanted = self._wanted(kind, backbones)
+        extras = tuple(need for need in wanted if need not in TEXT_NEEDS)
         if self.task.paired:
-            extra = ["grid"] * ("grid" in wanted) + self._text_inputs(kind, config, backbones)
-            return self._remember("data", (backbones, fold, tuple(extra)), self._pairs)
+            texts = tuple(text_inputs(self.cache, backbones, wanted, config))
+            return self._remember("data", (backbones, fold, extras, texts), self._pairs)
         words = config if isinstance(config, WordsConfig) else WordsConfig()
         setting = (words.words, words.vocabulary, seed if words.words == "shuffled" else 0)
-        return self._remember("data", (backbones, fold, wanted, setting), self._data)
+        return self._remember("data", (backbones, fold, extras, wanted, setting), self._data)
 
     def encoders(self, kind: type[Head], config: Config, backbones: tuple[str, ...]) -> list[EncoderRecord]:
-        """Those whose features of the scored rows the head reads."""
-        texts = self._text_inputs(kind, config, backbones) if self.task.paired else []
+        """The encoders whose features of the scored rows the head reads."""
+        texts = text_inputs(self.cache, backbones, self._wanted(kind, backbones), config) if self.task.paired else []
         return [*map(self.cache.encoder, backbones), *(self.cache.text_encoder(key.partition(":")[2]) for key in texts)]
 
     def test_rows(self, problem: Problem) -> Rows:
@@ -163,30 +95,12 @@ class Study:
         return self._latest[slot][1]
 
     def _wanted(self, kind: type[Head], backbones: Sequence[str]) -> tuple[Need, ...]:
-        return tuple(need for need in (*kind.needs, *kind.uses) if not self._lacking(need, backbones))
-
-    def _text_inputs(self, kind: type[Head], config: Config, backbones: Sequence[str]) -> list[str]:
-        encoder = config.text if isinstance(config, TokensConfig) else None
-        return text_inputs(self.cache, backbones, self._wanted(kind, backbones), encoder)
-
-    def _lacking(self, need: Need, backbones: Sequence[str]) -> str | None:
-        if need == "words":
-            if (self.training["words"] == "").all():
-                return "words, which no training row has; add a `words` or `text` column to the table"
-            if len(holders := set(self.fold_of[self.development["words"] != ""])) == 1 and holders != {-1}:
-                return "words, which all lie in rows that are held out together; give more rows words"
-        if need == "tower" and not self.task.paired:
-            names = count_names(self.training["label"]).index
-            for tower in towers(self.cache, backbones):
-                if len(missing := names[~self.cache.class_vectors(tower, names.tolist())[1]]):
-                    return f"the name of the class {missing[0]!r}, which was never encoded; extract the table with it"
-        return lacking(self.cache, backbones, need)
+        return tuple(need for need in (*kind.needs, *kind.uses) if not unmet(need, self, backbones))
 
     def _data(
-        self, backbones: tuple[str, ...], fold: int, wanted: tuple[Need, ...], words: tuple[str, int, int]
+        self, backbones: tuple[str, ...], fold: int, extras: tuple[str, ...], wanted: tuple[Need, ...], words: tuple
     ) -> tuple[Data, str]:
-        extra = tuple(need for need in wanted if need == "grid")
-        data, key = self._remember("pictures", (backbones, fold, extra), self._images)
+        data, key = self._remember("images", (backbones, fold, extras), self._images)
         frame = self.parts(fold)[0]
         if "words" in wanted:
             data, frame = with_words(data, frame, *words)
@@ -201,9 +115,11 @@ class Study:
             key, astuple(problem), spaces, getattr(train.words, "packed", None)
         )
 
-    def _pairs(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
-        data, key = self._images(backbones, fold, extra)
-        sizes = {name: self.cache.text_encoder(name.partition(":")[2]).width for name in extra if name != "grid"}
+    def _pairs(
+        self, backbones: tuple[str, ...], fold: int, extras: tuple[str, ...], texts: tuple[str, ...]
+    ) -> tuple[Data, str]:
+        data, key = self._images(backbones, fold, extras + texts)
+        sizes = {name: self.cache.text_encoder(name.partition(":")[2]).width for name in texts}
         aligned = tuple(name for name in towers(self.cache, backbones) if f"text:{name}" in sizes)
         problem = replace(data.problem, sizes={**data.problem.sizes, **sizes}, towers=aligned)
         weights: dict[str, torch.Tensor] = {}
@@ -239,7 +155,7 @@ class Study:
                 self.tamed |= dict.fromkeys(frames[0]["image"].iloc[tame(part, train.labels)])
         views = read_views(self.cache, frames[0].index.to_numpy(), backbones, train.image)
         train = replace(train, views=views, groups=torch.from_numpy(self.groups(frames[0])).to(self.device))
-        sample = train.take(torch.zeros(1, dtype=torch.long, device=self.device))
+        stored = {kind: setting for kind, setting in self.cache.encoder(backbones[0]).extras.items() if kind in extra}
         problem = Problem(
             task=self.task,
             metric=self.metric,
@@ -248,7 +164,8 @@ class Study:
             rows=len(train),
             backbones=backbones,
             widths=widths,
-            sizes={name: value.shape[-1] for name, value in sample.extra.items() if name == "grid"},
+            sizes={kind: self.cache.read(kind, backbones[0], rows=[0])[0].shape[2] for kind in stored},
+            settings={kind: setting for kind, setting in stored.items() if setting is not True},
         )
         contents = [
             (rows.image, rows.pictures, rows.labels, rows.views, {name: vars(c) for name, c in rows.extra.items()})
@@ -266,13 +183,3 @@ class Study:
             words=tensor(self.cache.word_vectors(name, problem.vocabulary)),
             captions=None if captions is None else tensor(self.cache.text_vectors(name, captions)),
         )
-
-
-def _without(frame: pd.DataFrame, held_out: Mapping[str, str]) -> pd.DataFrame:
-    for column, value in held_out.items():
-        if column not in frame:
-            raise unknown("column", column, frame.columns)
-        if not (frame[column] == value).any():
-            raise unknown(f"training row whose {column} is", value, frame[column].unique()[:50])
-        frame = frame[frame[column] != value]
-    return frame

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from featcache.encoders.encoder import GRID_SIDE, Backbone
+from featcache.encoders.encoder import Backbone
 from featcache.errors import FeatcacheError
+from featcache.kinds import Activations
 
 
 class GradCam:
@@ -37,6 +37,7 @@ class GradCam:
             for hook in hooks:
                 hook.remove()
         assert maps is not None
+        self.activations = Activations(self.vector, maps)
         self._maps, self._box = maps, backbone.preprocessing.box(*image.size)
         for layer in reversed(outputs):
             if layer.requires_grad and self._cells(layer) is not None:
@@ -45,12 +46,6 @@ class GradCam:
                 if cells is not None and cells.any():
                     return
         raise FeatcacheError(f"No feature map was found in {backbone.name!r}; explain a run on another backbone.")
-
-    @property
-    def grid(self) -> Tensor:
-        """[1, cells, channels], as a cache holds it."""
-        rows, columns = (min(side, GRID_SIDE) for side in self._maps.shape[2:])
-        return F.adaptive_avg_pool2d(self._maps, (rows, columns)).flatten(2).transpose(1, 2)
 
     def contributions(self, score: Tensor) -> np.ndarray:
         """[rows, columns]: to first order, what each cell adds to `score`. The ReLU is left to the caller."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import astuple, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -137,26 +136,16 @@ class Job:
         )
         layer = next((study.cache.text_encoder(name).text_layer for name in problem.encoders("tokens")), None)
         table = cached_table(study.cache, self.frame, self.root)
-        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
-            cache = extract_for(
-                problem,
-                backbones,
-                texts,
-                layer,
-                study.cache.index.manifest.pixel_range,
-                table,
-                Path(folder),
-                study.device,
-                _Bars(self.progress),
-            )
-            if cache.image_keys.tolist() != study.cache.image_keys[self.frame.index].tolist():
-                raise FeatcacheError(f"Images in {self.root} changed during training; put them back, and run again.")
-            ends = len(self.training), len(self.training) + len(self.validation)
-            frames = cache.table[: ends[0]], cache.table[ends[0] : ends[1]], cache.table[ends[1] :]
-            train, val, test = (
-                read_rows(cache, frame, problem.backbones, problem.sizes, study.device) if len(frame) else None
-                for frame in frames
-            )
+        pixel_range = study.cache.index.manifest.pixel_range
+        cache = extract_for(problem, backbones, texts, layer, pixel_range, table, study.device, _Bars(self.progress))
+        if cache.image_keys.tolist() != study.cache.image_keys[self.frame.index].tolist():
+            raise FeatcacheError(f"Images in {self.root} changed during training; put them back, and run again.")
+        ends = len(self.training), len(self.training) + len(self.validation)
+        frames = cache.table[: ends[0]], cache.table[ends[0] : ends[1]], cache.table[ends[1] :]
+        train, val, test = (
+            read_rows(cache, frame, problem.backbones, problem.sizes, study.device) if len(frame) else None
+            for frame in frames
+        )
         assert train is not None
         train = replace(train, labels=self.data.train.labels, words=self.data.train.words)
         val = replace(val, labels=self.data.val.labels) if val and self.data.val else None

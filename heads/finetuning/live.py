@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from featcache.encoders.encoder import Backbone, TextEncoder, map_to_cells
+from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.encoders.preprocessing import sample_image
+from featcache.kinds import Activations, compute_extras
 
 from ..base import Stage
 from ..batch import Batch, Problem
@@ -110,10 +111,10 @@ class LiveEncoders(nn.Module):
         for backbone, pixels in zip(self.backbones, raw.pixels, strict=True):
             inputs = backbone.preprocessing.normalise(pixels.to(batch.image.device))
             inputs = inputs.contiguous(memory_format=self.layout)
-            pooled, maps = backbone.forward(backbone.module, inputs, "grid" in self.problem.sizes and not vectors)
-            vectors.append(pooled.float())
-            if maps is not None:
-                extra["grid"] = map_to_cells(maps).float()
+            kinds = {} if vectors else self.problem.extras  # a head reads those of its first backbone only
+            activations = Activations(*backbone.forward(backbone.module, inputs, bool(kinds)))
+            vectors.append(activations.vectors.float())
+            extra |= compute_extras(kinds, activations)
         if self.reading is not None:
             extra["tokens"] = self.reading(raw.texts)
         return replace(batch, image=torch.cat(vectors, 1), extra={**batch.extra, **extra})

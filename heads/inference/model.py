@@ -133,7 +133,7 @@ class Model:
                 )
             elif not isinstance(data, Table):
                 data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
-            return self._predict(self.encoders.extract(data, Path(folder), split, progress), None, scores, progress)
+            return self._predict(self.encoders.extract(data, split, progress), None, scores, progress)
 
     def submit(
         self, source: str | Path, out: str | Path, *, root: Path | None = None, progress: Progress = Progress()

@@ -1,8 +1,10 @@
 """Encoding rows for one head, in a cache of their own: new images, or cached ones under fine-tuned encoders."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 import torch
@@ -33,26 +35,30 @@ def extract_for(
     text_layer: int | None,
     pixel_range: PixelRange,
     table: Table,
-    folder: Path,
     device: torch.device,
     progress: Progress,
 ) -> Cache:
-    """A cache in `folder` of what the head reads. The encoders are given as sources, by the head's names for them."""
+    """A temporary cache of what the head reads. The encoders are given as sources, by the head's names for them.
+
+    Its folder is deleted once nothing can read from it any more, which includes the lazy columns of its rows.
+    """
     from featcache.extraction import extract
 
     frame = table.frame.assign(label="", words="", split="test")
     beside = [source for name, source in texts.items() if name not in problem.towers]
+    folder = TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True)
     cache = extract(
         replace(table, frame=frame if problem.task.paired else frame.assign(text="")),
-        folder / "cache",
+        Path(folder.name, "cache"),
         backbones=list(backbones.values()),
         text=beside or list(texts.values()),
         text_layer=text_layer,
         pixel_range="auto" if isinstance(pixel_range, str) else pixel_range,
-        grid="grid" in problem.sizes,
+        extras=problem.extras,
         device=str(device),
         progress=progress,
     )
+    weakref.finalize(cache.shelves, folder.cleanup)
     found = [{name: parse_name(source).name for name, source in sources.items()} for sources in (backbones, texts)]
     found[1] |= {name: found[0][name] for name in problem.towers}  # a tower comes with its backbone
     return renamed(
@@ -66,4 +72,4 @@ def renamed(cache: Cache, backbones: Mapping[str, EncoderRecord], texts: Mapping
     """A view of `cache` with only these encoders, under these names. Shards go by identity, not by name."""
     records = (tuple(replace(record, name=name) for name, record in given.items()) for given in (backbones, texts))
     manifest = replace(cache.index.manifest, backbones=next(records), text_encoders=next(records))
-    return Cache(cache.path, replace(cache.index, manifest=manifest))
+    return Cache(cache.path, replace(cache.index, manifest=manifest), cache.shelves)

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -21,7 +19,8 @@ from featcache.progress import Progress
 from featcache.store import Cache
 
 from ..batch import Problem, Rows
-from ..data.inputs import lacking, read_rows
+from ..data.inputs import read_rows
+from ..data.needs import absent_kind
 from ..runs import Run
 from ..runs.record import Encoder, Result, Tuning
 from ..runs.run import damaged
@@ -54,9 +53,8 @@ class RunEncoders:
 
     def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
         """The same for the rows of a table whose images are all readable, encoded now."""
-        with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
-            cache = self.extract(table, Path(folder), None, progress)
-            return self.inputs(cache, cache.table)
+        cache = self.extract(table, None, progress)
+        return self.inputs(cache, cache.table)
 
     @property
     def pixel_range(self) -> PixelRange:
@@ -133,7 +131,7 @@ class RunEncoders:
             found.append({encoder.name: known[encoder.identity] for encoder in encoders})
         return renamed(cache, *found)
 
-    def extract(self, table: Table, folder: Path, split: str | None, progress: Progress) -> Cache:
+    def extract(self, table: Table, split: str | None, progress: Progress) -> Cache:
         (backbones, texts), problem = self._records, self.problem
         if imported := [encoder.name for encoder in backbones if encoder.source is None]:
             raise FeatcacheError(
@@ -150,9 +148,7 @@ class RunEncoders:
         table = replace(table, frame=frame, files=[table.files[i] for i in rows])
         sources = [{encoder.name: self._source(encoder) for encoder in kind} for kind in (backbones, texts)]
         layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
-        cache = extract_for(
-            problem, sources[0], sources[1], layer, self.pixel_range, table, folder, self.device, progress
-        )
+        cache = extract_for(problem, sources[0], sources[1], layer, self.pixel_range, table, self.device, progress)
         if isinstance(self.pixel_range, str) and isinstance(found := cache.index.manifest.pixel_range, tuple):
             progress.warn(
                 f"This head learned from 8-bit images, so the range {spelled(found)} comes from these deep images "
@@ -191,8 +187,9 @@ class RunEncoders:
                 _refuse_other_weights(encoder, found.identity)
         if any(encoder.source for encoder in backbones):
             _refuse_other_range(self.pixel_range, cache)
-        if "grid" in problem.sizes and (reason := lacking(cache, problem.backbones, "grid")):
-            raise FeatcacheError(f"This head needs {reason}.")
+        for kind, setting in problem.extras.items():
+            if cache.encoder(problem.backbones[0]).extras.get(kind) != setting:
+                raise FeatcacheError(f"This head needs {absent_kind(kind, setting, problem.backbones[0])}.")
 
 
 def _refuse_other_range(learned: PixelRange, cache: Cache) -> None:

@@ -15,8 +15,9 @@ from featcache.progress import Progress
 from featcache.ranks import Share
 
 from ..base import ClosedFormHead, TrainedHead
-from ..batch import Data
-from ..data.study import ALL_ROWS, Study
+from ..batch import TEXT_NEEDS, Data
+from ..data.partition import ALL_ROWS
+from ..data.study import Study
 from ..training import forking
 from ..training.fitting import Choices, Fit, agreed, fit_head, unfitted
 from ..training.loop import batch_size
@@ -90,7 +91,7 @@ class Fitter:
             return False
         if not variant.head.ours or not issubclass(variant.head.kind, TrainedHead):
             return False
-        if "grid" in (*variant.head.kind.needs, *variant.head.kind.uses):
+        if {*variant.head.kind.needs, *variant.head.kind.uses} - {*TEXT_NEEDS}:
             return False
         try:
             with failures_named():

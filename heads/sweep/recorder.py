@@ -20,7 +20,8 @@ from featcache.store.index import COPY
 from ..base import Head
 from ..batch import Rows
 from ..data.outliers import WILD
-from ..data.study import ALL_ROWS, Study
+from ..data.partition import ALL_ROWS
+from ..data.study import Study
 from ..digest import digest
 from ..evaluation.intervals import Estimate
 from ..evaluation.metrics import Outcome

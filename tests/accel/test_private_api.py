@@ -171,7 +171,7 @@ def test_hooks_count_in_a_fingerprint_wherever_a_module_keeps_them(monkeypatch, 
 def test_a_crash_in_a_rewrite_is_reported_as_one(tiny_timm, monkeypatch):
     monkeypatch.setattr(precision, "half_precision", lambda device: torch.bfloat16)
     monkeypatch.setattr(runner, "simplify", lambda graph: 1 / 0)
-    made = runner.Runner(load_backbone(tiny_timm), CPU, exact=False)
+    made = runner.Runner(load_backbone(tiny_timm), CPU, exact=False, extras={})
     assert made.precision == "bf16"
     assert made.reason.endswith("on samples; bf16 with rewrites failed: division by zero")
 

@@ -43,7 +43,8 @@ def pictures(images, as_image):
 @pytest.fixture(scope="session")
 def collect():
     def run(engine, pictures, name, kind="vectors", wants=None):
-        return np.concatenate([getattr(batch, kind)[name] for batch in engine.encode(pictures, wants)])
+        features = np.concatenate([batch.features[name, kind] for batch in engine.encode(pictures, wants)])
+        return features[:, 0] if kind == "vectors" else features
 
     return run
 

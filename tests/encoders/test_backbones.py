@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from featcache.encoders import load_backbone, unchanged
-from featcache.encoders.runtime.image_engine import ImageEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine
 from featcache.encoders.runtime.precision import lowest_cosine
 
 
@@ -78,20 +78,19 @@ def engine(backbone, device):
 def test_fp32_equals_the_upstream_model_and_transform(backbone, upstream, device, pictures, collect):
     engine, name = ImageEngine([backbone], device, exact=True), backbone.name
     np.testing.assert_allclose(collect(engine, pictures, name), upstream[0], atol=2e-5, rtol=1e-4)
-    grids = collect(engine, pictures, name, "grids", {name: Want(grid=True)})
+    grids = collect(engine, pictures, name, "grid", {name: {"vectors": True, "grid": True}})
     np.testing.assert_allclose(grids, upstream[1], atol=2e-5, rtol=1e-4)
-    outputs = engine.outputs[name]
-    assert (outputs.precision, outputs.width) == ("fp32", upstream[0].shape[1])
-    assert (outputs.cells, outputs.channels) == upstream[1].shape[1:]
+    assert engine.runners[name].precision == "fp32"
+    assert engine.shapes({name: {"vectors": True, "grid": True}}) == [(1, upstream[0].shape[1]), upstream[1].shape[1:]]
 
 
 def test_automatic_precision_agrees_with_upstream(backbone, upstream, engine, pictures, collect):
-    name, wants = backbone.name, {backbone.name: Want(grid=True)}
-    assert engine.outputs[name].precision != "fp32"
+    name, wants = backbone.name, {backbone.name: {"vectors": True, "grid": True}}
+    assert engine.runners[name].precision != "fp32"
     for vectors in (collect(engine, pictures, name), collect(engine, pictures, name, wants=wants)):
         # A random model's features share most of their length; what tells images apart must agree too.
         assert lowest_cosine(vectors - vectors.mean(0), upstream[0] - upstream[0].mean(0)) > 0.99
-    grids = collect(engine, pictures, name, "grids", wants)
+    grids = collect(engine, pictures, name, "grid", wants)
     assert lowest_cosine(grids.reshape(len(grids), -1), upstream[1].reshape(len(grids), -1)) > 0.998
 
 

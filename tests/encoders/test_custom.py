@@ -189,7 +189,7 @@ def test_a_module_that_keeps_its_last_output_is_not_shared_by_threads(images, pi
     assert backbone.identity == identity(Keeping())
     monkeypatch.setattr(image_engine, "worker_count", lambda device: 3)
     engine = image_engine.ImageEngine([backbone], torch.device("cpu"), exact=True)
-    engine.outputs["custom"].runner(False).batch_size = 2
+    engine.runners["custom"].batch_size = 2
     expected = [SQUASH(image).mean((1, 2)).numpy() for image in images]
     np.testing.assert_allclose(collect(engine, pictures, "custom"), expected, atol=1e-6)
 

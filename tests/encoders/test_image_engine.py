@@ -9,7 +9,7 @@ import torch
 from featcache.encoders import load_backbone
 from featcache.encoders.preprocessing import Preprocessing, sample_image
 from featcache.encoders.runtime import precision
-from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource, Want
+from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.errors import FeatcacheError
 
 CPU = torch.device("cpu")
@@ -36,10 +36,10 @@ def test_a_bad_image_costs_its_own_row_only(engine, pictures, collect, tmp_path)
     assert [key for batch in batches for key in batch.keys] == [picture.key for picture in pictures]
     assert list(failures) == ["cut", "missing", "empty"]
     assert "No such file" in failures["missing"]
-    vectors = np.concatenate([batch.vectors["tiny_timm"] for batch in batches])
+    vectors = np.concatenate([batch.features["tiny_timm", "vectors"][:, 0] for batch in batches])
     np.testing.assert_allclose(vectors, collect(engine, pictures, "tiny_timm"), atol=1e-5)
-    [nothing] = engine.encode(bad, {"tiny_timm": Want(grid=True, views=2)})
-    assert (nothing.grids["tiny_timm"].shape, nothing.views["tiny_timm"].shape) == ((0, 4, 32), (0, 2, 32))
+    [nothing] = engine.encode(bad, {"tiny_timm": {"grid": True, "views": 2}})
+    assert [features.shape for features in nothing.features.values()] == [(0, 4, 32), (0, 2, 32)]
     assert min(engine.seconds.values()) > 0
 
 
@@ -54,7 +54,7 @@ def test_other_backbones_in_the_pass_change_nothing(backbone, engine, tiny_hf_cl
 
 def test_a_view_depends_on_its_key_and_number_only(engine, pictures, collect):
     def views(pictures, count):
-        return collect(engine, pictures, "tiny_timm", "views", {"tiny_timm": Want(vector=False, views=count)})
+        return collect(engine, pictures, "tiny_timm", "views", {"tiny_timm": {"views": count}})
 
     three = views(pictures, 3)
     np.testing.assert_allclose(views(pictures[4:5], 2), three[4:5, :2], atol=1e-5)
@@ -74,7 +74,7 @@ def test_it_reads_only_a_little_ahead_and_stops_cleanly(engine, pictures):
 
 def test_without_native_bf16_it_stays_in_fp32(backbone, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    outputs = ImageEngine([backbone], CPU).outputs[backbone.name]
+    outputs = ImageEngine([backbone], CPU).runners[backbone.name]
     assert (outputs.precision, outputs.reason) == ("fp32-fast", "no native bf16 is available")
 
 
@@ -83,7 +83,7 @@ def test_it_steps_back_when_half_precision_disagrees(backbone, monkeypatch):
         return (pixels.mean(2).flatten(1) + 1000) - 1000, None
 
     monkeypatch.setattr(precision, "half_precision", lambda device: torch.bfloat16)
-    outputs = ImageEngine([replace(backbone, forward=fragile)], CPU).outputs[backbone.name]
+    outputs = ImageEngine([replace(backbone, forward=fragile)], CPU).runners[backbone.name]
     assert (outputs.precision, outputs.reason) == ("fp32-fast", "bf16 changed its features on samples")
 
 
@@ -94,7 +94,7 @@ def test_an_image_that_overflows_float16_is_redone(backbone, device, as_image, c
     monkeypatch.setattr(precision, "half_precision", lambda device: torch.float16)
     engine = ImageEngine([replace(backbone, forward=steep)], device)
     white = sample_image(0).point(lambda value: 255)
-    assert engine.outputs[backbone.name].precision == "fp16"
+    assert engine.runners[backbone.name].precision == "fp16"
     expected = np.exp(7 * (1 - np.array(backbone.preprocessing.mean)) / backbone.preprocessing.std)
     np.testing.assert_allclose(collect(engine, [as_image("white", white)], backbone.name)[0], expected, rtol=1e-3)
 

@@ -13,7 +13,7 @@ from featcache.accel import quantization as int8
 from featcache.accel.tracing import record, replay
 from featcache.devices import CPU
 from featcache.encoders import load_backbone
-from featcache.encoders.runtime.image_engine import ImageEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine
 from featcache.encoders.runtime.precision import lowest_cosine
 from featcache.errors import FeatcacheError
 
@@ -77,11 +77,13 @@ def test_features_are_near_fp32_and_depend_on_their_image_alone(backbone, tiny_h
     engine, name, floating = ImageEngine([backbone], device), backbone.name, load_backbone(tiny_hf_vit)
     vectors = collect(engine, pictures, name)
     exact = collect(ImageEngine([floating], CPU, exact=True), pictures, name)
-    assert engine.outputs[name].precision == "int8"
+    assert engine.runners[name].precision == "int8"
     assert 0.995 < lowest_cosine(vectors, exact) < 0.99999
     assert backbone.identity != floating.identity
     np.testing.assert_array_equal(collect(ImageEngine([backbone], CPU), pictures[:4:-1], name), vectors[:4:-1])
-    assert lowest_cosine(collect(engine, pictures, name, wants={name: Want(grid=True)}), vectors) > 0.9999
+    assert (
+        lowest_cosine(collect(engine, pictures, name, wants={name: {"vectors": True, "grid": True}}), vectors) > 0.9999
+    )
 
 
 def test_models_that_it_does_not_suit_are_refused(backbone, tiny_timm):

@@ -10,7 +10,7 @@ from torchvision import models
 
 import featcache
 from featcache.encoders import load_backbone, parse_name
-from featcache.encoders.runtime.image_engine import ImageEngine, Want
+from featcache.encoders.runtime.image_engine import ImageEngine
 from featcache.encoders.runtime.precision import lowest_cosine
 from featcache.encoders.saving_encoders import save_backbone
 from featcache.errors import FeatcacheError
@@ -56,7 +56,10 @@ def test_features_equal_torchvisions(downloaded, images, pictures, collect, tmp_
     engine = ImageEngine([backbone], torch.device("cpu"), exact=True)
     np.testing.assert_allclose(collect(engine, pictures[:3], name), vector(model, maps[0]), atol=1e-3, rtol=1e-3)
     cells = torch.nn.functional.adaptive_avg_pool2d(maps[0], 7).flatten(2).mT.numpy()
-    assert lowest_cosine(collect(engine, pictures[:3], name, "grids", {name: Want(grid=True)}), cells) > 0.9999
+    assert (
+        lowest_cosine(collect(engine, pictures[:3], name, "grid", {name: {"vectors": True, "grid": True}}), cells)
+        > 0.9999
+    )
     save_backbone(backbone, tmp_path / "saved")  # which checks that it loads again with the same features
 
 

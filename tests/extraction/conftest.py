@@ -80,7 +80,7 @@ def direct():
     @functools.cache
     def vector(backbone, content):
         (batch,) = encode(engine(backbone), [ImageSource("0", lambda: content)])
-        return next(iter(batch.vectors.values()))[0]
+        return next(iter(batch.features.values()))[0, 0]
 
     return lambda backbone, files: np.stack([vector(backbone, file.read_bytes()) for file in files])
 

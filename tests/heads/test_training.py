@@ -9,7 +9,7 @@ from torch import nn
 
 from featcache.heads.base import TrainedHead
 from featcache.heads.batch import TextSpace
-from featcache.heads.data.inputs import Shared
+from featcache.heads.data.stored_columns import Shared
 from featcache.heads.inference.head_weights import load_head, save_head
 from featcache.heads.losses import LOSSES
 from featcache.heads.models.classifiers.cmltnet import CMLTNet

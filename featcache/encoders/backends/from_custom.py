@@ -151,7 +151,9 @@ def _transform(
     return pixels.detach().as_subclass(Tensor).to(CPU, torch.float32)
 
 
-def _forward(name: str, turn: AbstractContextManager, module: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, None]:
+def _forward(
+    name: str, turn: AbstractContextManager, module: Any, pixels: Tensor, with_map: bool
+) -> tuple[Tensor, None]:
     try:
         with turn:
             vectors = module(pixels)

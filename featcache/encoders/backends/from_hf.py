@@ -191,7 +191,7 @@ def _windows(tokenizer: Any, model: Any, around: SentenceModel, pad_fully: bool)
     return windows
 
 
-def _encode_image(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
+def _encode_image(model: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
     if _has_towers(model):
         output = model.get_image_features(pixel_values=pixels)
     elif model.config.model_type == "vit_mae":  # it sorts the patches by this noise
@@ -204,7 +204,7 @@ def _encode_image(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tenso
         cells = states if states.ndim == 4 else tokens_to_map(states, pixels)
         has_class_token = states.ndim == 3 and states.shape[1] > cells.shape[2] * cells.shape[3]
         vectors = states[:, 0] if has_class_token else cells.mean((2, 3))
-    if not grid:
+    if not with_map:
         return vectors.flatten(1), None
     return vectors.flatten(1), states if states.ndim == 4 else tokens_to_map(states, pixels)
 

@@ -101,8 +101,8 @@ def _published(location: str) -> tuple[str, dict[str, Any]]:
     return architecture.removesuffix("-quickgelu"), published
 
 
-def _encode_image(visual: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
-    if grid:
+def _encode_image(visual: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
+    if with_map:
         output = visual.forward_intermediates(pixels, indices=1, normalize_intermediates=True)
         return output["image_features"], output["image_intermediates"][-1]
     output = visual(pixels)

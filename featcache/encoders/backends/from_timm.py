@@ -100,8 +100,8 @@ def _preprocessing(model: Any) -> Preprocessing:
     return Preprocessing((height, width), resize, FITS[config["crop_mode"]], config["interpolation"], mean, std, fill)
 
 
-def _forward(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
-    if not grid:
+def _forward(model: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
+    if not with_map:
         return model(pixels), None
     features = model.forward_features(pixels)
     vectors = model.forward_head(features)

@@ -101,8 +101,8 @@ def _headless(model: Any) -> nn.Module:
     return model
 
 
-def _forward(model: Any, pixels: Tensor, grid: bool) -> tuple[Tensor, Tensor | None]:
-    if not grid:
+def _forward(model: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
+    if not with_map:
         return model(pixels), None
     with _LastMap() as watch:
         vectors = model(pixels)

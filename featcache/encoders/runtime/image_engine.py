@@ -21,70 +21,34 @@ from featcache.encoders.encoder import Backbone
 from featcache.encoders.runtime.decoding import decode
 from featcache.encoders.runtime.runner import Runner
 from featcache.encoders.runtime.threads import batched, in_threads, worker_count
-from featcache.errors import FeatcacheError
+from featcache.errors import FeatcacheError, cause_of
+from featcache.kinds import Setting, feature_kind
 from featcache.progress import Progress
 
 DRAFT_MARGIN = 2  # a large JPEG is decoded at no less than twice the input size; at that size itself, features drift
 # Images that decode this quickly keep handing the GIL around, and more threads than this then slow each other down.
 QUICK_SECONDS, QUICK_DECODERS = 0.004, 11
 
-Slot = tuple[str, int | None]  # a backbone and a view's number; None is the plain image
+Input = tuple[str, int | None]
+"""A backbone's name, and the number of a random view or None for the image itself."""
+Wants = Mapping[str, Mapping[str, Setting]]
+"""For each backbone by name, the feature kinds to compute and their settings."""
 
 
 class ImageSource(NamedTuple):
     key: str  # seeds the views
-    read: Callable[[], bytes]  # called in a worker thread; may raise BadPicture or OSError
+    read: Callable[[], bytes]  # called in a worker thread; may raise BadImage or OSError
     pixel_range: PixelRange = "plain"
-
-
-class Want(NamedTuple):
-    """What to get from one backbone."""
-
-    vector: bool = True
-    grid: bool = False
-    views: int = 0
 
 
 @dataclass
 class ImageBatch:
-    """Finite float32 arrays by backbone, with a row for each of `keys`."""
+    """What the engine made of a few images. `features` and `thumbnails` have an entry for each of `keys`."""
 
     keys: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # the reason for each image that could not be read
-    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [n, width]
-    grids: dict[str, np.ndarray] = field(default_factory=dict)  # [n, cells, channels], row by row
-    views: dict[str, np.ndarray] = field(default_factory=dict)  # [n, views, width]
+    features: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)  # [n, k, width], by backbone and kind
     thumbnails: list[np.ndarray] = field(default_factory=list)  # uint8, by which near copies are found
-
-
-class Outputs:
-    """The shapes and precision of what a backbone gives, known before any image is read."""
-
-    def __init__(self, backbone: Backbone, device: torch.device, exact: bool) -> None:
-        self._plain = Runner(backbone, device, exact)
-        self._gridded: Runner | None = None
-        self._make_gridded = partial(Runner, backbone, device, exact, grid=True)
-        self.width: int = self._plain.expected[0].shape[1]
-        self.precision, self.reason = self._plain.precision, self._plain.reason
-
-    @property
-    def cells(self) -> int:
-        return self.runner(grid=True).expected[1].shape[1]
-
-    @property
-    def channels(self) -> int:
-        return self.runner(grid=True).expected[1].shape[2]
-
-    def runner(self, grid: bool) -> Runner:
-        if not grid:
-            return self._plain
-        if self._gridded is None:
-            try:
-                self._gridded = self._make_gridded()
-            except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-                name = self._plain.backbone.name
-                raise FeatcacheError(f"The backbone {name!r} gives no spatial grid; leave out --grid.") from error
-        return self._gridded
 
 
 class ImageEngine:
@@ -97,22 +61,22 @@ class ImageEngine:
         progress: Progress = Progress(),
     ) -> None:
         self._device, self._exact = device, exact
-        self._preprocessing = {backbone.name: backbone.preprocessing for backbone in backbones}
-        self.outputs = {backbone.name: Outputs(backbone, device, self._exact) for backbone in backbones}
+        self.runners = {backbone.name: Runner(backbone, device, exact, {}) for backbone in backbones}
+        """For each backbone, the runner that gives only its vectors."""
+        self._with_extras: dict[tuple, Runner] = {}
         self._quick_decoders, self._decoding_is_quick = Semaphore(QUICK_DECODERS), False
         self.seconds = {"reading": 0.0, "model": 0.0}  # wall time, shared out by what the threads were busy with
-        for name, outputs in self.outputs.items():
-            progress.note(f"Precision for {name}: {outputs.precision} ({outputs.reason}).")
+        for name, runner in self.runners.items():
+            progress.note(f"Precision for {name}: {runner.precision} ({runner.reason}).")
 
-    def encode(
-        self, pictures: Iterable[ImageSource], wants: Mapping[str, Want] | None = None
-    ) -> Generator[ImageBatch, None, None]:
-        """Small batches in the order of `pictures`. By default, a vector from every backbone."""
-        wants = dict.fromkeys(self.outputs, Want()) if wants is None else wants
-        runners = [self.outputs[name].runner(want.grid) for name, want in wants.items()]  # made before threads start
-        tasks = batched(pictures, max(runner.batch_size for runner in runners))
+    def encode(self, images: Iterable[ImageSource], wants: Wants | None = None) -> Generator[ImageBatch, None, None]:
+        """Yield small batches in the order of `images`. By default they hold the vectors of every backbone."""
+        wants = wants or {name: {"vectors": True} for name in self.runners}
+        passes = self._passes(wants)
+        tasks = batched(images, max(runner.batch_size for runner in passes.values()))
+        work = partial(self._encode_batch, wants, passes)
         busy, before, waited = np.zeros(2), np.array(list(self.seconds.values())), 0.0
-        with closing(in_threads(partial(self._encode_batch, wants), tasks, worker_count(self._device))) as results:
+        with closing(in_threads(work, tasks, worker_count(self._device))) as results:
             start = time.perf_counter()
             for batch, seconds in results:
                 busy, waited = busy + seconds, waited + time.perf_counter() - start
@@ -120,65 +84,85 @@ class ImageEngine:
                 yield batch
                 start = time.perf_counter()
 
+    def shapes(self, wants: Wants) -> list[tuple[int, ...]]:
+        """The shape [k, width] of each wanted feature of one image. No image is read."""
+        batch, _ = self._encode_batch(wants, self._passes(wants), [], Event())
+        return [features.shape[1:] for features in batch.features.values()]
+
+    def _passes(self, wants: Wants) -> dict[Input, Runner]:
+        """One forward pass for each input that some kind reads. It computes all the kinds that read that input."""
+        extras: dict[Input, dict[str, Setting]] = defaultdict(dict)
+        for name, kinds in wants.items():
+            for kind, setting in kinds.items():
+                for view in feature_kind(kind).inputs(setting):
+                    extras[name, view] |= {} if feature_kind(kind).pooled else {kind: setting}
+        return {(name, view): self._runner(name, kinds) for (name, view), kinds in extras.items()}
+
+    def _runner(self, name: str, extras: Mapping[str, Setting]) -> Runner:
+        key = (name, *extras.items())
+        if extras and key not in self._with_extras:
+            try:
+                self._with_extras[key] = Runner(self.runners[name].backbone, self._device, self._exact, extras)
+            except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+                options = " and ".join(feature_kind(kind).option(setting) for kind, setting in extras.items())
+                raise FeatcacheError(
+                    f"The backbone {name!r} gives no {' or '.join(extras)} ({cause_of(error)}); leave out {options}."
+                ) from error
+        return self._with_extras.get(key, self.runners[name])
+
     def _encode_batch(
-        self, wants: Mapping[str, Want], pictures: list[ImageSource], stop: Event
+        self, wants: Wants, passes: Mapping[Input, Runner], images: list[ImageSource], stop: Event
     ) -> tuple[ImageBatch, tuple[float, float]]:
-        """The batch, and the seconds spent reading and in the models."""
+        """The batch, and the seconds that were spent on reading and in the models."""
         start = time.perf_counter()
         with self._quick_decoders if self._decoding_is_quick else nullcontext():
             working = time.thread_time()
-            batch, inputs = self._read(pictures, wants, stop)
-            self._decoding_is_quick = time.thread_time() - working < QUICK_SECONDS * len(pictures)
-        read = time.perf_counter()
-
-        def run(name: str, view: int | None, grid: bool) -> list[np.ndarray]:
+            batch, pixels = self._read(images, passes, stop)
+            self._decoding_is_quick = time.thread_time() - working < QUICK_SECONDS * len(images)
+        read, outputs = time.perf_counter(), {}
+        for key, runner in passes.items():
             if stop.is_set():
                 raise CancelledError
-            return self.outputs[name].runner(grid)(inputs[name, view])
-
-        for name, want in wants.items():
-            if want.vector or want.grid:
-                outputs = run(name, None, want.grid)
-                batch.vectors |= {name: outputs[0]} if want.vector else {}
-                batch.grids |= {name: outputs[1]} if want.grid else {}
-            if want.views:
-                batch.views[name] = np.stack([run(name, view, grid=False)[0] for view in range(want.views)], axis=1)
+            outputs[key] = dict(zip(["vectors", *runner.extras], runner([each[key] for each in pixels]), strict=True))
+        for name, kinds in wants.items():
+            for kind, setting in kinds.items():
+                output = "vectors" if feature_kind(kind).pooled else kind
+                parts = [outputs[name, view][output] for view in feature_kind(kind).inputs(setting)]
+                batch.features[name, kind] = np.concatenate(parts, axis=1)
         return batch, (read - start, time.perf_counter() - read)
 
     def _read(
-        self, pictures: list[ImageSource], wants: Mapping[str, Want], stop: Event
-    ) -> tuple[ImageBatch, dict[Slot, list[np.ndarray]]]:
-        """The keys and failures, and the good images' pixels."""
-        batch, inputs = ImageBatch(), defaultdict(list)
-        for picture in pictures:
+        self, images: list[ImageSource], inputs: Iterable[Input], stop: Event
+    ) -> tuple[ImageBatch, list[dict[Input, np.ndarray]]]:
+        """A batch without features, and the pixels of each image that could be read."""
+        batch, pixels = ImageBatch(), []
+        for image in images:
             if stop.is_set():
                 raise CancelledError
             try:
-                prepared, small = self._prepare(picture, wants)
-                for slot, pixels in prepared.items():
-                    inputs[slot].append(pixels)
+                prepared, small = self._prepare(image, inputs)
+                pixels.append(prepared)
                 batch.thumbnails.append(small)
-                batch.keys.append(picture.key)
+                batch.keys.append(image.key)
             except (BadImage, OSError) as error:
-                batch.failures[picture.key] = getattr(error, "strerror", None) or str(error)
-        return batch, inputs
+                batch.failures[image.key] = getattr(error, "strerror", None) or str(error)
+        return batch, pixels
 
-    def _prepare(self, picture: ImageSource, wants: Mapping[str, Want]) -> tuple[dict[Slot, np.ndarray], np.ndarray]:
-        """The backbones' inputs, and the thumbnail."""
-        data = picture.read()
-        inputs: dict[Slot, np.ndarray] = {}
+    def _prepare(self, image: ImageSource, inputs: Iterable[Input]) -> tuple[dict[Input, np.ndarray], np.ndarray]:
+        """One image's pixels for each of `inputs`, and its thumbnail."""
+        data = image.read()
+        prepared: dict[Input, np.ndarray] = {}
         decoded: dict[int | None, np.ndarray] = {}
-        for name, want in wants.items():
-            preprocessing = self._preprocessing[name]
+        for name, view in inputs:
+            preprocessing = self.runners[name].backbone.preprocessing
             # Backbones of one input size share a decoding. Others get their own, so that none affects another.
             at_least = None if self._exact or not preprocessing.takes_drafts else DRAFT_MARGIN * max(preprocessing.size)
             if at_least not in decoded:
-                decoded[at_least] = decode(data, at_least, picture.pixel_range)
-            pixels = decoded[at_least]
-            if (want.vector or want.grid) and self._exact:
-                inputs[name, None] = np.asarray(preprocessing.centre(Image.fromarray(pixels)))
-            elif want.vector or want.grid:
-                inputs[name, None] = preprocessing.quick_centre(pixels)
-            for view in range(want.views):
-                inputs[name, view] = preprocessing.view(pixels, f"{picture.key}/{view}")
-        return inputs, thumbnail(next(iter(decoded.values())))
+                decoded[at_least] = decode(data, at_least, image.pixel_range)
+            if view is not None:
+                prepared[name, view] = preprocessing.view(decoded[at_least], f"{image.key}/{view}")
+            elif self._exact:
+                prepared[name, view] = np.asarray(preprocessing.centre(Image.fromarray(decoded[at_least])))
+            else:
+                prepared[name, view] = preprocessing.quick_centre(decoded[at_least])
+        return prepared, thumbnail(next(iter(decoded.values())))

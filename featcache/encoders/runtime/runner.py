@@ -4,7 +4,7 @@ Every batch is padded to one size. So the model can be recorded, and an image me
 the same features, whatever its neighbours.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from threading import Lock
@@ -19,11 +19,12 @@ from featcache.accel.graph_rewrites import simplify
 from featcache.accel.onednn_fusion import FUSION, fuse_for_cpu
 from featcache.accel.tracing import TRACING, Program, record, replay
 from featcache.devices import CPU
-from featcache.encoders.encoder import Backbone, map_to_cells
+from featcache.encoders.encoder import Backbone
 from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.runtime import precision
 from featcache.encoders.runtime.threads import batched
 from featcache.errors import FeatcacheError, cause_of
+from featcache.kinds import Activations, Setting, compute_extras
 
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
 
@@ -38,10 +39,10 @@ def _batch_size(backbone: Backbone, device: torch.device) -> int:
 
 
 class Runner:
-    """Gives vectors [n, width] and, with `grid`, grids [n, cells, channels]. Threads may share it."""
+    """Gives the vectors [n, 1, width], and then the features [n, k, width] of each of `extras`. It is thread-safe."""
 
-    def __init__(self, backbone: Backbone, device: torch.device, exact: bool, grid: bool = False) -> None:
-        self.backbone, self.device, self.grid = backbone, CPU if backbone.int8 else device, grid
+    def __init__(self, backbone: Backbone, device: torch.device, exact: bool, extras: Mapping[str, Setting]) -> None:
+        self.backbone, self.device, self.extras = backbone, CPU if backbone.int8 else device, extras
         self.batch_size = _batch_size(backbone, self.device)
         samples = [np.array(backbone.preprocessing.centre(sample_image(i))) for i in range(2)]
         self._like = torch.from_numpy(samples[0])  # bytes, or the floats of a user's own transform
@@ -105,8 +106,8 @@ class Runner:
         return [output.numpy() for output in outputs]
 
     def _features(self, module: nn.Module, inputs: Tensor) -> list[Tensor]:
-        vectors, maps = self.backbone.forward(module, inputs, self.grid)
-        return [vectors.float()] if maps is None else [vectors.float(), map_to_cells(maps)]
+        activations = Activations(*self.backbone.forward(module, inputs, bool(self.extras)))
+        return [activations.vectors.float()[:, None], *compute_extras(self.extras, activations).values()]
 
     def _upstream(self, device: torch.device) -> Program:
         module = precision.converted(self.backbone.module, device, torch.float32)

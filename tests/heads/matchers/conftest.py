@@ -11,7 +11,7 @@ from PIL import Image
 
 import featcache
 from featcache.heads.batch import Data, Problem, Rows
-from featcache.heads.data.pair_inputs import Packed, Padded
+from featcache.heads.data.stored_columns import Packed, Padded
 
 WORDS = ["rose", "smoke", "fish", "bread", "pipe", "lemon", "horse"]
 

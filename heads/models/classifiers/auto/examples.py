@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....batch import Data, Flags
+from ....batch import Column, Data, Flags
 from ...group_blocks import Groups
 
 CHUNK = 2048
@@ -71,9 +71,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self._copies)
 
-    def first(self, column: Tensor | Flags, index: Tensor) -> Tensor:
+    def first(self, column: Column, index: Tensor) -> Tensor:
         """The examples' values, as floats, in a column of the training rows on which copies agree."""
-        return column[self._rows[self._starts[index]].to(column.device)].to(self.device).float()
+        return column[self._rows[self._starts[index]].to(self.data.train.device)].to(self.device).float()
 
     def mean(self, column: Tensor | Flags, index: Tensor) -> Tensor:
         """The examples' means over their copies, in a [training rows, width] column."""

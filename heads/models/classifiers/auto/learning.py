@@ -56,7 +56,7 @@ class Learner:
         viewed, views = examples.reference, None
         if data.train.views is not None:
             viewed = viewed[: max(VIEWED // data.train.views.shape[1], 1)]
-            views = examples.first(data.train.views[..., columns], viewed)
+            views = examples.first(data.train.views, viewed)[..., columns]
         self.state = fit_space(examples.first(self.image, viewed), views)
         anchors = examples.counts.new_zeros(0, self.image.shape[1] + 1)
         for encoder, text in data.texts.items():

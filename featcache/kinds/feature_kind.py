@@ -1,0 +1,58 @@
+"""What a feature kind is: one matrix [k, width] for each image, which a backbone's forward pass provides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from featcache.errors import FeatcacheError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Setting = bool | int | str
+"""How a kind was asked for, such as the number of views. It is True for a kind that has nothing to set."""
+
+
+class Activations(NamedTuple):
+    """What one forward pass of a backbone gives for n images."""
+
+    vectors: "Tensor"
+    """[n, width], the pooled output."""
+    last_map: Any
+    """[n, channels, rows, columns], the last feature map or the patch tokens; None if no kind asked for it."""
+
+
+@dataclass(frozen=True)
+class FeatureKind:
+    """A subclass defines `compute`, and an instance of it is entered in `FEATURE_KINDS` under its name."""
+
+    name: str
+    """Lower-case letters only, because it starts the file names of the kind's shards."""
+
+    pooled = False
+    """Whether the features are just the pooled vectors of its `inputs`, so that `compute` is not called."""
+    training_only = False
+    """Whether only the training rows get these features. The other rows are read as zeros."""
+
+    def compute(self, activations: Activations, setting: Setting) -> "Tensor":
+        """[n, k, width]. It runs in the backbone's own pass, and must treat each image by itself."""
+        raise FeatcacheError(f"The feature kind {self.name!r} is not registered; import the file that defines it.")
+
+    def inputs(self, setting: Setting) -> Sequence[int | None]:
+        """The numbers of the random views that the backbone sees, or None for the image itself.
+
+        The features of several inputs are joined along k.
+        """
+        return [None]
+
+    def parse(self, given: Any) -> Setting:
+        """The setting for what a user passed to `extract`. A false setting does not ask for the kind."""
+        return bool(given)
+
+    def option(self, setting: Setting) -> str:
+        """The option of `featcache extract` that asks for these features."""
+        return f"--extra {self.name}"
+
+    def plural(self, setting: Setting) -> str:
+        """What `featcache inspect` prints after the number of stored items."""
+        return self.name

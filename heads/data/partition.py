@@ -1,0 +1,107 @@
+"""Which rows train, validate and test: splits, folds and groups. No feature is read here."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pandas as pd
+
+from featcache.data.groups.linking import dealt_together
+from featcache.data.groups.splits import assign_folds
+from featcache.data.groups.splits import hold_out as hold_out_rows
+from featcache.errors import FeatcacheError, unknown
+from featcache.store import Cache
+from featcache.store.row_groups import row_groups
+from featcache.store.shards import among
+from featcache.tasks import Task
+
+from ..runs.record import Validation
+
+_GROUP = " group"
+"""The column of group numbers. It cannot clash with a user's column, because no header starts with a space."""
+ALL_ROWS = -2
+"""Stands in place of a fold's number when every development row trains and none validates."""
+
+
+class Partition:
+    """The rows of `frame`, which is indexed by position in the cache, divided for training and scoring.
+
+    The development rows are the labelled rows outside test. Choices are made on the table's validation rows. If it has
+    none, or if `folds` are asked for, they are made on a hold-out or on folds of the development rows, and the final
+    heads are then fitted on all development rows.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        frame: pd.DataFrame,
+        task: Task,
+        folds: int | None,
+        hold_out: Mapping[str, str],
+        edited: bool,
+        learned: Collection[str],
+    ) -> None:
+        """`learned` holds the keys of the images on which an encoder was fine-tuned. No hold-out includes them."""
+        self.cache, self.task, self.edited = cache, task, edited
+        self.frame = frame.assign(**{_GROUP: row_groups(cache.copies[frame.index], frame, cache.index.manifest.group)})
+        labelled = self.frame[frame["label"] != ""]
+        self.test = labelled[labelled["split"] == "test"]
+        self.development = _without(labelled[labelled["split"] != "test"], hold_out)
+        if not (folds and len(self.development)) and not (self.development["split"] == "train").any():
+            raise FeatcacheError(
+                f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
+                "or mark some of them as train in the table's `split` column."
+            )
+        self.fold_of, self.validated_on = self._folds(folds, learned)
+        """For each development row, the fold in which it validates, or -1; and where the validation rows come from."""
+        self.folds = list(range(self.fold_of.max() + 1))
+        self.final = 0 if self.validated_on == "given" else ALL_ROWS
+        """The fold whose heads are scored and kept."""
+        self.training, self.validation = self.parts(self.final)[0], self.development[self.fold_of >= 0]
+
+    def _folds(self, folds: int | None, learned: Collection[str]) -> tuple[np.ndarray, Validation]:
+        rows = self.development
+        if not folds and (given := (rows["split"] == "val").to_numpy()).any():
+            borrowed = self.cache.index.manifest.val_from_train and not self.edited
+            return given.astype(int) - 1, "hold-out" if borrowed else "given"
+        images, groups = self.cache.image_keys[rows.index], self.groups(rows)
+        if folds:
+            return assign_folds(rows["label"].tolist(), images.tolist(), groups, folds), "folds"
+        held = hold_out_rows(rows["label"].tolist(), images.tolist(), groups)
+        held &= ~np.isin(groups, groups[pd.Index(images).isin(learned)])
+        return held.astype(int) - 1, "hold-out" if held.any() else "none"
+
+    def parts(self, fold: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """A fold's training rows and validation rows."""
+        return self.development[self.fold_of != fold], self.development[self.fold_of == fold]
+
+    @staticmethod
+    def as_given(rows: pd.DataFrame) -> pd.DataFrame:
+        """Some of `frame`'s rows with the table's columns only."""
+        return rows.drop(columns=_GROUP)
+
+    def groups(self, rows: pd.DataFrame) -> np.ndarray:
+        """[rows] group numbers from 0, for some of `frame`'s rows."""
+        return dealt_together(pd.factorize(rows[_GROUP])[0], rows, self.task)
+
+    def groupings(self, rows: pd.DataFrame) -> list[np.ndarray]:
+        """The ways in which scored rows depend on each other: by group, and by text if texts cross the groups."""
+        groups = rows[_GROUP].to_numpy()
+        if not self.task.paired or rows.drop_duplicates([_GROUP, "text"])["text"].is_unique:
+            return [groups]
+        texts = pd.factorize(rows["text"])[0]
+        return [groups, texts, groups * len(rows) + texts]
+
+    def seen(self, rows: pd.DataFrame, learned: pd.DataFrame) -> np.ndarray:
+        """Which `rows` share a group with one of the `learned` rows, or for pairs a text."""
+        seen = rows[_GROUP].isin(learned[_GROUP]).to_numpy()
+        return seen | among(rows["text"], learned["text"]) if self.task.paired else seen
+
+
+def _without(frame: pd.DataFrame, held_out: Mapping[str, str]) -> pd.DataFrame:
+    for column, value in held_out.items():
+        if column not in frame:
+            raise unknown("column", column, frame.columns)
+        if not (frame[column] == value).any():
+            raise unknown(f"training row whose {column} is", value, frame[column].unique()[:50])
+        frame = frame[frame[column] != value]
+    return frame
