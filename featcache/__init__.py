@@ -15,33 +15,20 @@ if not (Path(__file__).parent / "heads").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
 if TYPE_CHECKING:
-    from featcache.encoders import CustomBackbone
-    from featcache.extraction import extract, import_features
-    from featcache.heads.estimators import HeadClassifier
-    from featcache.heads.explaining import explain
-    from featcache.heads.finetuning import finetune
-    from featcache.heads.inference.model import load_model
-    from featcache.heads.reports.notebook import Run, open_run
-    from featcache.heads.reports.reporting import report
-    from featcache.heads.sweep import train_heads
-    from featcache.store import Cache, open_cache
+    from featcache.encoders import CustomBackbone as CustomBackbone
+    from featcache.extraction import extract as extract
+    from featcache.extraction import import_features as import_features
+    from featcache.heads.estimators import HeadClassifier as HeadClassifier
+    from featcache.heads.explaining import explain as explain
+    from featcache.heads.finetuning import finetune as finetune
+    from featcache.heads.inference.model import load_model as load_model
+    from featcache.heads.reports.notebook import Run as Run
+    from featcache.heads.reports.notebook import open_run as open_run
+    from featcache.heads.reports.reporting import report as report
+    from featcache.heads.sweep import train_heads as train_heads
+    from featcache.store import Cache as Cache
+    from featcache.store import open_cache as open_cache
 
-__all__ = [
-    "Cache",
-    "CustomBackbone",
-    "FeatcacheError",
-    "HeadClassifier",
-    "Run",
-    "explain",
-    "extract",
-    "finetune",
-    "import_features",
-    "load_model",
-    "open_cache",
-    "open_run",
-    "report",
-    "train_heads",
-]
 
 _HOMES = {
     "Cache": "featcache.store",
@@ -58,6 +45,9 @@ _HOMES = {
     "report": "featcache.heads.reports.reporting",
     "train_heads": "featcache.heads.sweep",
 }
+
+
+__all__ = ["FeatcacheError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

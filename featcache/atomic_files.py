@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes: a file appears complete or not at all."""
 
 import os
 import uuid
@@ -33,7 +33,10 @@ def published(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def output(path: Path) -> Iterator[IO[bytes]]:
-    """The same for a file that the user asked for. It replaces a link of its name, instead of writing through it."""
+    """Like `published`, for a file that the user asked for: it creates the folder, and explains a failure.
+
+    If `path` is a symbolic link, the link is replaced and its target is left alone.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with published(path) as file:

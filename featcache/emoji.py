@@ -15,9 +15,11 @@ MISMATCHES = 3
 
 
 def constructed_pairs(folder: Path) -> Path:
-    """Each emoji with its English name and one other, and each of those names with other emoji of the same split.
+    """Write a table of pairs for matching, and return its path.
 
-    Every image and every name is YES equally often, so neither side alone tells anything.
+    The YES pairs are each emoji with its English name and with its name in one other language. The NO pairs join those
+    names to other emoji of the same split. Every image and every name is YES equally often, so neither alone predicts
+    the label.
     """
     if (path := folder / "constructed-pairs.csv").exists():
         return path
@@ -35,7 +37,7 @@ def constructed_pairs(folder: Path) -> Path:
 
 
 def unpacked(folder: Path) -> Path:
-    """Files that are already there stay as they are: the user may have edited the table."""
+    """Unpack the emoji set into `folder`. Existing files are kept, because the user may have edited the table."""
     try:
         with files("featcache").joinpath("emoji.zip").open("rb") as file, zipfile.ZipFile(file) as archive:
             archive.extractall(folder, [name for name in archive.namelist() if not (folder / name).exists()])

@@ -9,7 +9,7 @@ class FeatcacheError(Exception):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> FeatcacheError:
-    """The error for a name that is none of `known`, with the nearest one that is."""
+    """Build the error for a name that is not in `known`. It suggests the closest known name, or lists them all."""
     choices = sorted(known)
     nearest = get_close_matches(name, choices, n=1, cutoff=0.5)
     fix = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices) or 'nothing'}."
@@ -17,5 +17,5 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> FeatcacheError:
 
 
 def cause_of(error: Exception) -> str:
-    """Another library's message, fit to stand within a sentence."""
+    """Shorten another library's error message to one line that can be quoted within a sentence."""
     return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__

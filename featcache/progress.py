@@ -1,4 +1,4 @@
-"""How long work tells its caller what it is doing, without knowing about terminals."""
+"""The interface through which long-running work reports to its caller, without depending on a terminal."""
 
 import logging
 from collections.abc import Callable, Iterator

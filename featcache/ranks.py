@@ -1,4 +1,4 @@
-"""This process's place among those that `torchrun` started."""
+"""Divides work among the processes that `torchrun` started."""
 
 import os
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Share:
-    """The keys that one rank answers for. It goes by the key alone, so ranks agree whatever each finds already done."""
+    """The keys that one rank is responsible for.
+
+    A key's rank depends only on the key, so the ranks agree even if they find different amounts of work already done.
+    """
 
     rank: int = 0
     ranks: int = 1
@@ -20,4 +23,5 @@ class Share:
         return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
     def of(self, keys: Iterable[str]) -> np.ndarray | bool:
+        """Return a mask of the hexadecimal `keys` that belong to this rank, or True if there is only one rank."""
         return self.ranks == 1 or np.array([int(key[:8], 16) % self.ranks == self.rank for key in keys], bool)

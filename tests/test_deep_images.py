@@ -141,5 +141,5 @@ def test_one_odd_image_among_many_does_not_set_it_but_small_spots_do():
 
 @pytest.mark.parametrize("given", ["4095", "9,1", "a,b", "0,inf", (1, 2, 3), 5])
 def test_a_wrong_range_is_refused(given):
-    with pytest.raises(FeatcacheError, match="two rising numbers"):
+    with pytest.raises(FeatcacheError, match="two increasing numbers"):
         parse_range(given)

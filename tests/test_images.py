@@ -14,19 +14,19 @@ GREY = PIXELS[..., 0] // 2  # never white, so that stretching to the image's own
 PHOTO = Image.fromarray(PIXELS)
 
 
-def saved(picture, format, **options):
+def saved(image, format, **options):
     if format == "HEIF":
         pytest.importorskip("pillow_heif").register_heif_opener()
     file = BytesIO()
-    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(file, format, **options)
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
     return file.getvalue()
 
 
 def assert_shows(data, expected, tolerance=0.0, pixel_range="plain"):
-    picture = open_image(data, None, pixel_range)
-    assert picture.mode == "RGB"
-    assert np.asarray(picture).shape[:2] == expected.shape[:2]
-    assert np.abs(np.asarray(picture, float) - np.atleast_3d(expected)).mean() <= tolerance
+    image = open_image(data, None, pixel_range)
+    assert image.mode == "RGB"
+    assert np.asarray(image).shape[:2] == expected.shape[:2]
+    assert np.abs(np.asarray(image, float) - np.atleast_3d(expected)).mean() <= tolerance
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF"])

@@ -1,4 +1,4 @@
-"""Which fast arithmetic a device has."""
+"""Detects which fast arithmetic a device supports."""
 
 import os
 
@@ -27,6 +27,6 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def has_onednn(device: torch.device, levels: tuple[str, ...] = ("AVX2", "AVX512")) -> bool:
-    """Whether oneDNN's x86 kernels serve `device`, at one of these `levels` of the instruction set."""
+    """Whether `device` is an x86 CPU that has oneDNN and one of these `levels` of the instruction set."""
     x86 = torch.backends.cpu.get_cpu_capability() in levels
     return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()

@@ -1,4 +1,4 @@
-"""Counting the arithmetic of some work, for the benchmarks. No command imports this, so it needs no fallback."""
+"""Counts floating-point operations for the benchmarks. No command imports this module, so it needs no fallback."""
 
 import time
 from collections import Counter
@@ -7,10 +7,12 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "_linear_pointwise": 0}
-"""Each with the position of its left factor."""
+"""The matrix products, each with the position of its left operand among the arguments."""
 
 
 class Tally(TorchDispatchMode):
+    """Within this context, count the FLOPs of products by device and dtype, and the seconds spent in `linalg` calls."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operations: Counter[Any] = Counter()

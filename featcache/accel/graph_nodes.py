@@ -1,4 +1,4 @@
-"""Reading and changing the calls of a recorded model. Rewrites know calls, not architectures."""
+"""Helpers to inspect and change the nodes of a traced model. Rewrites match single calls, not whole architectures."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def name_of(node: Any) -> str:
 
 
 def as_layer(node: Any, name: str) -> dict[str, Any] | None:
-    """The arguments by name, if `node` calls `name` and only its input varies."""
+    """Return the arguments by name if `node` calls `name` and all but its input are constants, or else None."""
     if name_of(node) != name:
         return None
     given = SIGNATURES[name] | dict(zip(SIGNATURES[name], node.args, strict=False)) | node.kwargs
@@ -32,5 +32,6 @@ def only_user(node: fx.Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def become(node: fx.Node, target: Any, *args: Any) -> None:
+def replace_call(node: fx.Node, target: Any, *args: Any) -> None:
+    """Change `node` in place into the call `target(*args)`."""
     node.target, node.args, node.kwargs = target, args, {}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, become, name_of, only_user
+from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, name_of, only_user, replace_call
 from featcache.accel.tracing import prune
 
 TOKEN_WISE = {"linear", "layer_norm", "add", "mul", "sigmoid", *ACTIVATIONS}
@@ -30,7 +30,8 @@ def _rescale(node: fx.Node, layer: dict[str, Any], scale: Tensor, bias: Tensor |
     weight = layer["weight"]
     precise = _precise(weight)
     scaled = (precise * scale.to(precise.device).reshape(-1, *[1] * (weight.ndim - 1))).to(weight)
-    become(node, node.target, *(layer | {"weight": scaled, "bias": None if bias is None else bias.to(weight)}).values())
+    arguments = layer | {"weight": scaled, "bias": None if bias is None else bias.to(weight)}
+    replace_call(node, node.target, *arguments.values())
 
 
 def _fold_batch_norm(node: fx.Node) -> None:
@@ -55,11 +56,11 @@ def _fold_quick_gelu(node: fx.Node) -> None:
         factor = torch.tensor(factors[0])
         _rescale(node, before, factor, None if before["bias"] is None else _precise(before["bias"]) * factor)
         _rescale(only_user(outer), after, 1 / factor, after["bias"])
-        become(outer, functional.silu, node)
+        replace_call(outer, functional.silu, node)
 
 
 def _keep_class_token_only(graph: fx.Graph) -> None:
-    """After a ViT's last attention, work on tokens that nobody reads can be left out."""
+    """After a ViT's last attention layer, compute only the class token, if no other token is used."""
 
     def takes_class_token(node: fx.Node) -> bool:
         return name_of(node) == "getitem" and node.args[1] in ((ALL, 0), (ALL, 0, ALL))
@@ -67,7 +68,7 @@ def _keep_class_token_only(graph: fx.Graph) -> None:
     narrow: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         token_wise = name_of(node) in TOKEN_WISE and len(node.meta["shape"]) == 3
-        if name_of(node) in ("add", "mul"):  # not with a table of positions, say
+        if name_of(node) in ("add", "mul"):  # a constant that differs between tokens, such as positions, rules it out
             token_wise &= all(value.ndim <= 1 for value in node.args if isinstance(value, Tensor))
         token_wise &= all(len(used.meta.get("shape", ())) == 3 for used in node.all_input_nodes)
         if token_wise and all(user in narrow or takes_class_token(user) for user in node.users):

@@ -12,7 +12,7 @@ from featcache.accel.capabilities import has_onednn
 from featcache.accel.probe import Probe, example
 
 LEAST_SIDE = 64
-"""oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
+"""oneDNN compiles a kernel for each new shape, which does not pay off for a matrix with a side shorter than this."""
 
 
 def dots(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,7 +21,7 @@ def dots(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def fastest_linear(device: torch.device) -> Callable[..., Tensor]:
-    """`F.linear`, or oneDNN's equal of it, for dense float32 tensors that need no gradient."""
+    """Return `F.linear` or oneDNN's equivalent. Use it only on dense float32 tensors that need no gradient."""
     return _onednn_linear if has_onednn(device) and not ONEDNN_LINEAR.fault else F.linear
 
 
@@ -38,7 +38,7 @@ ONEDNN_LINEAR = Probe("oneDNN's matrix product", "it uses torch's own, which can
 
 
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
-    """Its operator has no gradient, is unknown to autocast, and reads a bias as one dense row whatever its strides."""
+    """Whether oneDNN's operator is safe and faster. It has no gradient, and ignores autocast and a bias's strides."""
     if not left.is_cpu or torch.is_autocast_enabled("cpu") or right.dim() != 2:
         return False
     parts = (left, right) if bias is None else (left, right, bias)

@@ -1,4 +1,4 @@
-"""What an `nn.Module` holds in private attributes."""
+"""Reads the private attributes of an `nn.Module`."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from featcache.accel.probe import Probe
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module within `torch.compile`'s wrapper. Any other module, or a wrapper of another make, stays as it is."""
+    """Unwrap a module that `torch.compile` has wrapped. Return any other module unchanged."""
     return getattr(module, "_orig_mod", module)
 
 
 def forward_hooks(name: str, value: Any) -> list[Any] | None:
-    """The hooks of the forward pass in a module's attribute, or None if it is not known to be a table of hooks."""
+    """Return the forward hooks in the module attribute `name`, or None if it is not known to be a dict of hooks."""
     return None if HOOKS.fault else _forward_hooks(name, value)
 
 

@@ -1,4 +1,4 @@
-"""`nn.MultiheadAttention` is a single call to a recording, which would hide its linear layers from the rewrites."""
+"""Decomposes `nn.MultiheadAttention`, which is traced as one call and so hides its linear layers from the rewrites."""
 
 import inspect
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ UNUSUAL = ("bias_k", "bias_v", "key_padding_mask", "attn_mask", "static_k", "sta
 
 
 def spelled_out(*args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
-    """`multi_head_attention_forward` as plain calls, without the attention weights; None for any but its usual form."""
+    """Compute `multi_head_attention_forward` by simple calls, without attention weights. Unusual options give None."""
     bound = SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     call = SimpleNamespace(**bound.arguments)

@@ -1,4 +1,4 @@
-"""Handing a recorded model's layers to oneDNN, on x86 processors."""
+"""Replaces the layers of a traced model by oneDNN's fused kernels, on x86 processors."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, become, name_of, only_user
+from featcache.accel.graph_nodes import ACTIVATIONS, as_layer, name_of, only_user, replace_call
 from featcache.accel.probe import Probe, example
 from featcache.accel.tracing import prune, replays_truly
 
 
 def fuse_for_cpu(graph: fx.Graph) -> None:
-    """Hand each layer to oneDNN with its weights laid out once, and with the sum or activation that follows it."""
+    """Prepack each layer's weights for oneDNN, and fuse the layer with the sum or activation that follows it."""
     for node in list(graph.nodes):
         if layer := as_layer(node, "conv2d"):
             _fuse_convolution(node, layer)
@@ -46,7 +46,7 @@ def _fuse_linear(node: fx.Node, layer: dict[str, Any]) -> None:
     onednn, rows = torch.ops.mkldnn, torch.Size(node.meta["shape"][:-1]).numel()
     weight = onednn._reorder_linear_weight(layer["weight"].contiguous(), rows)
     last, activation = _activation(node)
-    become(last, onednn._linear_pointwise.default, layer["input"], weight, layer["bias"], *activation)
+    replace_call(last, onednn._linear_pointwise.default, layer["input"], weight, layer["bias"], *activation)
 
 
 def _fuse_convolution(node: fx.Node, layer: dict[str, Any]) -> None:
@@ -60,9 +60,9 @@ def _fuse_convolution(node: fx.Node, layer: dict[str, Any]) -> None:
     others = [used for used in total.all_input_nodes if used is not node] if name_of(total) == "add" else []
     if others and not total.kwargs and others[0].meta.get("shape") == node.meta["shape"]:  # a residual connection
         last, relu = (only_user(total), "relu") if name_of(only_user(total)) == "relu" else (total, None)
-        become(last, convolve.binary, layer["input"], others[0], *settings, "add", None, relu, [], None)
+        replace_call(last, convolve.binary, layer["input"], others[0], *settings, "add", None, relu, [], None)
     else:
         last, activation = _activation(node)
-        become(last, convolve.default, layer["input"], *settings, *activation)
+        replace_call(last, convolve.default, layer["input"], *settings, *activation)
     if last is not node:  # so that a second convolution into the same sum does not claim it too
         prune(node.graph)

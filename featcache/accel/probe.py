@@ -16,7 +16,7 @@ from featcache.progress import Progress
 
 @dataclass
 class Probe:
-    """`agrees` tries the private `feature`, and `fallback` tells the user what happens if it does not work."""
+    """A test of one private `feature`. `agrees` runs the test, and `fallback` says what happens if it fails."""
 
     feature: str
     fallback: str

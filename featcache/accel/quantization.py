@@ -1,8 +1,8 @@
-"""A recorded transformer's linear layers in 8-bit integers, which processors multiply two to four times as fast.
+"""Quantises a traced transformer's linear layers to int8, which processors multiply two to four times as fast.
 
-Nothing is calibrated: each token, and each row of a weight, is scaled by its own largest value. So an image's
-features depend on that image alone. Transformers have a few huge channels, beside which the others would round to
-nothing. An orthogonal H spreads them out first, and changes no product: x Wᵀ = (x H)(W H)ᵀ.
+Quantisation is dynamic, with no calibration: each token and each row of a weight is scaled by its own largest value, so
+an image's features depend on that image alone. Transformers have a few outlier channels, beside which the others would
+round to zero. An orthogonal Hadamard matrix H first spreads them out, which changes no product: x Wᵀ = (x H)(W H)ᵀ.
 
 Stored features depend on all of this. A change to the arithmetic needs a new `SCHEME`.
 """
@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from featcache.accel.capabilities import has_onednn
-from featcache.accel.graph_nodes import as_layer, become
+from featcache.accel.graph_nodes import as_layer, replace_call
 from featcache.accel.matmul import fastest_linear
 from featcache.accel.probe import Probe, example
 from featcache.accel.tracing import prune
@@ -28,13 +28,13 @@ HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * int(ma
 ZERO = 128  # tokens are unsigned bytes
 # Without VNNI, x86 adds pairs of products in 16 bits, and saturates. 2 · 255 · 64 fits, so all processors agree.
 TOKEN_PEAK, WEIGHT_PEAK = 127, 64
-LEAST_SHARE = 0.5  # of a model's multiplications that must be in linear layers, for int8 to pay
-LEAST_COSINE = 0.99  # to float32, on samples
+LEAST_SHARE = 0.5  # int8 pays only if linear layers have this share of a model's multiplications
+LEAST_COSINE = 0.99  # the lowest accepted cosine between int8 and float32 features of sample images
 
 
 def quantise(graph: fx.Graph) -> float:
     """Rewrite the linear layers, and return their share of the multiplications in all layers with weights."""
-    tokens: dict[fx.Node, fx.Node] = {}  # queries, keys and values share theirs
+    tokens: dict[fx.Node, fx.Node] = {}  # an input is quantised once, even if queries, keys and values all read it
     rewritten = total = 0
     for node in list(graph.nodes):
         linear = as_layer(node, "linear")
@@ -47,14 +47,14 @@ def quantise(graph: fx.Graph) -> float:
                 with graph.inserting_before(node):
                     tokens[source] = graph.call_function(_bytes, (source,))
             product = _product(weight, rows=math.prod(node.meta["shape"][:-1]))
-            become(node, partial(_linear, product, layer["bias"], node.meta["shape"]), tokens[source])
+            replace_call(node, partial(_linear, product, layer["bias"], node.meta["shape"]), tokens[source])
             rewritten += products
     prune(graph)
     return rewritten / max(total, 1)
 
 
 def _levels(values: Tensor, peak: int) -> tuple[Tensor, Tensor]:
-    """[..., channels] times H, as levels [rows, channels] within ±`peak`, not yet rounded, and scales [rows, 1]."""
+    """Multiply [..., channels] by H. Return unrounded levels [rows, channels] within ±`peak`, and scales [rows, 1]."""
     rows = fastest_linear(CPU)(values.reshape(-1, BLOCK), HADAMARD).view(-1, values.shape[-1])  # H is symmetric
     scales = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-30) / peak
     return rows.mul_(1 / scales), scales
@@ -72,7 +72,7 @@ def _product(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
 
 
 def _emulated_product(levels: Tensor, scales: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
-    """The same numbers, no faster than float32, so that caches and runs work anywhere."""
+    """Compute the same numbers in float32, with no gain in speed, so that int8 caches and runs work on any machine."""
     return lambda tokens: functional.linear(tokens.float() - ZERO, levels) * scales
 
 

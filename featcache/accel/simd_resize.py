@@ -1,7 +1,7 @@
-"""torch's vectorised versions of Pillow's filters.
+"""Resizes images with torch's vectorised versions of Pillow's filters.
 
-The private kernels are what `interpolate(antialias=True)` calls, after checks that hold the GIL long enough to slow a
-GPU's decoders by a tenth.
+`interpolate(antialias=True)` calls the same private kernels, but its checks hold the GIL long enough to slow down by a
+tenth the threads that decode images for a GPU.
 """
 
 import numpy as np

@@ -59,7 +59,7 @@ def replay(graph: fx.Graph) -> Program:
 
 
 def replays_truly(program: Program, batch: Tensor, rewrite: Callable[[fx.Graph], object] = prune) -> bool:
-    """Whether `program`, traced on zeros and rewritten, still gives its own first output for `batch`."""
+    """Whether `program`, traced on zeros and rewritten, gives the same first output for `batch` as the original."""
     rewrite(graph := record(program, torch.zeros_like(batch)))
     return torch.allclose(replay(graph)(batch)[0], program(batch)[0], rtol=1e-4, atol=1e-4)
 

@@ -25,6 +25,8 @@ from stat import S_ISREG
 from threading import Lock
 from typing import Any
 
+import pyarrow as pa
+
 from featcache.errors import FeatcacheError
 
 MAX_MEMBERS = 2_000_000
@@ -32,7 +34,7 @@ MAX_MEMBER_BYTES = 500 * 10**6
 MAX_GROWTH, HARMLESS_BYTES = 100, 10**9
 """An archive may unpack to this many times its size, or to this many bytes if that is more."""
 HELD_BYTES = 128 * 10**6
-"""The most that is kept of decoded Parquet rows, over all files."""
+"""The most bytes of decoded Parquet rows that are kept in memory, over all files."""
 
 ZIP = (".zip",)
 TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
@@ -46,14 +48,17 @@ _opening = Lock()
 
 
 def read_file(path: str | Path) -> bytes:
-    """The content of a file or a member. It makes half the system calls of `read_bytes`, as each hands over the GIL."""
+    """Return the content of a file or an archive member.
+
+    This makes half as many system calls as `Path.read_bytes`. That matters with threads, as each call releases the GIL.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     except (FileNotFoundError, NotADirectoryError):
-        if (place := _place(path)) is None:
+        if (found := _split_at_archive(path)) is None:
             raise
         try:
-            return _opened(*place[:2]).read(place[2])
+            return _opened(*found[:2]).read(found[2])
         except KeyError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from None
     try:
@@ -66,29 +71,29 @@ def read_file(path: str | Path) -> bytes:
 
 
 def file_status(path: str | Path) -> os.stat_result:
-    """The status of the file, or of the archive that would hold it. While that is the same, so is the content."""
+    """Return the status of the file, or of its archive. While the status is unchanged, so is the content."""
     try:
         return os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
-        if (place := _place(path)) is None:
+        if (found := _split_at_archive(path)) is None:
             raise
-        return place[1]
+        return found[1]
 
 
 def is_file(path: str | Path) -> bool:
     """Whether there is such a file or member."""
     if os.path.isfile(path):  # noqa: PTH113
         return True
-    return (place := _place(path)) is not None and place[2] in _opened(*place[:2])
+    return (found := _split_at_archive(path)) is not None and found[2] in _opened(*found[:2])
 
 
 def members(path: str | Path) -> list[str] | None:
-    """The files below a zip or tar file, or below a folder in one. It is None for any other path."""
-    if (place := _place(path)) is None or isinstance(archive := _opened(*place[:2]), _Parquet):
+    """List the files in a zip or tar file, or in a folder within one. Return None for any other path."""
+    if (found := _split_at_archive(path)) is None or isinstance(archive := _opened(*found[:2]), _Parquet):
         return None
-    if not place[2]:
-        return list(archive.index)
-    return [name[len(place[2]) + 1 :] for name in archive.index if name.startswith(place[2] + "/")] or None
+    if not found[2]:
+        return list(archive)
+    return [name.removeprefix(found[2] + "/") for name in archive if name.startswith(found[2] + "/")] or None
 
 
 def parquet_metadata(path: Path) -> Any:
@@ -98,8 +103,8 @@ def parquet_metadata(path: Path) -> Any:
     return archive.metadata
 
 
-def _place(path: str | Path) -> tuple[str, os.stat_result, str] | None:
-    """The archive on `path`, its status, and the rest of the path."""
+def _split_at_archive(path: str | Path) -> tuple[str, os.stat_result, str] | None:
+    """Split `path` into the archive that it leads into, that archive's status, and the member's name."""
     text = os.fspath(path)
     for boundary in _BOUNDARY.finditer(text):
         with suppress(OSError, ValueError):
@@ -150,7 +155,9 @@ def _unreadable(path: str, kind: str, error: object) -> FeatcacheError:
     return FeatcacheError(f"{path} is not a readable {kind} file ({error}); download or write it again.")
 
 
-class _Zip:
+class _Zip(dict[str, zipfile.ZipInfo]):
+    """An open zip file, as a mapping from each member's name to its entry."""
+
     def __init__(self, path: str) -> None:
         _limit_count(path, self._stated_count(path))
         try:
@@ -161,11 +168,11 @@ class _Zip:
         _limit_growth(path, sum(entry.file_size for entry in entries))
         if any(entry.flag_bits & 1 for entry in entries):
             raise FeatcacheError(f"{path} is protected by a password; unpack it and give the folder.")
-        self.index = {_member_name(self._name(entry)): entry for entry in entries}
+        self.update({_member_name(self._name(entry)): entry for entry in entries})
 
     @staticmethod
     def _stated_count(path: str) -> int:
-        """The count in the ZIP64 end record, which is known before any entry is listed. Other zips are small."""
+        """Read the number of entries from the ZIP64 end record, before any are listed. A small zip gives 0."""
         with Path(path).open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - 2**16 - 98, 0))
             found = re.search(rb"(?s)PK\x06\x06.{28}(.{8}).{16}PK\x06\x07", file.read())
@@ -178,24 +185,21 @@ class _Zip:
             return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
         return entry.filename
 
-    def __contains__(self, member: str) -> bool:
-        return member in self.index
-
     def read(self, member: str) -> bytes:
-        entry = self.index[member]
+        entry = self[member]
         _limit_size(entry.file_size)
         try:
             with self._file.open(entry) as file:
-                return file.read(entry.file_size)  # without a size, an entry that understates its own fills memory
+                return file.read(entry.file_size)  # the limit guards against an entry that understates its size
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError) as error:
             raise OSError(errno.EIO, f"it cannot be unpacked: {error}") from error
 
 
-class _Tar:
+class _Tar(dict[str, tuple[int, int]]):
+    """An uncompressed tar file, as a mapping from each member's name to its offset and size."""
+
     def __init__(self, path: str) -> None:
         self._path = path
-        self.index: dict[str, tuple[int, int]] = {}
-        """Each member's offset and size."""
         with Path(path).open("rb") as file:
             if file.read(8).startswith(_COMPRESSED):
                 raise FeatcacheError(
@@ -207,17 +211,14 @@ class _Tar:
                 for count, entry in enumerate(archive, 1):
                     _limit_count(path, count)
                     if entry.isfile() and not entry.issparse():
-                        self.index[_member_name(entry.name)] = entry.offset_data, entry.size
-                    elif entry.islnk() and (first := self.index.get(_member_name(entry.linkname))):
-                        self.index[_member_name(entry.name)] = first
+                        self[_member_name(entry.name)] = entry.offset_data, entry.size
+                    elif entry.islnk() and (first := self.get(_member_name(entry.linkname))):
+                        self[_member_name(entry.name)] = first
         except tarfile.TarError as error:
             raise _unreadable(path, "tar", error) from error
 
-    def __contains__(self, member: str) -> bool:
-        return member in self.index
-
     def read(self, member: str) -> bytes:
-        offset, size = self.index[member]
+        offset, size = self[member]
         _limit_size(size)
         with Path(self._path).open("rb") as file:
             file.seek(offset)
@@ -230,11 +231,11 @@ class _Parquet:
     _lock = Lock()
     _blocks: OrderedDict[tuple["_Parquet", str, int, int], Any] = OrderedDict()  # noqa: RUF012
     _streams: OrderedDict[tuple["_Parquet", str, int], tuple[int, Iterator[Any]]] = OrderedDict()  # noqa: RUF012
-    """For the row groups last read in part, the number of the next block and the blocks from there on."""
+    """For each row group that was recently read in part: the next block's number, and an iterator from that block on.
+    """
     _held = 0
 
     def __init__(self, path: str) -> None:
-        import pyarrow as pa
         import pyarrow.parquet as pq
 
         try:
@@ -253,7 +254,6 @@ class _Parquet:
         return column in self._columns and row.isdecimal() and int(row) < self._starts[-1]
 
     def read(self, member: str) -> bytes:
-        import pyarrow as pa
 
         if member not in self:
             raise KeyError(member)

@@ -74,14 +74,14 @@ def test_vireo_food(write, tmp_path):
     }
     for name, content in lists.items():
         write(f"SplitAndIngreLabel/{name}.txt", content)
-    picture = write("ready_chinese_food/1/a.jpg")
+    image = write("ready_chinese_food/1/a.jpg")
     table = read_table(tmp_path)
     assert rows(table) == [
         ["1/a.jpg", "Dish 1", "Minced green onion|Rice", "train"],
         ["2/a.jpg", "Dish 2", "", "val"],
         ["10/c.jpg", "Dish 10", "Pork, sliced", "test"],
     ]
-    assert (table.task, table.bounds, table.root / table.files[0]) == ("single", (300, 500), picture)
+    assert (table.task, table.bounds, table.root / table.files[0]) == ("single", (300, 500), image)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ def test_what_was_understood(read, tmp_path):
         f"Images:     5 of 5 sampled files are not there, such as {tmp_path / 'a'}.",
         "Classes:    2 ('y' 3, 'x' 1); rows to which no label applies: 1.",
         "Groups:     3 by `patient_id`, the largest of size 2.",
-        "Unlabelled: 1 (1 test); such rows neither train nor score.",
+        "Unlabelled: 1 (1 test); such rows are not trained on or scored.",
     ]
 
 

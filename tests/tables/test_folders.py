@@ -66,10 +66,10 @@ def test_ambiguous_folders(write, tmp_path, names, cause):
 
 
 def test_new_images_for_a_known_task(write, tmp_path):
-    picture = write("batch/a.jpg")
+    image = write("batch/a.jpg")
     assert read_table(tmp_path, task="multi").files == ["batch/a.jpg"]
-    table = read_table(picture, task="multi")
-    assert [table.root / file for file in table.files] == [picture]
+    table = read_table(image, task="multi")
+    assert [table.root / file for file in table.files] == [image]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")

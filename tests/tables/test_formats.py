@@ -246,6 +246,6 @@ def test_a_refused_write_keeps_the_old_file(write):
 
 
 def test_reading_imports_nothing_heavy(write):
-    code = "import sys, featcache.data.tables as t; t.read_table(sys.argv[1]); print(*sys.modules)"
+    code = "import sys, featcache.data.readers.reading as t; t.read_table(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, write("t.csv", CLEAN)], text=True).split()
     assert not {"torch", "sklearn", "scipy", "openpyxl", "PIL"} & set(loaded)

@@ -182,3 +182,18 @@ def test_one_column_with_uncertain_flags_needs_an_option(choice, label):
     with pytest.raises(FeatcacheError, match="--uncertain"):
         labels(cells)
     assert labels(cells, uncertain=choice) == [label, *cells[1:]]
+
+
+@pytest.mark.parametrize("box", ["", ",XMin"])
+def test_labels_that_open_images_marks_as_absent_are_refused(read, box):
+    rows = [
+        "ImageID,LabelName,Confidence" + box,
+        *(row + ",0.5" * bool(box) for row in ("a,cat,1", "b,dog,1", "b,cat,0")),
+    ]
+    with pytest.raises(FeatcacheError, match=r"row 4, column `Confidence`: '0' says that the row's label is absent"):
+        read("\n".join(rows), columns={"label": "LabelName"})
+    assert read("\n".join(rows[:3]), columns={"label": "LabelName"}).frame["label"].tolist() == ["cat", "dog"]
+
+
+def test_a_confidence_on_another_scale_is_an_ordinary_column(read):
+    assert read("image,label,confidence\na,cat,0\nb,dog,5\n").frame["label"].tolist() == ["cat", "dog"]

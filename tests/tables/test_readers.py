@@ -299,3 +299,17 @@ def test_a_table_beside_an_archive_finds_its_images_there(tmp_path):
     for root in (None, archive):
         table = read_table(save(tmp_path / "kaggle/labels.csv", "id,label\na,cat\n"), root=root)
         assert read_file(table.root / table.files[0]) == b"a"
+
+
+def test_the_numbered_list_of_cub_is_refused_with_a_fix_that_works(tree):
+    paths = ["001.Albatross/a_1.jpg", "002.Auklet/b_2.jpg"]
+    folder = tree(*(f"images/{path}" for path in paths), **{"images.txt": f"1 {paths[0]}\n2 {paths[1]}\n"})
+    with pytest.raises(FeatcacheError, match=r"line number before each path.*give the folder that holds the class"):
+        read_table(folder / "images.txt")
+    for source in (folder, folder / "images"):
+        assert read_table(source).frame["label"].tolist() == ["001.Albatross", "002.Auklet"]
+
+
+def test_file_names_may_start_with_a_number_and_a_space(tree):
+    folder = tree("1 a.jpg", "2 b.jpg", **{"list.txt": "1 a.jpg\n2 b.jpg\n"})
+    assert read_table(folder / "list.txt").files == ["1 a.jpg", "2 b.jpg"]

@@ -19,11 +19,11 @@ def numbers(keys):
     return pd.factorize(np.array(keys))[0]
 
 
-def split(labels, splits="", pictures=None, groups=None, **options):
-    pictures = pictures or [f"p{n}" for n in range(len(labels))]
-    frame = pd.DataFrame({"image": pictures, "label": labels, "split": splits})
+def split(labels, splits="", images=None, groups=None, **options):
+    images = images or [f"p{n}" for n in range(len(labels))]
+    frame = pd.DataFrame({"image": images, "label": labels, "split": splits})
     return assign_splits(
-        Table(frame, TASKS["multi"], Path(), pictures), pictures, numbers(groups or pictures), **options
+        Table(frame, TASKS["multi"], Path(), images), images, numbers(groups or images), **options
     ).frame
 
 
@@ -41,7 +41,7 @@ def test_each_class_is_shared_out_and_rare_ones_train():
 
 def test_the_seed_decides_and_the_order_of_rows_does_not():
     first = split(LONG_TAIL)
-    assert kept(split(LONG_TAIL[::-1], pictures=first["image"].tolist()[::-1])) == kept(first)
+    assert kept(split(LONG_TAIL[::-1], images=first["image"].tolist()[::-1])) == kept(first)
     assert kept(split(LONG_TAIL, seed=1)) != kept(first)
 
 
@@ -81,8 +81,8 @@ def test_a_new_row_joins_its_group_and_a_stored_one_stays_although_its_group_is_
 
 
 def test_a_hold_out_takes_the_second_row_of_a_class_but_never_the_last():
-    pictures = [str(n) for n in range(127)]
-    held = hold_out(LONG_TAIL, pictures, numbers(pictures))
+    images = [str(n) for n in range(127)]
+    held = hold_out(LONG_TAIL, images, numbers(images))
     assert Counter(np.array(LONG_TAIL)[held]) == {"a": 15, "b": 3, "c": 1, "d": 1}
     assert not hold_out(list("aabb"), list("pqrs"), numbers(list("xxyy"))).any()
 
@@ -114,8 +114,8 @@ def test_the_users_new_split_beats_the_stored_one():
 
 def test_pairs_keep_their_share_of_yes():
     rng = np.random.default_rng(0)
-    pictures = [str(n) for n in rng.integers(0, 600, 2400)]
-    shares = counts(split(rng.choice(["YES", "NO"], 2400, p=[0.25, 0.75]), pictures=pictures)).apply(
+    images = [str(n) for n in rng.integers(0, 600, 2400)]
+    shares = counts(split(rng.choice(["YES", "NO"], 2400, p=[0.25, 0.75]), images=images)).apply(
         lambda row: row / row.sum(), axis=1
     )
     assert np.allclose(shares, [0.7, 0.15, 0.15], atol=0.02)
@@ -131,18 +131,18 @@ def test_a_class_seen_only_beside_rarer_ones_still_trains():
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.integers(0, 20), st.sets(st.sampled_from("abcdef"), max_size=3)), min_size=1, max_size=40))
 def test_no_image_crosses_parts_and_every_class_trains(rows):
-    frame = split(["|".join(sorted(row[1])) for row in rows], pictures=[str(row[0]) for row in rows])
+    frame = split(["|".join(sorted(row[1])) for row in rows], images=[str(row[0]) for row in rows])
     assert frame.groupby("image")["split"].nunique().max() == 1
     trained = [row[1] for row, part in zip(rows, frame["split"], strict=True) if part == "train"]
     assert set().union(*trained) == set().union(*(row[1] for row in rows))
 
 
 def test_folds_spread_classes_and_keep_images_whole():
-    pictures = [str(n) for n in range(127)]
-    folds = assign_folds(LONG_TAIL * 2, pictures * 2, numbers(pictures * 2), 5)
+    images = [str(n) for n in range(127)]
+    folds = assign_folds(LONG_TAIL * 2, images * 2, numbers(images * 2), 5)
     assert (folds[:127] == folds[127:]).all()
     assert Counter(folds[:100]) == dict.fromkeys(range(5), 20)
     assert len(set(folds[120:124])) == 4
-    assert (folds != assign_folds(LONG_TAIL * 2, pictures * 2, numbers(pictures * 2), 5, seed=1)).any()
+    assert (folds != assign_folds(LONG_TAIL * 2, images * 2, numbers(images * 2), 5, seed=1)).any()
     with pytest.raises(FeatcacheError, match="3 folds of 2 groups"):
         assign_folds(["a", "a", "b"], ["p", "p", "q"], numbers(list("ppq")), 3)

@@ -5,33 +5,27 @@ A pair's warp takes a point of its `fixed` image to the same point of its `movin
 
 import numpy as np
 
-from featcache.data.copies.filters import correlation, grid, warped
+from featcache.data.copies.filters import grid, warped
 
 
 def aligned(moving: np.ndarray, fixed: np.ndarray, warps: np.ndarray, steps: int) -> np.ndarray:
-    """Improves the warps by damped Gauss-Newton steps on their six numbers."""
+    """Refine the warps by damped Gauss-Newton steps on their six parameters."""
     count, side = fixed.shape[:2]
-    slopes = np.stack(np.gradient(fixed, 2 / side, axis=(2, 1)), 1).reshape(count, 2, 1, side**2)
-    jacobian = (slopes * grid(side)).reshape(count, 6, side**2)
+    gradients = np.stack(np.gradient(fixed, 2 / side, axis=(2, 1)), 1).reshape(count, 2, 1, side**2)
+    jacobian = (gradients * grid(side)).reshape(count, 6, side**2)
     hessian = jacobian @ jacobian.transpose(0, 2, 1)
     damping = 1e-3 * (np.einsum("nii->n", hessian) + 1)
     inverse = np.linalg.inv(hessian + damping[:, None, None] * np.eye(6, dtype=np.float32))
     warps = warps.copy()
     for _ in range(steps):
-        seen, inside = warped(moving, warps, side)
-        error = ((seen - fixed) * inside).reshape(count, side**2, 1)
+        moved, inside = warped(moving, warps, side)
+        error = ((moved - fixed) * inside).reshape(count, side**2, 1)
         warps[:, :2] -= warps[:, :2, :2] @ (inverse @ (jacobian @ error)).reshape(count, 2, 3)
     return warps
 
 
-def agreement(moving: np.ndarray, fixed: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    """The correlation of each pair where its images overlap."""
-    seen, inside = warped(moving, warps, fixed.shape[1])
-    return correlation(seen * inside, fixed * inside)
-
-
 def overlap(warps: np.ndarray) -> np.ndarray:
-    """The warps from the grid to the rectangle of each fixed image that the moving image also shows.
+    """Return the warps that map the sampling grid to the part of each fixed image that the moving image also shows.
 
     Rotation is ignored, and a margin is left for it.
     """
@@ -45,5 +39,5 @@ def overlap(warps: np.ndarray) -> np.ndarray:
 
 
 def motion(warps: np.ndarray) -> np.ndarray:
-    """How far each warp is from doing nothing but mirror. A crop of 15% from every side is 0.6."""
+    """Measure how far each warp is from the identity, ignoring mirroring. A crop of 15% from every side gives 0.6."""
     return np.abs(np.abs(warps) - np.eye(3, dtype=np.float32)).sum((1, 2))

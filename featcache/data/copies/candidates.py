@@ -10,11 +10,10 @@ from itertools import product
 
 import numpy as np
 
-from featcache.data.copies.batching import batched
-from featcache.data.copies.filters import centres
+from featcache.data.copies.filters import batched, centres
 from featcache.data.copies.thumbnails import SKETCH_SIDE
 
-PAIR = np.dtype([("moving", np.int64), ("fixed", np.int64), ("warp", np.float32, (3, 3)), ("likeness", np.float32)])
+PAIR = np.dtype([("moving", np.int64), ("fixed", np.int64), ("warp", np.float32, (3, 3)), ("similarity", np.float32)])
 """Two images' rows, the warp that roughly aligns them, and the cosine of their descriptors."""
 
 WINDOW = 0.82
@@ -35,9 +34,9 @@ VIEWS = np.array(
 """The warps that place the windows. The first leaves the window in the middle."""
 MIRRORS = np.array([np.eye(3), np.diag([-1, 1, 1])], np.float32)
 CANDIDATES = 6
-LEAST_LIKENESS = 0.68
+MIN_SIMILARITY = 0.68
 CELL_SIZE = 600
-"""The least mean size of a cell. In large sets, both the size and the number of cells grow as a square root."""
+"""The smallest mean size of a cell. In large sets, the size and number of cells grow as the square root of the set."""
 
 
 @cache
@@ -57,59 +56,59 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.sqrt(np.einsum("...i,...i", vectors, vectors) + 1e-9)[..., None]
 
 
-def described(sketches: np.ndarray, projection: np.ndarray) -> np.ndarray:
+def descriptors(sketches: np.ndarray, projection: np.ndarray) -> np.ndarray:
     return unit(sketches.reshape(len(sketches), -1).astype(np.float32) @ projection)
 
 
-def by_cell(vectors: np.ndarray, means: np.ndarray) -> list[np.ndarray]:
-    """For each of the means, the rows of the vectors that are nearest to it."""
-    cells = batched(lambda some: (some @ means.T).argmax(1), 1024, vectors)
-    return np.split(np.argsort(cells, kind="stable"), np.bincount(cells, minlength=len(means)).cumsum()[:-1])
+def by_cell(vectors: np.ndarray, centroids: np.ndarray) -> list[np.ndarray]:
+    """For each of the centroids, the rows of the vectors that are nearest to it."""
+    cells = batched(lambda some: (some @ centroids.T).argmax(1), 1024, vectors)
+    return np.split(np.argsort(cells, kind="stable"), np.bincount(cells, minlength=len(centroids)).cumsum()[:-1])
 
 
 def k_means(vectors: np.ndarray, count: int) -> np.ndarray:
     sample = vectors[np.random.default_rng(0).permutation(len(vectors))[: 40 * count]]
-    means = sample[:count]
+    centroids = sample[:count]
     for _ in range(5):
-        means = unit(np.array([sample[rows].sum(0) for rows in by_cell(sample, means)]))
-    return means
+        centroids = unit(np.array([sample[rows].sum(0) for rows in by_cell(sample, centroids)]))
+    return centroids
 
 
 class Index:
-    """Of n images, entry `row` describes an image and entry `n + row` its mirror image."""
+    """An inverted file of descriptors. With n images, entry `row` is an image and entry `n + row` its mirror image."""
 
     def __init__(self, sketches: np.ndarray) -> None:
         self.sketches = sketches
         both = np.concatenate([sketches, sketches[:, :, ::-1]])
-        self.entries = batched(lambda some: described(some, projections()[0]), 4096, both)
+        self.entries = batched(lambda some: descriptors(some, projections()[0]), 4096, both)
         count = max(1, min(len(both) // CELL_SIZE, int(len(both) ** 0.5 / 1.5)))
-        self.means = k_means(self.entries, count)
+        self.centroids = k_means(self.entries, count)
         # k-means cannot divide equal descriptors, and an unbounded cell of them would make the search quadratic.
-        self.cells = [rows[: 8 * len(both) // count] for rows in by_cell(self.entries, self.means)]
+        self.cells = [rows[: 8 * len(both) // count] for rows in by_cell(self.entries, self.centroids)]
 
-    def nearest(self, windows: np.ndarray, own: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each window's nearest entry outside its `own` group, and their likeness. It is zero if there is none."""
+    def nearest(self, windows: np.ndarray, own_groups: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's nearest entry outside its own group, and their similarity, which is 0 if there is none."""
         found, best = np.zeros(len(windows), np.intp), np.zeros(len(windows), np.float32)
-        for cell, asking in zip(self.cells, by_cell(windows, self.means), strict=True):
-            for start in range(0, len(asking) if len(cell) else 0, 512):
-                rows = asking[start : start + 512]
-                likeness = windows[rows] @ self.entries[cell].T
-                np.copyto(likeness, 0, where=own[rows, None] == groups[cell % len(groups)])
-                columns = likeness.argmax(1)
-                found[rows], best[rows] = cell[columns], likeness[np.arange(len(rows)), columns]
+        for cell, queries in zip(self.cells, by_cell(windows, self.centroids), strict=True):
+            for start in range(0, len(queries) if len(cell) else 0, 512):
+                rows = queries[start : start + 512]
+                similarity = windows[rows] @ self.entries[cell].T
+                np.copyto(similarity, 0, where=own_groups[rows, None] == groups[cell % len(groups)])
+                columns = similarity.argmax(1)
+                found[rows], best[rows] = cell[columns], similarity[np.arange(len(rows)), columns]
         return found, best
 
     def search(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """Up to `CANDIDATES` `PAIR`s for each of the rows, each with an image of a different other group."""
-        windows = described(self.sketches[rows], projections()).reshape(len(VIEWS) * len(rows), -1)
-        found, likeness = self.nearest(windows, np.tile(groups[rows], len(VIEWS)), groups)
+        """Return up to `CANDIDATES` `PAIR`s for each of the rows, with at most one from each other group."""
+        windows = descriptors(self.sketches[rows], projections()).reshape(len(VIEWS) * len(rows), -1)
+        found, similarity = self.nearest(windows, np.tile(groups[rows], len(VIEWS)), groups)
         mirrored, others = np.divmod(found.reshape(len(VIEWS), -1), len(groups))
-        likeness = likeness.reshape(len(VIEWS), -1)
+        similarity = similarity.reshape(len(VIEWS), -1)
         pairs = np.zeros((CANDIDATES, len(rows)), PAIR)
         for picks in pairs:
-            views = likeness.argmax(0)
+            views = similarity.argmax(0)
             best = views, np.arange(len(rows))
-            picks["moving"], picks["fixed"], picks["likeness"] = rows, others[best], likeness[best]
+            picks["moving"], picks["fixed"], picks["similarity"] = rows, others[best], similarity[best]
             picks["warp"] = VIEWS[views] @ MIRRORS[mirrored[best]]
-            likeness[groups[others] == groups[others[best]]] = 0
-        return pairs[pairs["likeness"] > LEAST_LIKENESS]
+            similarity[groups[others] == groups[others[best]]] = 0
+        return pairs[pairs["similarity"] > MIN_SIMILARITY]

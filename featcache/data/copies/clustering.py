@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 CERTAIN = 0.035
-"""Shorter links join copies, whatever else is near."""
+"""Links shorter than this always join copies, however close other images are."""
 FARTHEST = 0.4
-"""No group has a longer link."""
+"""No group has a link longer than this."""
 GAP = 1.6
-"""The next link out of a cluster that stands apart is this many times its longest link."""
+"""A cluster stands apart if the next link out of it is at least this many times as long as its longest link."""
 LARGEST_GROUP = 64
 
 
@@ -24,10 +24,11 @@ class Cluster:
     longest: float = 0
     squares: float = 0
     weight: int = 0
-    """For the links' root mean square. Each counts once for every image on its smaller side, so that the short links
-    within several bursts do not hide the long links between them."""
+    """`squares / weight` is the weighted mean square of the links. A link's weight is the number of images on its
+    smaller side, so that the short links within several bursts do not hide the long links between them.
+    """
     crowded: bool = False
-    """It has met more look-alikes than a group can hold, so it grows no further."""
+    """Whether the cluster has met more look-alikes than a group can hold, and so has stopped growing."""
 
     def absorb(self, other: "Cluster", link: float) -> None:
         weight = min(len(self.rows), len(other.rows))
@@ -61,7 +62,7 @@ def linked(count: int, first: np.ndarray, second: np.ndarray, distances: np.ndar
         settle(kept, distance)
         settle(joining, distance)
         if kept.crowded or joining.crowded or len(kept.rows) + len(joining.rows) > largest:
-            # Certain links go on filling other clusters, so that a long video is cut into pieces.
+            # Links below CERTAIN go on filling other clusters, so that a long video is cut into pieces.
             kept.crowded = joining.crowded = distance >= CERTAIN
             continue
         kept.absorb(joining, distance)

@@ -3,6 +3,7 @@
 Coordinates run from -1 to 1 across an image, whatever its side. A warp is an affine matrix [3, 3] on (x, y, 1).
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -35,7 +36,7 @@ def blurred(images: np.ndarray, deviation: float, side: int | None = None) -> np
 
 
 def detail(images: np.ndarray, deviation: float, floor: float) -> np.ndarray:
-    """What a blur of `deviation` pixels removes, divided by the local contrast.
+    """High-pass filter the images by subtracting a blur of `deviation` pixels, and divide by the local contrast.
 
     The division makes an outline or a stamp count no more than faint texture does. Contrast below `floor` grey levels
     is taken for noise, and stays small.
@@ -79,3 +80,12 @@ def warped(images: np.ndarray, warps: np.ndarray, side: int) -> tuple[np.ndarray
     lower += across * (far - lower)
     upper += down * (lower - upper)
     return upper.reshape(count, side, side), inside.reshape(count, side, side)
+
+
+def batched(function: Callable[..., np.ndarray], size: int, *arrays: np.ndarray) -> np.ndarray:
+    """Call `function` on `size` rows of the arrays at a time, and concatenate the results.
+
+    Batches bound the memory and keep the work in the processor's cache. Empty arrays lead to one call with no rows.
+    """
+    starts = range(0, max(1, len(arrays[0])), size)
+    return np.concatenate([function(*(array[start : start + size] for array in arrays)) for start in starts])

@@ -1,15 +1,14 @@
 """The distance between two aligned images: about 0.02 for copies, and 0.5 or more for unrelated images.
 
-It is one minus the correlation of their fine detail, plus penalties for what that correlation overlooks. Most penalties
-are bounded. They stop a pair from being taken for copies on sight, but the pair can still be grouped if nothing else in
-the data set is nearly as close (see `linking`). The constants were set with `benchmarks/copies.py`.
+It is one minus the correlation of their fine detail, plus penalties for differences that the correlation misses. Most
+penalties are bounded. They keep a pair from counting as certain copies, but the pair can still be grouped if nothing
+else in the data set is nearly as close (see `clustering.py`). The constants were set with `benchmarks/copies.py`.
 """
 
 import numpy as np
 
-from featcache.data.copies.aligning import agreement, aligned, motion, overlap
-from featcache.data.copies.batching import batched
-from featcache.data.copies.filters import blurred, centred, correlation, detail, rms, warped
+from featcache.data.copies.aligning import aligned, motion, overlap
+from featcache.data.copies.filters import batched, blurred, centred, correlation, detail, rms, warped
 from featcache.data.copies.thumbnails import COLOUR_SIDE, colours, greys
 
 COMPARED_SIDE = 28
@@ -39,7 +38,7 @@ def shading(images: np.ndarray) -> np.ndarray:
 
 
 def spot_penalty(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Is high when one place differs a lot, as it does for two animals before the same background."""
+    """Penalise a large difference in one place, as between two animals in front of the same background."""
     first, second = (centred(blurred(images, 2, COMPARED_SIDE // 2)[:, 1:-1, 1:-1]) for images in (first, second))
     difference = first / rms(first)[:, None, None] - second / rms(second)[:, None, None]
     return 0.22 * ramp(np.abs(difference).max((1, 2)), 0.3, 2.5)
@@ -52,7 +51,7 @@ def chroma(thumbnails: np.ndarray, warps: np.ndarray) -> np.ndarray:
 
 
 def colour_penalty(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Is high when the chroma differs, as it does for one product in two colours. A greyscale copy pays little."""
+    """Penalise different chroma, as in one product in two colours. The penalty for a greyscale copy is small."""
     weaker = np.minimum(rms(first), rms(second))
     overall = rms(first - second) ** 2 / (rms(first) ** 2 + rms(second) ** 2 + 4)
     spot = np.abs(first - second).max((1, 2)) / (weaker + 5)
@@ -60,7 +59,7 @@ def colour_penalty(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def silhouette_penalty(first: np.ndarray, second: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    """Any two discs match once aligned, so for such images a new place, size or contrast is itself a difference."""
+    """Penalise changes of position, size and contrast. Silhouettes need this, as any two discs can be aligned."""
     contrast = np.abs(np.log(rms(centred(first)) / rms(centred(second))))
     return np.minimum(2 * motion(warps) + np.minimum(contrast, 0.04), 0.25)
 
@@ -93,11 +92,10 @@ def compared(moving: np.ndarray, fixed: np.ndarray, warps: np.ndarray) -> np.nda
 
 def distances(thumbnails: np.ndarray, sketched: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The distance of each of the `candidates.PAIR`s, or infinity if its sketches do not agree."""
-    moving, fixed = (sketched[pairs[side]].astype(np.float32) for side in ("moving", "fixed"))
+    moving, fixed = sketched[pairs["moving"]].astype(np.float32), sketched[pairs["fixed"]].astype(np.float32)
     warps = aligned(moving, fixed, pairs["warp"], steps=4)
-    close = agreement(moving, fixed, warps) > LEAST_AGREEMENT
-    found = np.full(len(pairs), np.inf)
-    found[close] = batched(
-        compared, 64, *(thumbnails[pairs[side][close]] for side in ("moving", "fixed")), warps[close]
-    )
+    moved, inside = warped(moving, warps, fixed.shape[1])
+    close = correlation(moved * inside, fixed * inside) > LEAST_AGREEMENT
+    found, kept = np.full(len(pairs), np.inf), pairs[close]
+    found[close] = batched(compared, 64, thumbnails[kept["moving"]], thumbnails[kept["fixed"]], warps[close])
     return found

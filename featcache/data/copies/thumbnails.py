@@ -1,4 +1,4 @@
-"""The few bytes that stand for an image when near copies are sought: 32 by 32 grey levels, then 8 by 8 colours.
+"""The thumbnail on which the search for near copies works: 32 by 32 grey levels, followed by 8 by 8 chroma values.
 
 Caches store these bytes, so their layout and meaning are part of the cache's format.
 """
@@ -37,6 +37,6 @@ def colours(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def sketches(thumbnails: np.ndarray) -> np.ndarray:
-    """The coarse detail by which images are looked up and first aligned, as int8 [n, SKETCH_SIDE, SKETCH_SIDE]."""
+    """Return the sketches, int8 [n, SKETCH_SIDE, SKETCH_SIDE]: high-pass images for lookup and first alignment."""
     coarse = detail(blurred(greys(thumbnails), 1, SKETCH_SIDE), 1.6, floor=6)
     return np.clip(np.rint(32 * coarse), -127, 127).astype(np.int8)

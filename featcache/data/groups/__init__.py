@@ -1,1 +1,1 @@
-"""Which rows belong together, and the splits and folds that keep them so."""
+"""Finds the groups of rows that are not independent, and makes splits and folds that keep each group together."""

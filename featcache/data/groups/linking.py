@@ -1,7 +1,7 @@
 """Groups: rows that are not independent, and so must stay together in every split, fold, hold-out and interval.
 
-Rows are one group when they share a key, directly or through other rows. A key is an image, a set of near copies or a
-subject. Pairs also share texts, which join groups only as far as that leaves enough of them.
+Rows form one group when they share a key, directly or through other rows. A key is an image, a set of near copies or a
+subject. In a table of pairs, a shared text also joins groups, as long as the result does not become too large.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,15 +14,15 @@ import pandas as pd
 from featcache.tasks import Task
 
 LARGEST_BY_TEXT = 0.15
-"""Texts may join up to this share of the rows into a group. A larger one would not fit into a test set."""
+"""Shared texts may join at most this fraction of the rows into one group. More would not fit into a test set."""
 PIECES = (0.02,) * 50
-"""The shares into which a chain is cut for folds and for leaving groups out."""
+"""The default sizes, as fractions, of the pieces into which a larger component is cut for cross-validation."""
 COMMON_TEXT = 100
-"""A text that more groups share will cross the pieces in any case."""
+"""A text that more groups than this share is ignored when growing a piece, as it will span pieces in any case."""
 
 
 def linked(keys: Iterable[pd.Series | np.ndarray]) -> np.ndarray:
-    """[rows] group numbers from 0, from columns of keys [rows]. An empty string joins nothing."""
+    """Return each row's group number, from 0, given columns of keys [rows]. An empty string joins no rows."""
     columns = [_numbered(column) for column in keys]
     groups = columns[0]
     for column in columns[1:]:
@@ -32,10 +32,11 @@ def linked(keys: Iterable[pd.Series | np.ndarray]) -> np.ndarray:
 
 
 def dealt_together(groups: np.ndarray, frame: pd.DataFrame, task: Task, pieces: Sequence[float] = PIECES) -> np.ndarray:
-    """[rows] numbers from 0: `groups`, which for pairs are joined where they share a text.
+    """Return the groups that a split must keep whole, numbered from 0: `groups`, merged where pairs share a text.
 
-    Images and texts that are each used a few times can chain a whole table together. From such a chain `pieces` are
-    cut, each a share of its rows, and what is left is one more. Some texts then cross the pieces.
+    Images and texts that are each used a few times can connect a whole table. Such a component is cut up: `pieces`
+    gives the size of each piece as a fraction of its rows, and the remaining rows form one more piece. Some texts then
+    occur in several pieces.
     """
     if not task.paired or frame.empty:
         return groups
@@ -50,26 +51,26 @@ def dealt_together(groups: np.ndarray, frame: pd.DataFrame, task: Task, pieces: 
 
 
 def _cut(groups: np.ndarray, texts: np.ndarray, sizes: list[float]) -> np.ndarray:
-    """A piece for each group. A piece grows by the group whose texts it would then hold most completely."""
+    """Assign each group to a piece. A piece grows greedily, by the group whose texts it would cover most completely."""
     links = pd.DataFrame({"group": groups, "text": texts}).drop_duplicates()
-    texts_of, holders = (links.groupby(a)[b].agg(list).tolist() for a, b in (("group", "text"), ("text", "group")))
+    texts_of, groups_of = (links.groupby(a)[b].agg(list).tolist() for a, b in (("group", "text"), ("text", "group")))
     rows, pieces = np.bincount(groups).tolist(), [len(sizes)] * len(texts_of)
-    alone = [sum(1 / len(holders[text]) for text in own) / len(own) for own in texts_of]
+    initial_coverage = [sum(1 / len(groups_of[text]) for text in own) / len(own) for own in texts_of]
     for piece, room in enumerate(sizes):
-        held = alone.copy()
-        heapify(queue := [(-share, group) for group, share in enumerate(held) if pieces[group] == len(sizes)])
+        coverage = initial_coverage.copy()
+        heapify(queue := [(-share, group) for group, share in enumerate(coverage) if pieces[group] == len(sizes)])
         while room > 0 and queue:
             if pieces[group := heappop(queue)[1]] == len(sizes):
                 pieces[group], room = piece, room - rows[group]
                 for text in texts_of[group]:
-                    for other in holders[text] if len(holders[text]) <= COMMON_TEXT else ():
-                        held[other] += 1 / len(holders[text]) / len(texts_of[other])
-                        heappush(queue, (-held[other], other))
+                    for other in groups_of[text] if len(groups_of[text]) <= COMMON_TEXT else ():
+                        coverage[other] += 1 / len(groups_of[text]) / len(texts_of[other])
+                        heappush(queue, (-coverage[other], other))
     return np.array(pieces)
 
 
 def _numbered(keys: npt.ArrayLike | pd.Series) -> np.ndarray:
-    """Numbers from 0, with one of its own for each empty string."""
+    """Number the distinct keys from 0. Each empty string gets a number of its own."""
     column = pd.Series(keys)
     numbers = pd.factorize(column)[0]
     if pd.api.types.is_numeric_dtype(column) or not (empty := (column == "").to_numpy()).any():

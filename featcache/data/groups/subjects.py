@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from featcache.data.groups.linking import linked
-from featcache.data.tables.sheets import header_key
+from featcache.data.tables.headers import header_key
 from featcache.data.tables.table import COLUMNS
 from featcache.errors import unknown
 from featcache.progress import Progress
@@ -14,7 +14,7 @@ from featcache.progress import Progress
 DECLINED = "none"
 """As the value of `--column group=`, it says that no column names a group."""
 FEWEST_SUBJECTS = 3
-"""A column that is only called `patient` or `group`, and has fewer values, holds something like yes and no."""
+"""A column called just `patient` or `group` needs this many values. With fewer, it holds something like yes and no."""
 
 _PERSONS = "patient|individual|subject|subj|participant|donor|identity|mrn"
 _SUBJECTS = f"{_PERSONS}|group|lesion|specimen"
@@ -31,7 +31,7 @@ _UNKNOWN = ["", "?", "-", "-1", "na", "n/a", "nan", "none", "null", "unknown", "
 
 
 def stated_group(frame: pd.DataFrame, name: str | None) -> str | None:
-    """The column that `--column group=NAME` means, as `frame` spells it; `DECLINED`; or None if none was given."""
+    """Resolve the NAME of `--column group=NAME` to a column of `frame`, or to `DECLINED`. None stays None."""
     if name is None:
         return None
     columns = {header_key(column): str(column) for column in frame.columns}
@@ -41,7 +41,7 @@ def stated_group(frame: pd.DataFrame, name: str | None) -> str | None:
 
 
 def subject_columns(frame: pd.DataFrame, stated: str | None, progress: Progress | None = None) -> list[str]:
-    """The `stated` column, or else those that plainly name a subject. `progress` hears the reasons."""
+    """Return the `stated` column, or else those whose headers clearly name a subject. The reasons go to `progress`."""
     if stated is not None:
         return [stated] if stated in frame else []
     words = {str(column): _words(str(column)) for column in frame.columns.difference(list(COLUMNS), sort=False)}
@@ -49,16 +49,16 @@ def subject_columns(frame: pd.DataFrame, stated: str | None, progress: Progress 
     found: list[str] = []
     say = progress.note if progress else lambda message: None
     for column in sorted(named, key=lambda name: (not re.search(_PERSONS, words[name]), -frame[name].nunique())):
-        if doubt := _doubt(frame, column, words[column], found):
-            say(f"The column `{column}` is not taken as a group, as {doubt}.")
+        if objection := _objection(frame, column, words[column], found):
+            say(f"The column `{column}` is not taken as a group, as {objection}.")
         else:
             found.append(column)
             say(
                 f"Rows with the same `{column}` are kept together as one group, as that column names a subject; "
-                f"--column group=NAME names another, and --column group={DECLINED} declines this."
+                f"--column group=NAME names another, and --column group={DECLINED} turns this off."
             )
     for column in () if found or not progress else (name for name in words if words[name].endswith(" id")):
-        if 10 <= frame[column].nunique() <= 0.9 * frame["image"].nunique() and not _doubt(frame, column, "", []):
+        if 10 <= frame[column].nunique() <= 0.9 * frame["image"].nunique() and not _objection(frame, column, "", []):
             say(f"Images share values of `{column}`; if it names their subject, give --column group={column}.")
     return found
 
@@ -69,16 +69,18 @@ def _words(header: str) -> str:
 
 
 def subjects(cells: pd.Series) -> pd.Series:
-    """Each row's subject, in one spelling. It is "" where the cell says that the subject is unknown."""
+    """Return each row's subject in a normalised spelling, or "" where the cell says that the subject is unknown."""
     folded = cells.str.lower().str.removesuffix(".0")
     return folded.mask(folded.isin(_UNKNOWN), "")
 
 
-def _doubt(frame: pd.DataFrame, column: str, words: str, taken: list[str]) -> str | None:
+def _objection(frame: pd.DataFrame, column: str, words: str, taken: list[str]) -> str | None:
+    """Say why `column` should not be used for groups beside the columns `taken`, or return None if it should."""
     rows = pd.DataFrame({"subject": subjects(frame[column]), "label": frame["label"]})
     rows = rows[rows["subject"] != ""]
-    counted = re.search(r"(no|nr|num|number)\b", words) and not re.search(_PERSONS, words)  # as within one patient
-    if (count := rows["subject"].nunique()) < (10 if counted else 2 if _NUMBERED.search(words) else FEWEST_SUBJECTS):
+    # A number such as `lesion_no` may restart for each patient, so it needs more values to be believed.
+    is_counter = re.search(r"(no|nr|num|number)\b", words) and not re.search(_PERSONS, words)
+    if (count := rows["subject"].nunique()) < (10 if is_counter else 2 if _NUMBERED.search(words) else FEWEST_SUBJECTS):
         return f"it has only {count} different {'value' if count == 1 else 'values'}"
     pairs = rows[rows["label"] != ""].drop_duplicates()
     if len(pairs) and pairs["label"].is_unique:

@@ -1,4 +1,4 @@
-"""Image files, as cameras, scanners, microscopes and editors save them, to upright 8-bit sRGB."""
+"""Decodes image files from cameras, scanners, microscopes and editors into upright 8-bit sRGB images."""
 
 from featcache.data.images.limits import MAX_PIXELS, BadImage
 from featcache.data.images.opening import open_image, srgb_transform, upright_turn

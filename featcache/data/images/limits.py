@@ -1,4 +1,4 @@
-"""Why a file gives no image, whichever library reads it."""
+"""The size limit and the error type that all image decoders share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 
 class BadImage(Exception):
-    """A file that gives no image. The message is a short reason, fit to stand beside the file's name."""
+    """A file cannot be decoded. The message is a short reason, which is shown after the file's name."""
 
 
 def limit_pixels(width: int, height: int) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of an image file to an upright 8-bit sRGB image."""
+"""Decodes the bytes of an image file into an upright 8-bit sRGB image."""
 
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -12,7 +12,7 @@ from featcache.data.images.limits import BadImage, failures_explained, limit_pix
 from featcache.data.images.ranges import PixelRange, Range, scaled
 from featcache.data.images.samples import Samples, is_dicom, read_samples
 
-# Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
+# The formats are listed, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000", "PSD", "ICO", "PCX", "QOI", "TGA")
 _END_OF_JPEG = b"\xff\xd9"
 _SWATCHES = np.array([list(product((64, 128, 192), repeat=3))], np.uint8)
@@ -28,57 +28,57 @@ _UPRIGHT = {
 
 
 def open_image(data: bytes, at_least: int | None = None, pixel_range: PixelRange = "plain") -> Image.Image:
-    """Decode the first frame of `data`, whatever its file was called, to an upright RGB image laid on white.
+    """Decode the first frame of `data` to an upright RGB image, with any transparency composited on white.
 
-    With `at_least`, a JPEG may be decoded at a half, quarter or eighth of its size, as long as both sides stay that
-    long. A deep image is scaled from `pixel_range`, or from its own values if that says there are no deep images.
-    It is safe to call from several threads.
+    With `at_least`, a JPEG may be decoded at a half, quarter or eighth of its size, as long as both sides keep that
+    many pixels. A deep image (more than 8 bits, signed or float) is scaled from `pixel_range`. If that is "plain" or
+    "8-bit", the image's own values give the range. This function is thread-safe.
     """
     if not data:
         raise BadImage("the file is empty")
     with failures_explained():
         if pixel_range is not None and (samples := read_samples(data)):
-            picture = _from_samples(samples, pixel_range if isinstance(pixel_range, tuple) else None)
+            image = _from_samples(samples, pixel_range if isinstance(pixel_range, tuple) else None)
             turn = _UPRIGHT.get(samples.orientation)
         else:
-            picture = _loaded(data, at_least)
-            turn = upright_turn(picture)
-        rgb = _to_rgb(picture)
+            image = _loaded(data, at_least)
+            turn = upright_turn(image)
+        rgb = _to_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
 
 
 def _loaded(data: bytes, at_least: int | None) -> Image.Image:
     file = BytesIO(data)
     try:
-        picture = Image.open(file, formats=_phone_formats() if data[4:8] == b"ftyp" else _FORMATS)
+        image = Image.open(file, formats=_phone_formats() if data[4:8] == b"ftyp" else _FORMATS)
     except UnidentifiedImageError as error:
-        raise BadImage(_what_else(data)) from error
-    limit_pixels(*picture.size)
-    if picture.format in ("JPEG", "MPO"):
+        raise BadImage(_why_unidentified(data)) from error
+    limit_pixels(*image.size)
+    if image.format in ("JPEG", "MPO"):
         # An unfinished download is often padded with zeros, which decode without complaint.
         if data.endswith(b"\0\0") and data.find(_END_OF_JPEG, file.tell()) < 0:
             raise BadImage("the file is cut short, and padded with zeros")
         if at_least:
-            picture.draft(None, (at_least, at_least))
-    picture.load()
-    return picture
+            image.draft(None, (at_least, at_least))
+    image.load()
+    return image
 
 
 def _from_samples(samples: Samples, span: Range | None) -> Image.Image:
     levels = scaled(samples, span)
-    picture = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
     if (alpha := samples.alpha) is not None:
         opaque = 1.0 if alpha.dtype.kind == "f" else float(np.iinfo(alpha.dtype).max)
         if span and alpha.max() <= span[1] + 1 < opaque:  # the alpha channel is as deep as the others
             opaque = float(alpha.max()) or opaque
-        picture.putalpha(Image.fromarray(scaled(Samples(alpha), (0, opaque))))
-    picture.info["icc_profile"] = samples.profile
-    return picture
+        image.putalpha(Image.fromarray(scaled(Samples(alpha), (0, opaque))))
+    image.info["icc_profile"] = samples.profile
+    return image
 
 
 @cache
 def _phone_formats() -> tuple[str, ...]:
-    """HEIC and AVIF, whose decoders load only when such a file turns up."""
+    """Register the HEIC and AVIF decoders and return their names. They are loaded only when such a file is met."""
     from pillow_heif import register_heif_opener
 
     Image.init()
@@ -86,7 +86,7 @@ def _phone_formats() -> tuple[str, ...]:
     return ("AVIF", "HEIF")
 
 
-def _what_else(data: bytes) -> str:
+def _why_unidentified(data: bytes) -> str:
     if data.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not an image (run `git lfs pull`)"
     if is_dicom(data):
@@ -96,28 +96,28 @@ def _what_else(data: bytes) -> str:
     return "not an image in a known format, or its header is damaged"
 
 
-def upright_turn(picture: Image.Image) -> Image.Transpose | None:
-    """What makes a loaded image upright. TIFF and HEIC are turned by their decoders, which clear the tag."""
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """Return the transpose that the EXIF orientation asks for. TIFF and HEIC decoders apply and clear it themselves."""
     with suppress(Exception):  # damaged metadata does not spoil sound pixels
-        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    profile = picture.info.get("icc_profile")
-    if picture.mode.startswith(("I", "F")):
-        picture = _to_8_bits(picture)
+def _to_rgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
     alpha = None
-    if picture.has_transparency_data:
-        picture = picture.convert("RGBA")
-        alpha = picture.getchannel("A")
-    if picture.mode not in ("RGB", "CMYK"):
-        picture = picture.convert("RGB")
-    if isinstance(profile, bytes) and (transform := srgb_transform(profile, picture.mode)):
-        picture = transform.apply(picture)
-    elif picture.mode == "CMYK":
-        picture = picture.convert("RGB")
-    return picture if alpha is None else Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    if isinstance(profile, bytes) and (transform := srgb_transform(profile, image.mode)):
+        image = transform.apply(image)
+    elif image.mode == "CMYK":
+        image = image.convert("RGB")
+    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 
 
 @lru_cache(maxsize=16)
@@ -126,17 +126,17 @@ def srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | No
     with suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(BytesIO(profile))
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-        # Names do not tell: Pixel phones call their wide gamut "sRGB EOTF with DCI-P3 Color Gamut".
+        # A profile's name is unreliable: Pixel phones call their wide gamut "sRGB EOTF with DCI-P3 Color Gamut".
         if mode != "RGB" or np.abs(np.asarray(transform.apply(Image.fromarray(_SWATCHES)), int) - _SWATCHES).max() > 2:
             return transform
     return None
 
 
-def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Deep grey scaled by its type's range, which is how caches and runs with no recorded range have read it."""
-    stored, tags = np.asarray(picture), getattr(picture, "tag_v2", {})
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale a deep grey image by the range of its type, for the caches and runs that have no recorded pixel range."""
+    stored, tags = np.asarray(image), getattr(image, "tag_v2", {})
     values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
-    bits = tags.get(ExifTags.Base.BitsPerSample, (32 if picture.mode == "F" else 16,))[0]
+    bits = tags.get(ExifTags.Base.BitsPerSample, (32 if image.mode == "F" else 16,))[0]
     if bits <= 16:
         white = 2**bits - 1
         if tags.get(ExifTags.Base.SampleFormat) == (2,):  # signed
@@ -149,6 +149,6 @@ def _to_8_bits(picture: Image.Image) -> Image.Image:
     grey = values.round().clip(0, 255).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # scanners' "zero is white"
         grey = 255 - grey
-    if "transparency" in picture.info:
-        grey[stored == picture.info["transparency"]] = 255
+    if "transparency" in image.info:
+        grey[stored == image.info["transparency"]] = 255
     return Image.fromarray(grey)

@@ -1,7 +1,8 @@
-"""The one range of values that a data set's deep images are scaled from: its low end is black, its high end white.
+"""The pixel range from which all deep images of a data set are scaled: its low end becomes black, its high end white.
 
-Each image gives an `Extent`, and the extents give the range. Outliers are left out twice by the same rule: a core is
-found that they cannot reach, and only values within the core's own width of it count.
+A deep image has more than 8 bits, signed integers or floats. Each one gives an `Extent`, and the extents together give
+the range. Both steps drop outliers by the same rule: they find a core interval that outliers cannot affect, and keep
+only the values that lie within one core width of it.
 """
 
 import math
@@ -15,9 +16,11 @@ from featcache.errors import FeatcacheError
 
 Range = tuple[float, float]
 PixelRange = Range | Literal["plain", "8-bit"] | None
-"""How a cache or a run reads images. Without deep images it is "plain", or "8-bit" if some have that `Depth`.
+"""How a cache or a run reads images.
 
-None is what format 1 recorded: Pillow reads every file, and deep grey is scaled by the range of its type.
+With deep images, it is their `Range`. Without any, it is "8-bit" if some images have that `Depth`, and otherwise
+"plain". Caches of format 1 have None, with which Pillow reads every file and deep grey is scaled by the range of its
+type.
 """
 
 _MEASURED_PIXELS = 250_000
@@ -29,7 +32,7 @@ _SHIFTS = (2, 4, 8, 16, 32, 64, 128, 256, 257)
 
 
 class Extent(NamedTuple):
-    """The values of one image, without its hot, dead and missing pixels."""
+    """The lowest and highest value of one image, ignoring hot, dead and missing pixels."""
 
     low: float
     high: float
@@ -44,7 +47,7 @@ def parse_range(given: str | Sequence[float]) -> Range:
         low = high = math.nan
     if not -_HUGE < low < high < _HUGE:
         raise FeatcacheError(
-            f"The pixel range {given!r} is not two rising numbers; give the values for black and for white, "
+            f"The pixel range {given!r} is not two increasing numbers; give the values for black and for white, "
             "such as --pixel-range 0,4095 (in Python, pixel_range=(0, 4095))."
         )
     return low, high
@@ -61,7 +64,7 @@ def changes_reading(pixel_range: PixelRange) -> bool:
 
 
 def extent_of(samples: Samples) -> Extent | None:
-    """The image's extent, or None if it has no measured pixel. Of a large image, strips of 16 rows are enough."""
+    """Return the image's extent, or None if all pixels are missing. A large image is sampled in strips of 16 rows."""
     height, width = samples.values.shape[:2]
     rows = np.arange(height) // 16 % math.ceil(height * width / _MEASURED_PIXELS) == 0
     stored = samples.values[rows]
@@ -72,10 +75,10 @@ def extent_of(samples: Samples) -> Extent | None:
     if np.isnan(values).all():
         return None
     unfilled = np.where(np.isin(values, _FILL_VALUES), np.nan, values)
-    if np.fmin.reduce(unfilled, None) < np.fmax.reduce(unfilled, None):  # or else it is a mask, and they are its data
+    if np.fmin.reduce(unfilled, None) < np.fmax.reduce(unfilled, None):  # in a mask, the fill values are the data
         values = unfilled
     kept = values[~np.isnan(values)]
-    low, high = np.quantile(kept, (0.05, 0.95))  # noise and thin lines fill no patch
+    low, high = np.quantile(kept, (0.05, 0.95))  # covers images of noise or thin lines, which fill no patch
     low, high = min(low, -_highest_patch(-values)), max(high, _highest_patch(values))
     kept = kept[_near(kept, low, high)] if low < high else kept
     step = int(np.gcd.reduce(kept.astype(np.int64))) or 1 if np.abs(kept).max() < 2**53 and not (kept % 1).any() else 0
@@ -108,7 +111,7 @@ def range_of(extents: Sequence[Extent]) -> tuple[Range, str]:
 
 
 def scaled(samples: Samples, span: Range | None) -> np.ndarray:
-    """The values as uint8, with missing ones black. Without a range, the image is a data set of its own."""
+    """Scale the values from `span` to uint8, with missing ones black. Without `span`, use the image's own range."""
     stored = samples.values
     if stored.dtype == np.uint8:
         levels, missing = stored.copy(), None

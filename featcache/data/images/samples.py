@@ -1,7 +1,7 @@
-"""The stored numbers of the images that Pillow clips, misreads or does not know: deep, multichannel and DICOM files.
+"""Reads the raw pixel values of the files that Pillow clips, misreads or does not know: deep, multichannel and DICOM.
 
-Each format has a function that looks at the header alone, and returns the image's depth with a way to read it.
-The libraries are imported only when such a file turns up.
+Each format has a function that looks only at the header, and returns the image's `Depth` and a function that decodes
+it. The decoding libraries are imported only when such a file is met.
 """
 
 import logging
@@ -17,7 +17,11 @@ from PIL import ExifTags, Image
 from featcache.data.images.limits import MAX_PIXELS, BadImage, failures_explained, limit_pixels
 
 Depth = Literal["", "8-bit", "deep"]
-"""It is empty for an ordinary image, which Pillow reads, and "8-bit" for one that is read here but needs no range."""
+"""Which kind of image a file holds.
+
+"" is an ordinary image, which Pillow reads. "8-bit" is read by this module but needs no pixel range. "deep" has more
+than 8 bits, signed integers or floats, and needs a pixel range.
+"""
 
 _GDAL_NO_DATA = 42113
 _MOST_BANDS = 32
@@ -41,13 +45,13 @@ _Found = tuple[Depth, Callable[[], Samples]] | None
 
 
 def depth_of(data: bytes) -> Depth:
-    """Whether an image needs a range, going by its header."""
+    """Return the image's `Depth`, judging by its header alone."""
     found = _recognised(data)
     return found[0] if found else ""
 
 
 def read_samples(data: bytes) -> Samples | None:
-    """The first frame's numbers, or None for an ordinary image."""
+    """Return the raw values of the first frame, or None for an ordinary image."""
     found = _recognised(data)
     with failures_explained():
         return found[1]() if found else None
@@ -64,7 +68,7 @@ def _recognised(data: bytes) -> _Found:
         return next((reader(data) for starts, reader in _READERS if data.startswith(starts)), None)
     except (ImportError, MemoryError):
         raise
-    except Exception:  # a damaged header is Pillow's to read, or to give a reason for
+    except Exception:  # Pillow may still read a file with a damaged header, or else will say why not
         return None
 
 
@@ -86,7 +90,7 @@ def _png(data: bytes) -> _Found:
 
 
 def _deep_grey(data: bytes) -> _Found:
-    """PGM, PFM and JPEG 2000, whose numbers Pillow gives whole."""
+    """PGM, PFM and JPEG 2000, whose values Pillow returns without clipping."""
     image = Image.open(BytesIO(data), formats=["PPM", "JPEG2000"])
 
     def read() -> Samples:

@@ -8,17 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from featcache.data import archives
-from featcache.data.readers import (
-    coco,
-    datasets,
-    folders,
-    label_files,
-    label_studio,
-    lists,
-    musti,
-    parquet,
-    plain_tables,
-)
+from featcache.data.readers import coco, datasets, folders, label_files, label_studio, lists, musti, parquet, sheets
 from featcache.data.readers import json_records as json_tables
 from featcache.data.tables.listing import IMAGE_SUFFIXES, split_named
 from featcache.data.tables.source import Rows, Source
@@ -29,11 +19,11 @@ _TEXT = (".csv", ".tsv", ".tab", ".txt", ".list")
 _JSON = (".json", ".jsonl", ".ndjson")
 
 FILE_READERS: tuple[tuple[tuple[str, ...], Callable[[Source], Rows | None]], ...] = (
-    (IMAGE_SUFFIXES, plain_tables.one_image),
+    (IMAGE_SUFFIXES, lambda source: Rows(json_tables.cells_of([{"image": source.path.name}]))),
     (_TEXT, lists.attribute_list),
     (_TEXT, lists.headerless_list),
-    (_TEXT, plain_tables.delimited),
-    ((".xlsx", ".xlsm"), plain_tables.workbook),
+    (_TEXT, sheets.delimited),
+    ((".xlsx", ".xlsm"), sheets.workbook),
     (archives.PARQUET, parquet.parquet),
     (_JSON, musti.musti),
     (_JSON, label_studio.tasks),
@@ -55,7 +45,7 @@ _ADVICE = {
     (".xls", ".ods", ".numbers"): "is a kind of workbook that is not read; save it as .xlsx or .csv",
 }
 _OTHER = (
-    "is no table, image or archive by its suffix; give a folder, or a .csv, .tsv, .txt, .xlsx, .jsonl, .json, "
+    "has no suffix of a table, image or archive; give a folder, or a .csv, .tsv, .txt, .xlsx, .jsonl, .json, "
     ".parquet, .zip or .tar file"
 )
 
@@ -84,7 +74,7 @@ def read_folder(source: Source) -> Table:
 
 
 def _wrapper(source: Source) -> str | None:
-    """The one folder that an archive was made of, unless that is a split."""
+    """Return the single top folder of an archive, if it has one and that folder is not named for a split."""
     if source.path.is_dir() or not source.files:
         return None
     top, slash, _ = source.files[0].partition("/")

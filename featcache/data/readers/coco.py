@@ -4,7 +4,7 @@ import posixpath
 from collections import defaultdict
 from typing import Any
 
-from featcache.data.readers.json_records import cells_of, is_records
+from featcache.data.readers.json_records import cells_of, is_records, top_object
 from featcache.data.tables.name_lists import class_names
 from featcache.data.tables.source import Rows, Source
 from featcache.data.tables.table import NO_LABELS
@@ -15,8 +15,8 @@ _NOT_KEPT = {"id", "file_name", "width", "height", "license", "coco_url", "flick
 
 def coco(source: Source) -> Rows | None:
     """An image's labels are the categories of its annotations. An image with captions has a row for each."""
-    images = _images(source)
-    if not images or not source.document.keys() & {"annotations", "categories"} or not _name(images[0]):
+    images: Any = top_object(source).get("images")
+    if not is_records(images) or not source.document.keys() & {"annotations", "categories"} or not _name(images[0]):
         return None
     annotations, categories = (source.document.get(key) or [] for key in ("annotations", "categories"))
     labels: dict[str, dict[str, None]] = defaultdict(dict)
@@ -41,38 +41,26 @@ def coco(source: Source) -> Rows | None:
     unmarked = NO_LABELS if not has_locations and any("bbox" in annotation for annotation in annotations) else ""
     rows = []
     for image, key in zip(images, ids, strict=True):
-        kept = {
-            name: cell for name, cell in image.items() if name not in _NOT_KEPT and not isinstance(cell, list | dict)
-        }
+        kept = {name: v for name, v in image.items() if name not in _NOT_KEPT and not isinstance(v, list | dict)}
         row = kept | {"image": _name(image)} | ({"label": "|".join(labels.get(key, [unmarked]))} if labels else {})
         rows += [row | {"text": caption} for caption in captions[key]] or [row]
     return Rows(cells_of(rows), group="location" if has_locations else None, named_classes=True)
 
 
 def karpathy(source: Source) -> Rows | None:
-    """A row for each sentence. The part "restval" is for training, as is usual."""
-    images = _images(source)
-    if not images or not all("filename" in image and isinstance(image.get("sentences"), list) for image in images):
+    """Read one row for each sentence. The split "restval" is used for training, as is the convention."""
+    images: Any = top_object(source).get("images")
+    if not is_records(images) or not all("filename" in i and isinstance(i.get("sentences"), list) for i in images):
         return None
-    rows = [
-        {
-            "image": posixpath.join(image.get("filepath") or "", image["filename"]),
-            "text": sentence.get("raw") or " ".join(sentence.get("tokens", []))
-            if isinstance(sentence, dict)
-            else sentence,
-            "split": "train" if image.get("split") == "restval" else image.get("split"),
-        }
-        for image in images
-        for sentence in image["sentences"] or [""]
-    ]
+    rows = []
+    for image in images:
+        path, split = posixpath.join(image.get("filepath") or "", image["filename"]), image.get("split")
+        for entry in image["sentences"] or [""]:
+            text = (entry.get("raw") or " ".join(entry.get("tokens", []))) if isinstance(entry, dict) else entry
+            rows.append({"image": path, "text": text, "split": "train" if split == "restval" else split})
     return Rows(cells_of(rows))
 
 
-def _images(source: Source) -> list[dict[str, Any]]:
-    document = source.document
-    return document["images"] if isinstance(document, dict) and is_records(document.get("images")) else []
-
-
 def _name(image: dict[str, Any]) -> str:
-    """LVIS has only COCO's URL, which ends in the folder and the file."""
+    """Return the image's path. LVIS gives only COCO's URL, which ends in the folder and the file name."""
     return image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])

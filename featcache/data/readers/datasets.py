@@ -15,19 +15,16 @@ from featcache.tasks import task_named
 
 
 class _Download:
-    """Finds a download's files by name, as archives unpack with or without their top folder, or inside another."""
+    """Finds a data set's files by name alone, because the folders differ with the way its archives were unpacked."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.home, self.progress = source, source.path, source.progress
+        self.source, self.home = source, source.path
         lists = [file for file in source.files if file.endswith((".txt", ".dat"))]
         shallowest_last = sorted(lists, key=lambda file: -file.count("/"))
         self.lists = {file.rpartition("/")[2].lower(): file for file in shallowest_last}
 
-    def __contains__(self, name: str) -> bool:
-        return name.lower() in self.lists
-
     def path(self, name: str) -> Path:
-        if name not in self:
+        if name.lower() not in self.lists:
             raise FeatcacheError(f"{self.home} lacks {name}; unpack all of the data set's archives into that folder.")
         return self.home / self.lists[name.lower()]
 
@@ -35,7 +32,7 @@ class _Download:
         return [line.strip() for line in self.source.below(str(self.path(name))).text.rstrip().splitlines()]
 
     def flags(self, name: str, width: int, rows: list[bytes]) -> np.ndarray:
-        """[rows, width] from lines of values that are 1 for yes, and 0 or -1 for no."""
+        """Parse lines of `width` values, with 1 for yes and 0 or -1 for no, into booleans [rows, width]."""
         cells = [row.replace(b"-1", b"0").translate(None, b" \t\r\n") for row in rows]
         for number, row in enumerate(cells, 1):
             if len(row) != width or row.translate(None, b"01"):
@@ -43,7 +40,7 @@ class _Download:
         return np.frombuffer(b"".join(cells), np.uint8).reshape(len(rows), width) == ord("1")
 
     def rows(self, name: str, count: int) -> list[bytes]:
-        """The lines of a file that joins a list of `count` images by row number."""
+        """Return the lines of a file that must have one line for each of `count` images."""
         rows = read_file(self.path(name)).rstrip().splitlines()
         if len(rows) != count:
             raise FeatcacheError(
@@ -53,7 +50,7 @@ class _Download:
         return rows
 
     def table(self, frame: pd.DataFrame, task: str, usual: str, bounds: tuple[int, int]) -> Table:
-        """Unless the user gave a root, it is the folder below which most images are found, or else the `usual` one."""
+        """Build the table. Its root is the user's, or else the folder that holds the most images, or else `usual`."""
         if self.source.task not in (None, task):
             raise FeatcacheError(f"The task of {self.home} is {task!r}, not {self.source.task!r}; give other data.")
         images = frame["image"].tolist()
@@ -66,19 +63,8 @@ class _Download:
 
 def nus_wide(source: Source) -> Table | None:
     download = _Download(source)
-    if "Concepts81.txt" not in download and "TrainImagelist.txt" not in download:
+    if download.lists.keys().isdisjoint(["concepts81.txt", "trainimagelist.txt"]):
         return None
-    return download.table(_nus_wide(download), "multi", "Flickr", (2000, 5000))
-
-
-def vireo_food(source: Source) -> Table | None:
-    download = _Download(source)
-    if "FoodList.txt" not in download and "IngreLabel.txt" not in download:
-        return None
-    return download.table(_vireo_food(download), "single", "ready_chinese_food", (300, 500))
-
-
-def _nus_wide(download: _Download) -> pd.DataFrame:
     concepts, tags, parts = download.lines("Concepts81.txt"), download.lines("TagList1k.txt"), []
     for part in ("Train", "Test"):
         images = [_folder_and_file(line) for line in download.lines(f"{part}Imagelist.txt")]
@@ -88,7 +74,7 @@ def _nus_wide(download: _Download) -> pd.DataFrame:
             values = np.char.strip(np.array(download.rows(name, len(images))))
             labels[:, column] = values == b"1"
             if len(odd := np.flatnonzero((values != b"0") & (values != b"1"))):
-                download.progress.note(f"{name}: {len(odd):,} values are not 0 or 1 (line {odd[0] + 1}); taken as 0.")
+                source.progress.note(f"{name}: {len(odd):,} values are not 0 or 1 (line {odd[0] + 1}); taken as 0.")
         name = f"{part}_Tags1k.dat"
         words = download.flags(name, len(tags), download.rows(name, len(images)))
         parts.append(_frame(images, _joined(labels, concepts), _joined(words, tags), part.lower()))
@@ -96,13 +82,16 @@ def _nus_wide(download: _Download) -> pd.DataFrame:
     kept = frame[(frame["label"] != "") & (frame["words"] != "")].reset_index(drop=True)
     if kept.empty:
         raise FeatcacheError(f"No image of {download.home} has both a label and a tag; download it again.")
-    download.progress.note(
+    source.progress.note(
         f"NUS-WIDE: as in the paper, keeping the {len(kept):,} of {len(frame):,} rows with a label and a tag."
     )
-    return kept
+    return download.table(kept, "multi", "Flickr", (2000, 5000))
 
 
-def _vireo_food(download: _Download) -> pd.DataFrame:
+def vireo_food(source: Source) -> Table | None:
+    download = _Download(source)
+    if download.lists.keys().isdisjoint(["foodlist.txt", "ingrelabel.txt"]):
+        return None
     foods, ingredients = download.lines("FoodList.txt"), download.lines("IngredientList.txt")
     food_in = class_names({str(number): food for number, food in enumerate(foods, 1) if food})
     lines = [[*line.split(maxsplit=1), ""] for line in download.lines("IngreLabel.txt") if line]
@@ -118,14 +107,14 @@ def _vireo_food(download: _Download) -> pd.DataFrame:
                 "FoodList.txt; download both again."
             )
         if lacking := [image for image in images if image not in words]:
-            download.progress.warn(f"IngreLabel.txt lacks {len(lacking):,} images of {name}, such as {lacking[0]}.")
+            source.progress.warn(f"IngreLabel.txt lacks {len(lacking):,} images of {name}, such as {lacking[0]}.")
         parts.append(_frame(images, labels, [words.get(image, "") for image in images], split))
-    download.progress.note("VireoFood-172: using its own splits, with the ingredients as words.")
-    return pd.concat(parts, ignore_index=True)
+    source.progress.note("VireoFood-172: using its own splits, with the ingredients as words.")
+    return download.table(pd.concat(parts, ignore_index=True), "single", "ready_chinese_food", (300, 500))
 
 
 def _folder_and_file(path: str) -> str:
-    """The end of a path. NUS-WIDE's lists have the folders of their authors' machine before it."""
+    """Keep the last folder and the file name. NUS-WIDE's lists start with folders from their authors' machine."""
     return "/".join(path.replace("\\", "/").split("/")[-2:])
 
 

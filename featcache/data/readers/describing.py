@@ -1,4 +1,4 @@
-"""What was understood of a source, in a few lines, so that a wrong reading shows before any work is done."""
+"""Summarises how a source was read, so that the user sees a misreading before any work is done."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import pandas as pd
 
 from featcache.data.archives import is_file
 from featcache.data.groups.subjects import subject_columns, subjects
+from featcache.data.tables.cells import shortened
 from featcache.data.tables.flags import flag_columns
 from featcache.data.tables.headers import column_option, is_label_like
 from featcache.data.tables.name_lists import count_names
@@ -33,7 +34,7 @@ def describe_table(table: Table) -> list[str]:
 
 
 def announce(table: Table, source: object, say: Callable[[str], None]) -> None:
-    """Tell how `source` was read as `table`, or stop if that left out its labels."""
+    """Pass each line of the table's summary to `say`, after refusing a table whose labels seem to have been missed."""
     require_labels(table, "The data frame" if isinstance(source, pd.DataFrame) else str(source))
     for line in describe_table(table):
         say(line)
@@ -60,9 +61,7 @@ def _possible_labels(table: Table) -> list[str]:
 
 def _by_split(splits: pd.Series) -> str:
     counts = splits.value_counts()
-    return ", ".join(
-        f"{counts[split]:,} {split or 'with no split given'}" for split in (*SPLITS, "") if split in counts
-    )
+    return ", ".join(f"{counts[name]:,} {name or 'with no split given'}" for name in (*SPLITS, "") if name in counts)
 
 
 def _images(table: Table) -> str:
@@ -79,25 +78,13 @@ def _classes(table: Table) -> str:
     if counts.empty:
         names = [] if "label" in table.given else _possible_labels(table)
         others = f", or likewise {', '.join(f'`{name}`' for name in names[1:6])}" if names[1:] else ""
-        return (
-            f"none; to use a column as the labels, pass {column_option('label', names[0])}{others}" if names else "none"
-        )
-
-    def listed(some: pd.Series) -> str:
-        return ", ".join(f"{_short(str(name))!r} {count:,}" for name, count in some.items())
-
-    left_out = len(counts) - _LARGEST - _SMALLEST
-    shown = (
-        listed(counts)
-        if left_out < 2
-        else f"{listed(counts.iloc[:_LARGEST])}, {left_out:,} more, {listed(counts.iloc[-_SMALLEST:])}"
-    )
-    negatives = (labels == NO_LABELS).sum()
+        hint = f"; to use a column as the labels, pass {column_option('label', names[0])}{others}" if names else ""
+        return f"none{hint}"
+    entries = [f"{shortened(str(name), _LONGEST_NAME)!r} {count:,}" for name, count in counts.items()]
+    if (left_out := len(counts) - _LARGEST - _SMALLEST) > 1:
+        entries[_LARGEST:-_SMALLEST] = [f"{left_out:,} more"]
+    shown, negatives = ", ".join(entries), (labels == NO_LABELS).sum()
     return f"{len(counts):,} ({shown})" + (f"; rows to which no label applies: {negatives:,}" if negatives else "")
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
 
 def _groups(cells: pd.Series) -> str:
@@ -107,4 +94,4 @@ def _groups(cells: pd.Series) -> str:
 
 def _unlabelled(frame: pd.DataFrame) -> str:
     splits = frame["split"][frame["label"] == ""]
-    return f"{len(splits):,} ({_by_split(splits)}); such rows neither train nor score" if len(splits) else "none"
+    return f"{len(splits):,} ({_by_split(splits)}); such rows are not trained on or scored" if len(splits) else "none"

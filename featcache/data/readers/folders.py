@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from featcache.data.readers import sidecars
-from featcache.data.readers.layouts import derived_images, meanings
+from featcache.data.readers.layouts import derived_images, folder_roles
 from featcache.data.tables.assembling import assemble
 from featcache.data.tables.listing import is_image
 from featcache.data.tables.source import Rows, Source
@@ -33,23 +33,23 @@ def class_folders(source: Source) -> Table:
     declined = {"label": "none"} if source.declines_labels else {}
     rows = Rows(cells.drop(columns=list(declined), errors="ignore"), cells["image"], source.path, named_classes=True)
     table = assemble(rows, replace(source, renames=declined), source.path)
-    table.frame["image"] = table.files  # with any space at its start, which here is not stray
+    table.frame["image"] = table.files  # restores leading spaces, which here are part of the file's name
     return table
 
 
 def folder_cells(source: Source, images: list[str]) -> pd.DataFrame:
-    """A row for each of `images` that is no mask or thumbnail, numbered from 1. No column is all empty."""
+    """Return a row, numbered from 1, for each image that is not a mask or thumbnail. Empty columns are left out."""
     if derived := derived_images(images):
         source.progress.note(
             f"Leaving out {len(derived):,} masks or thumbnails in {source.name}, such as {min(derived)}."
         )
         images = [image for image in images if image not in derived]
     folders = [image.rpartition("/")[0] for image in images]
-    meaning = meanings(set(folders), source.name)
-    columns = {"image": images, "label": [meaning[f][0] for f in folders], "split": [meaning[f][1] for f in folders]}
+    roles = folder_roles(set(folders), source.name)
+    columns = {"image": images, "label": [roles[f][0] for f in folders], "split": [roles[f][1] for f in folders]}
     beside = sidecars.sidecar_columns(source, images)
     if 2 * sum(map(bool, beside.get("label", ()))) <= sum(map(bool, columns["label"])):
-        beside.pop("label", None)  # a few files that another tool left must not empty the class folders
+        beside.pop("label", None)  # a few files left by another tool must not override the class folders
     columns |= beside
     return pd.DataFrame(
         {name: cells for name, cells in columns.items() if any(cells)}, index=range(1, len(images) + 1), dtype=str

@@ -1,6 +1,5 @@
-"""Tables in JSON: a list of records, and the objects that hold one by split, by image or by column."""
+"""Readers for tables in JSON: a list of records, or an object whose keys are splits, images or columns."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -18,8 +17,13 @@ def is_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(record, dict) for record in value)
 
 
-def cells_of(records: Sequence[dict[str, Any]]) -> pd.DataFrame:
-    return as_strings(pd.DataFrame(list(records), dtype=object))
+def top_object(source: Source) -> dict[str, Any]:
+    """Return the file's JSON value if it is an object, and otherwise an empty dict."""
+    return source.document if isinstance(source.document, dict) else {}
+
+
+def cells_of(records: list[dict[str, Any]]) -> pd.DataFrame:
+    return as_strings(pd.DataFrame(records, dtype=object))
 
 
 def records(source: Source) -> Rows:
@@ -40,12 +44,8 @@ def records(source: Source) -> Rows:
 
 def by_split(source: Source) -> Rows | None:
     """{"train": [...], "test": [...]}. In CoOp's files each entry is [path, class number, class name]."""
-    parts = source.document
-    if (
-        not isinstance(parts, dict)
-        or not parts
-        or not all(split_named(k) and isinstance(parts[k], list) for k in parts)
-    ):
+    parts = top_object(source)
+    if not parts or not all(split_named(name) and isinstance(part, list) for name, part in parts.items()):
         return None
     entries = [(split, entry) for split, part in parts.items() for entry in part]
     found = [_record(entry, number, source) | {"split": split} for number, (split, entry) in enumerate(entries, 1)]
@@ -56,17 +56,17 @@ def by_split(source: Source) -> Rows | None:
 
 
 def by_image(source: Source) -> Rows | None:
-    """{"a.jpg": "cat"}, or with a record for each image."""
-    found = source.document
-    if not isinstance(found, dict) or not found or not all(map(is_image, found)):
+    """Read {"a.jpg": "cat"}, or {"a.jpg": {"label": "cat", ...}} with a whole record for each image."""
+    found = top_object(source)
+    if not found or not all(map(is_image, found)):
         return None
     return Rows(cells_of([(v if isinstance(v, dict) else {"label": v}) | {"image": k} for k, v in found.items()]))
 
 
 def by_column(source: Source) -> Rows | None:
-    """{"image": [...], "label": [...]}, also with an object for each column, as pandas writes by default."""
-    columns = source.document
-    if not isinstance(columns, dict) or not all(isinstance(column, list | dict) for column in columns.values()):
+    """Read {"image": [...], "label": [...]}. A column may also be an object, as pandas writes it by default."""
+    columns = top_object(source)
+    if not all(isinstance(column, list | dict) for column in columns.values()):
         return None
     values = {name: list(column.values()) if isinstance(column, dict) else column for name, column in columns.items()}
     named = any(image_rank(name, source.renames) and not is_records(column) for name, column in values.items())

@@ -1,4 +1,7 @@
-"""Folders whose tables decide: `metadata.csv`, a list for each split, Parquet shards, or a table beside flat images."""
+"""Reads a folder whose rows are defined by table files in it.
+
+The tables may be `metadata.csv`, one list for each split, Parquet shards, or a single table beside the images.
+"""
 
 import posixpath
 import re
@@ -12,14 +15,14 @@ import pandas as pd
 from featcache.data import archives
 from featcache.data.readers import sidecars
 from featcache.data.readers.folders import folder_cells
-from featcache.data.readers.layouts import derived_images, meanings
+from featcache.data.readers.layouts import derived_images, folder_roles
 from featcache.data.tables.assembling import assemble
+from featcache.data.tables.cells import first_few
 from featcache.data.tables.flags import flag_columns
-from featcache.data.tables.headers import header_keys, image_candidates, image_column, is_label_like
+from featcache.data.tables.headers import header_key, header_keys, image_candidates, image_column, is_label_like
 from featcache.data.tables.listing import are_strays, is_image, split_named, split_within
 from featcache.data.tables.locating import TABLE_FOLDERS, Locator, distinct_names, names_any
 from featcache.data.tables.name_lists import Names, tidy
-from featcache.data.tables.sheets import header_key
 from featcache.data.tables.source import Rows, Source
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
@@ -32,6 +35,8 @@ _MOST_TRIED = 20
 
 @dataclass(frozen=True, eq=False)
 class _Part:
+    """One table file, by its path below the folder, with the rows that were read from it."""
+
     file: str
     rows: Rows
 
@@ -45,7 +50,7 @@ class _Part:
 
 
 def folder_with_tables(source: Source, suffixes: tuple[str, ...], read: Callable[[Source], Rows]) -> Table | None:
-    """`read` reads a file with one of `suffixes`."""
+    """Read a folder by its tables, or return None. `read` is the reader for files that end in one of `suffixes`."""
     tables = [file for file in source.files if file.lower().endswith(suffixes)]
     if not tables:
         return None
@@ -53,28 +58,29 @@ def folder_with_tables(source: Source, suffixes: tuple[str, ...], read: Callable
     parts = folder.metadata() or folder.shards() or folder.split_tables() or folder.lone_table()
     if not parts:
         return None
-    named = ", ".join(part.file for part in parts[:3]) + (f" and {len(parts) - 3:,} more" if parts[3:] else "")
-    source.progress.note(f"Reading the rows of {source.name} from {named}.")
+    source.progress.note(f"Reading the rows of {source.name} from {first_few([part.file for part in parts], 3)}.")
     renames = {ours: theirs for ours, theirs in source.renames.items() if ours != "image"}
     return assemble(folder.joined(parts), replace(source, renames=renames), source.path)
 
 
 class _Folder:
-    """Each of the first four methods gives the tables that decide by one rule, or none."""
+    """A folder that may hold tables.
+
+    `metadata`, `shards`, `split_tables` and `lone_table` each look for tables by one rule, and return an empty list if
+    the rule does not apply. `joined` combines the tables that were found.
+    """
 
     def __init__(self, source: Source, tables: list[str], read: Callable[[Source], Rows]) -> None:
         self._source, self._read = source, read
         self._images = [file for file in source.files if is_image(file)]
         beside = {file for suffix in sidecars.SUFFIXES for file in sidecars.beside(self._images, tables, suffix)}
-        self._tables = [
-            file for file in tables if file not in beside and not _NOT_LABELS.search(posixpath.basename(file))
-        ]
+        self._tables = [t for t in tables if t not in beside and not _NOT_LABELS.search(posixpath.basename(t))]
         self._classes: dict[str, set[str]] = defaultdict(set)
         """The class folders of each split."""
         self._derived = derived_images(self._images) if self._tables else set()
         with suppress(FeatcacheError):  # a layout that makes no sense has no classes
             folders = {posixpath.dirname(image) for image in self._images if image not in self._derived}
-            for label, split in meanings(folders, source.name).values():
+            for label, split in folder_roles(folders, source.name).values():
                 self._classes[split_named(split) or ""] |= {label} - {""}
         names = set().union(*self._classes.values())
         is_numbered = all(re.fullmatch(r"(?i)(?:part|batch|chunk)[\W_]*\d+|\d{5}", name) for name in names)
@@ -91,13 +97,10 @@ class _Folder:
         if self._images and all(part.rows.files is None for part in parts):
             return []
         # Hugging Face keeps each configuration in a folder, and gives all its shards the same class names.
-        kinds = {
-            (
-                tuple(name for name in part.folder.split("/") if name and not split_within(name)),
-                part.rows.named_classes,
-            ): part.file
-            for part in parts
-        }
+        kinds = {}
+        for part in parts:
+            configuration = tuple(name for name in part.folder.split("/") if name and not split_within(name))
+            kinds[configuration, part.rows.named_classes] = part.file
         if len(named := list(kinds.values())) > 1:
             raise FeatcacheError(
                 f"{self._source.name} has {named[0]} and {named[1]}, which seem to be of different data sets; "
@@ -110,11 +113,11 @@ class _Folder:
         files = [
             file
             for file in self._tables
-            if (split_within(file) and self._is_at_top(file))
+            if (split_within(file) and _is_at_top(file))
             or ((split := split_named(posixpath.dirname(file))) and not self._classes[split])
         ]
         parts = list(self._parts(files, strict=not self._has_classes)) if len(files) <= _MOST_TRIED else []
-        parts = [part for part in parts if not self._has_classes or self._is_ours(part)]
+        parts = [part for part in parts if not self._has_classes or self._names_images(part)]
         labelled = [part for part in parts if self._has_labels(part)]
         if self._images and not labelled:
             return []
@@ -124,10 +127,12 @@ class _Folder:
         return parts
 
     def lone_table(self) -> list[_Part]:
-        files = [file for file in self._tables if self._is_at_top(file)]
+        files = [file for file in self._tables if _is_at_top(file)]
         if self._source.declines_labels or len(files) > _MOST_TRIED:
             return []
-        parts = [part for part in self._parts(files, strict=False) if self._has_labels(part) and self._is_ours(part)]
+        parts = [
+            part for part in self._parts(files, strict=False) if self._has_labels(part) and self._names_images(part)
+        ]
         if self._has_classes and parts and not any(part.rows.named_classes for part in parts):
             self._source.progress.warn(
                 f"The folders are the classes; if {parts[0].file} has the labels, give that file."
@@ -150,7 +155,7 @@ class _Folder:
         return replace(first, cells=self._with_folders(cells, file), files=file, root=locator.root)
 
     def _unlisted(self, parts: list[_Part], cells: pd.DataFrame, files: pd.Series) -> pd.DataFrame:
-        """The cells of the split folders that no table covers. Other images that no table lists are left out."""
+        """Return rows for the split folders that no table covers, and warn of other images that no table lists."""
         source, listed, covered = self._source, set(files.str.lower().tolist()), {part.split for part in parts}
         rest = [image for image in self._images if image.lower() not in listed]
         others = [] if "" in covered else [i for i in rest if split_named(i.partition("/")[0]) not in (None, *covered)]
@@ -168,24 +173,22 @@ class _Folder:
         return more.rename(columns={"label": header})
 
     def _located(self, part: _Part, locator: Locator) -> tuple[pd.DataFrame, pd.Series]:
-        """A part's cells with the columns `image` and, if its name gives one, `split`; and each row's file."""
+        """Return a table's cells and each row's file. The cells get `image`, and `split` if its path names one."""
         cells, source = part.rows.cells, self._source.below(part.file)
         at = image_column(cells, source)
         images = cells.iloc[:, at].str.strip()
         others = cells.iloc[:, [n for n, name in enumerate(cells.columns) if n != at and tidy(name)]]
         others = others.rename(columns=lambda name: f"{name}_" if header_key(name) in ("image", "images") else name)
         named = images[images != ""].rename("image")
-        if part.rows.files is not None:
-            outside = part.rows.files.str.contains(r"^(?:/|[A-Za-z]:)") | (not part.folder)
-            files = part.rows.files.where(outside, f"{part.folder}/" + part.rows.files)
+        if (files := part.rows.files) is not None:
+            outside = files.str.contains(r"^(?:/|[A-Za-z]:)") | (not part.folder)
+            files = files.where(outside, f"{part.folder}/" + files)
             files = files if locator.root == self._source.path else f"{self._source.path.as_posix()}/" + files
             images = files.where(images == part.rows.files, images)
         else:
-            splits = pd.Series(part.split, named.index)
-            files = (
-                locator.locate(named, splits, part.folder).reindex(cells.index, fill_value="") if len(named) else images
-            )
-            images = files if part.folder and not self._is_at_top(part.file) else images
+            files = locator.locate(named, pd.Series(part.split, named.index), part.folder) if len(named) else named
+            files = files.reindex(cells.index, fill_value="")
+            images = images if _is_at_top(part.file) else files
         cells = others.assign(image=images)
         if part.split and not set(header_keys("split", source.renames)) & set(map(header_key, cells.columns)):
             cells["split"] = pd.Series(part.split, cells.index).where(images != "", "")
@@ -193,43 +196,41 @@ class _Folder:
         return cells.set_axis(index), files.set_axis(index)
 
     def _with_folders(self, cells: pd.DataFrame, files: pd.Series) -> pd.DataFrame:
-        """Where the tables have no labels, folders that look like classes become a column for the user to choose."""
+        """If the tables have no labels, add the class folders as a column `folder`, which the user can choose as
+        labels.
+        """
         keys = set(map(header_key, cells.columns))
         if not self._has_classes or keys & {"folder", *header_keys("label", {})} or len(flag_columns(cells)) > 1:
             return cells
         folders = files.map(posixpath.dirname)
         with suppress(FeatcacheError):
-            meaning = meanings(set(folders), self._source.name)
-            return cells.assign(folder=folders.map(lambda folder: meaning[folder][0]))
+            roles = folder_roles(set(folders), self._source.name)
+            return cells.assign(folder=folders.map(lambda folder: roles[folder][0]))
         return cells
 
     def _parts(self, files: list[str], strict: bool) -> Iterator[_Part]:
-        """Those of `files` that name images. Unless `strict`, one that cannot be read is passed over."""
+        """Read the `files`, and yield those that have an image column. Unless `strict`, skip unreadable ones."""
         for file in files:
             try:
                 rows = self._read(self._source.below(file))
             except FeatcacheError as error:
                 if strict:
                     raise
-                self._source.progress.note(f"Ignoring a file that is no table of images: {error}")
+                self._source.progress.note(f"Ignoring a file that is not a table of images: {error}")
                 continue
             if len(rows.cells) and image_candidates(rows.cells, self._source.renames):
                 yield _Part(file, rows)
 
     def _has_labels(self, part: _Part) -> bool:
-        """Whether a table says something about its images, and so is more than a list of them."""
+        """Whether a table has labels or texts, and so is more than a list of images."""
         cells, keys = part.rows.cells, set(map(header_key, part.rows.cells.columns))
         ours = {key for column in ("label", "text") for key in header_keys(column, self._source.renames)}
         return bool(keys & ours) or any(map(is_label_like, keys)) or len(flag_columns(cells)) > 1
 
-    def _is_ours(self, part: _Part) -> bool:
-        """Whether a table names any of the folder's images, if it has some."""
+    def _names_images(self, part: _Part) -> bool:
+        """Whether a table names any of the folder's images. It is assumed to if the images are elsewhere."""
         cells = part.rows.cells.iloc[:, image_candidates(part.rows.cells, self._source.renames)[0]]
         return not self._images or bool(self._source.root) or names_any(cells, self._images)
-
-    def _is_at_top(self, file: str) -> bool:
-        folder = posixpath.dirname(file)
-        return not folder or bool(TABLE_FOLDERS.fullmatch(folder))
 
     def _refuse_several(self, parts: list[_Part], what: str) -> None:
         if len(parts) > 1:
@@ -240,7 +241,7 @@ class _Folder:
 
 
 def _stacked(frames: list[pd.DataFrame]) -> pd.DataFrame:
-    """The frames below each other. Headers that differ only in case or spaces are one column."""
+    """Concatenate the frames. Headers that differ only in case or spaces become one column."""
     spelling: dict[str, str] = {}
     alike = []
     for frame in frames:
@@ -252,3 +253,8 @@ def _stacked(frames: list[pd.DataFrame]) -> pd.DataFrame:
             names.append(name)
         alike.append(frame.set_axis(names, axis=1))
     return pd.concat(alike).fillna("")
+
+
+def _is_at_top(file: str) -> bool:
+    """Whether a file lies directly in the source's folder, or in a folder of tables such as `annotations`."""
+    return "/" not in file or bool(TABLE_FOLDERS.fullmatch(posixpath.dirname(file)))

@@ -11,7 +11,7 @@ from featcache.errors import FeatcacheError
 
 
 def tasks(source: Source) -> Rows | None:
-    """A row for each distinct annotation of a task. Skipped annotations and a model's predictions are no labels."""
+    """Read a row for each distinct annotation of a task. Cancelled annotations and model predictions are ignored."""
     found = source.document if isinstance(source.document, list) else [source.document]
     if not is_records(found) or not all(isinstance(task.get("data"), dict) for task in found):
         return None

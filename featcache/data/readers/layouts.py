@@ -1,4 +1,4 @@
-"""What the folders of an image's path mean: a class, a split, or nothing."""
+"""Decides whether each folder on an image's path is a class, a split or a mere container."""
 
 import re
 from collections import defaultdict
@@ -17,8 +17,8 @@ _DERIVED_FOLDER = re.compile(rf"(?i)(?:.*[ _-])?(?:{DERIVED})")
 _DERIVED_FILE = re.compile(rf"(?i)[ _.-](?:{DERIVED})(?:[ _-]?\d+)?$|^(?:{DERIVED})[ _-]")
 
 
-def only_hold_files(names: Collection[str]) -> bool:
-    """Whether sibling folders are no classes: `images` alone, or `images_part_1` beside `images_part_2`."""
+def are_containers(names: Collection[str]) -> bool:
+    """Whether sibling folders merely hold files and are not classes, like `images` or `images_part_1` and `_2`."""
     lowered = [name.lower() for name in names]
     if len(lowered) == 1 and split_named(lowered[0]):
         return True
@@ -27,7 +27,7 @@ def only_hold_files(names: Collection[str]) -> bool:
 
 
 def derived_images(images: list[str]) -> set[str]:
-    """The masks and thumbnails among `images`. A folder `mask` beside `no_mask` is a class, and is not among them."""
+    """Return the masks and thumbnails among `images`. A folder `mask` beside `no_mask` is a class, and is kept."""
     stems, below = defaultdict(set), defaultdict(set)
     for image in images:
         folder, _, name = image.rpartition("/")
@@ -47,18 +47,17 @@ def derived_images(images: list[str]) -> set[str]:
         if parent and parent in stems and not split_named(parent):  # inside a class, beside its images
             return True
         siblings = {other for other in below[parent] if other and not _DERIVED_FOLDER.fullmatch(other)}
-        if siblings and (only_hold_files(siblings) or all(map(split_named, siblings)) or below[folder] & siblings):
+        if siblings and (are_containers(siblings) or all(map(split_named, siblings)) or below[folder] & siblings):
             return True
         if not name.lower().endswith("mask") and _DERIVED_FILE.sub("", name) in siblings:  # `cat_masks` beside `cat`
             return True
-        # Otherwise its files must be named after those beside it, or after those of several classes.
+        # Otherwise, most of its files must be named after images in the parent folder, or in several class folders.
         own = {_DERIVED_FILE.sub("", stem) for stem in stems.get(folder, ())}
         classes = [stems.get(f"{parent}/{other}".lstrip("/"), set()) for other in siblings]
         are_distinct = len(classes) > 1 and sum(map(len, classes)) == len(set().union(*classes))
         originals = stems.get(parent, set()).union(*(classes if are_distinct else ()))
-        return 2 * len(own & originals) > len(own) and (
-            parent in stems or sum(bool(own & some) for some in classes) > 1
-        )
+        has_originals = parent in stems or sum(bool(own & some) for some in classes) > 1
+        return has_originals and 2 * len(own & originals) > len(own)
 
     found = set()
     for image in images:
@@ -69,12 +68,13 @@ def derived_images(images: list[str]) -> set[str]:
     return found
 
 
-def meanings(folders: set[str], name: str) -> dict[str, tuple[str, str]]:
-    """Each folder's (label, split). Splits are a whole level of split names, so a class may be called "train"."""
+def folder_roles(folders: set[str], name: str) -> dict[str, tuple[str, str]]:
+    """Map each folder to its (label, split). `name` is the source's name in messages.
+
+    A level counts as splits only if all its folders have split names, so one class may be called "train".
+    """
     paths = _unwrapped({folder: _parts(folder) for folder in folders}, splits_too=False)
-    found = {
-        folder: ("", "") for folder, parts in paths.items() if not parts or _UNLABELLED.fullmatch(parts[0].lower())
-    }
+    found = {f: ("", "") for f, parts in paths.items() if not parts or _UNLABELLED.fullmatch(parts[0].lower())}
     paths = {folder: parts for folder, parts in paths.items() if folder not in found}
     tops = {parts[0] for parts in paths.values()}
     splits = {top for top in tops if split_named(top)}
@@ -82,18 +82,15 @@ def meanings(folders: set[str], name: str) -> dict[str, tuple[str, str]]:
         return found | _within_splits(paths)
     if len(splits) == 1 and len(tops) == 2 and re.fullmatch(r"(?i)test\d", numbered := min(tops - splits)):
         return found | _within_splits({f: ["test", *p[1:]] if p[0] == numbered else p for f, p in paths.items()})
-    nested = {parts[0] for parts in paths.values() if parts[1:] and not only_hold_files(parts[1:2])}
+    nested = {parts[0] for parts in paths.values() if parts[1:] and not are_containers(parts[1:2])}
     if len(splits) > 1 or splits & nested:
         raise FeatcacheError(
             f"{name} holds the split folder {min(splits)!r} beside {min(tops - splits)!r}, which is not one; "
             "move that away, or give the folder that holds only the splits or only the classes."
         )
-    if len(tops) > 2:  # images to predict for, beside the classes
-        found |= {
-            f: ("", "")
-            for f, p in paths.items()
-            if split_named(p[0]) == "test" or p[0].lower() in ("val", "validation")
-        }
+    if len(tops) > 2:  # a test or val folder beside the classes holds unlabelled images
+        unlabelled = {top for top in tops if split_named(top) == "test" or top.lower() in ("val", "validation")}
+        found |= {folder: ("", "") for folder, parts in paths.items() if parts[0] in unlabelled}
         paths = {folder: parts for folder, parts in paths.items() if folder not in found}
     # Read as classes, seg_train/cat and seg_test/cat would be the labels "seg_train" and "seg_test".
     hinted = {split_within(top): top for top in sorted(nested) if split_within(top)}
@@ -114,7 +111,7 @@ def meanings(folders: set[str], name: str) -> dict[str, tuple[str, str]]:
 
 
 def _parts(folder: str) -> list[str]:
-    """The folders of a path. An archive on the way, with the folders above it, gives only its split."""
+    """Return the folders of a path. An archive and the folders above it are replaced by the split that they name."""
     parts = folder.split("/") if folder else []
     at = next((at for at, part in enumerate(parts) if is_archive(part)), None)
     if at is None:
@@ -124,9 +121,9 @@ def _parts(folder: str) -> list[str]:
 
 
 def _unwrapped(paths: dict[str, list[str]], splits_too: bool) -> dict[str, list[str]]:
-    """The paths without their first levels, as long as those only hold files."""
+    """Strip the leading levels of the paths for as long as those are mere containers."""
     while tops := {parts[0] for parts in paths.values() if parts and not _UNLABELLED.fullmatch(parts[0].lower())}:
-        if not only_hold_files(tops) or (not splits_too and any(map(split_named, tops))):
+        if not are_containers(tops) or (not splits_too and any(map(split_named, tops))):
             break
         paths = {folder: parts[1:] if parts and parts[0] in tops else parts for folder, parts in paths.items()}
     return paths
@@ -137,7 +134,7 @@ def _within_splits(paths: dict[str, list[str]]) -> dict[str, tuple[str, str]]:
     for folder, parts in paths.items():
         by_split[parts[0]][folder] = parts[1:]
     training = {parts[1] for parts in paths.values() if parts[1:] and split_named(parts[0]) == "train"}
-    classes = training if len(training) > 1 and not only_hold_files(training) else set()
+    classes = training if len(training) > 1 and not are_containers(training) else set()
     found = {}
     for split, inner in by_split.items():
         tops = {parts[0] for parts in inner.values() if parts}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from featcache.data.archives import is_file
 from featcache.data.tables.flags import flag_columns
 from featcache.data.tables.headers import image_rank
 from featcache.data.tables.listing import IMAGE_SUFFIX, split_named
@@ -13,7 +14,7 @@ from featcache.data.tables.source import Rows, Source
 from featcache.errors import FeatcacheError
 
 _PATH = re.compile(rf"""(?i)"?([^\t"]*?{IMAGE_SUFFIX})(?:#\d+)?"?(?:( *[\t,;]| +)(.*))?""")
-"""A path, which may hold spaces; what follows it; and the rest of the line. Flickr8k numbers its captions with #."""
+"""Matches a path, which may hold spaces, then the delimiter, then the rest. Flickr8k numbers its captions with #."""
 _ID = re.compile(r"([^\s,;]*\d[^\s,;]*)(?:( *[\t,;]| +)(.*))?")
 _NUMBERS = r"[-+\d.\s]*"
 _TOP = 20_000
@@ -30,41 +31,46 @@ def attribute_list(source: Source) -> Rows | None:
     names, first = top[start].split(), _PATH.fullmatch(top[start + 1].strip())
     if not first or (first[2] or ",").strip() or len(names) < 2:
         return None
-    if image_rank(names[0], source.renames):  # a header in a table whose cells are parted by spaces
+    if image_rank(names[0], source.renames):  # a header in a table whose cells are separated by spaces
         names = names[1:]
     elif len(names) != len(first[3].split()):
         return None
-    numbers, paths, _, rests = _parts(source, _PATH, start + 1)
-    values = [rest.split(maxsplit=len(names) - 1) for rest in rests]
-    for number, row in zip(numbers, values, strict=True):
-        if 0 < len(row) < len(names):
+    lines = _parts(source, _PATH, start + 1)
+    values = [rest.split(maxsplit=len(names) - 1) or [""] * len(names) for rest in lines["rest"].tolist()]
+    for line, row in zip(lines.index, values, strict=True):
+        if len(row) < len(names):
             raise FeatcacheError(
-                f"{source.name}, line {number} has {len(row)} values for {len(names)} names; fill it in."
+                f"{source.name}, line {line} has {len(row)} values for {len(names)} names; fill it in."
             )
-    cells = pd.DataFrame([row or [""] * len(names) for row in values], numbers, names, str)
-    return Rows(pd.concat([pd.DataFrame({"image": paths}, numbers, dtype=str), cells], axis=1))
+    return Rows(pd.concat([lines["image"], pd.DataFrame(values, lines.index, names, str)], axis=1))
 
 
 def headerless_list(source: Source) -> Rows | None:
     top = [line for _, line in _lines(source.text[:_TOP])][:100]
     if not top or any(image_rank(cell, source.renames) for line in top for cell in re.split("[\t,;]", line)):
         return None
+    numbered = all(re.fullmatch(rf"(?i){n}\s+\S+{IMAGE_SUFFIX}", line) for n, line in enumerate(top[:20], 1))
+    if numbered and not is_file((source.root or source.path.parent) / top[0]):
+        fix = "give the folder that holds the class folders, or write each line as a path and then its label"
+        raise FeatcacheError(f"{source.name} has a line number before each path and no labels, as in CUB; {fix}.")
     if (first := _PATH.fullmatch(top[0])) and not re.search(r"[,;]\S", first[1]):
         pattern = _PATH
     elif source.path.suffix.lower() != ".csv" and all(map(_ID.fullmatch, top)) and "image" not in source.renames:
         pattern = _ID
     else:
         return None
-    numbers, paths, delimiters, rests = _parts(source, pattern)
-    rest = pd.Series(rests, numbers, str)
-    if delimiter := next((mark.strip(" ") for mark in delimiters if mark), ""):
-        values = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in rests]
+    lines = _parts(source, pattern)
+    rests = lines["rest"].tolist()
+    if delimiter := next((mark.strip(" ") for mark in lines["delimiter"] if mark), ""):
+        values = [next(csv.reader([rest], delimiter=delimiter, skipinitialspace=True), []) for rest in rests]
     else:
-        values = _by_spaces(rest)
-    cells = pd.DataFrame(values, numbers, dtype=object).fillna("").astype(str).apply(lambda cells: cells.str.strip())
+        values = [rest.split() for rest in rests]
+        # Spaces separate columns only if all lines have as many values, and those after the first are numbers.
+        if len(set(map(len, values)) - {0}) != 1 or not lines["rest"].str.fullmatch(rf"\S*(?:\s{_NUMBERS})?").all():
+            values = [[rest] for rest in rests]
+    cells = pd.DataFrame(values, lines.index, dtype=object).fillna("").astype(str).apply(lambda c: c.str.strip())
     cells = _named(cells.set_axis([f"column{at + 2}" for at in range(cells.shape[1])], axis=1), source)
-    cells.insert(0, "image", pd.Series(paths, numbers, str))
-    return Rows(cells)
+    return Rows(pd.concat([lines["image"], cells], axis=1))
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -74,46 +80,27 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _parts(
-    source: Source, pattern: re.Pattern[str], skip: int = 0
-) -> tuple[list[int], list[str], list[str], list[str]]:
-    """Each line's number, its path, the delimiter after that, and the rest."""
-    numbers, paths, delimiters, rests = [], [], [], []
+def _parts(source: Source, pattern: re.Pattern[str], skip: int = 0) -> pd.DataFrame:
+    """Split each line into `image`, the `delimiter` after it and the `rest`. The index has the line numbers."""
+    rows = {}
     for number, line in _lines(source.text):
-        if number <= skip:
-            continue
-        if not (found := pattern.fullmatch(line)):
-            raise FeatcacheError(
-                f"{source.name}, line {number} does not start with an image's path, as the other lines do; "
-                "correct it, or delete it."
-            )
-        numbers.append(number)
-        paths.append(found[1])
-        delimiters.append(found[2] or "")
-        rests.append(found[3] or "")
-    return numbers, paths, delimiters, rests
-
-
-def _by_spaces(rests: pd.Series) -> list[list[str]]:
-    """A fixed count of values that end in numbers are columns. Otherwise the rest of a line is one cell."""
-    rows = [rest.split() for rest in rests.tolist()]
-    if len({len(row) for row in rows} - {0}) == 1 and rests.str.fullmatch(rf"\S*(?:\s{_NUMBERS})?").all():
-        return rows
-    return [[rest] for rest in rests.tolist()]
+        if number > skip:
+            if not (found := pattern.fullmatch(line)):
+                cause = "does not start with an image's path, as the other lines do"
+                raise FeatcacheError(f"{source.name}, line {number} {cause}; correct it, or delete it.")
+            rows[number] = found.groups("")
+    return pd.DataFrame(list(rows.values()), list(rows), ["image", "delimiter", "rest"], str)
 
 
 def _named(cells: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """Headers for what follows the paths. With several candidates for the label, the user must choose."""
+    """Name the columns that follow the paths. If several of them could be the label, the user must choose."""
     cells = cells.loc[:, (cells != "").any()]
     for name in cells.columns:
         values = [value for value in cells[name].unique() if value]
+        is_prose = cells[name].head(1000).str.count(" ").mean() + 1 >= _PROSE and len(values) > len(cells) / 2
         if "split" not in cells and len(values) < 9 and all(map(split_named, values)) and cells.shape[1] > 1:
             cells = cells.rename(columns={name: "split"})
-        elif (
-            "text" not in cells
-            and cells[name].head(1000).str.count(" ").mean() + 1 >= _PROSE
-            and len(values) > len(cells) / 2
-        ):
+        elif "text" not in cells and is_prose:
             cells = cells.rename(columns={name: "text"})
     rest = [name for name in cells.columns if name not in ("split", "text")]
     if not rest or any(name in source.renames.values() for name in rest):

@@ -10,12 +10,13 @@ from featcache.atomic_files import output
 from featcache.data.readers.json_records import cells_of, is_records
 from featcache.data.tables.source import Rows, Source
 from featcache.data.tables.urls import URL
+from featcache.tasks import TASKS
 
 
 def musti(source: Source) -> Rows | None:
-    """The task is settled here, as MUSTI's test files have no labels to tell it by."""
+    """Read the pairs. The task is set here, because it cannot be inferred from MUSTI's unlabelled test files."""
     pairs = pairs_in(source.document)
-    return None if pairs is None else Rows(cells_of(pairs), task="pairs")
+    return None if pairs is None else Rows(cells_of(pairs), task=TASKS["pairs"])
 
 
 def pairs_in(document: Any) -> list[dict[str, Any]] | None:
@@ -30,7 +31,7 @@ def pairs_in(document: Any) -> list[dict[str, Any]] | None:
 
 
 def read_musti(path: Path) -> tuple[Any, list[dict[str, Any]] | None]:
-    """A file's document and the pairs in it that a submission answers. Any bare list of pairs will do."""
+    """Return a file's JSON document and the pairs that a submission must label. Any bare list of pairs is accepted."""
     document: Any = Source(path, str(path)).document if path.suffix.lower() == ".json" else None
     are_pairs = is_records(document) and document[0].keys() >= {"image", "text"} and "label" not in document[0]
     return document, document if are_pairs else pairs_in(document)
@@ -41,6 +42,5 @@ def write_musti(source: Path, predictions: Sequence[str], path: Path) -> None:
     document, pairs = read_musti(Path(source))
     for pair, prediction in zip(pairs or [], predictions, strict=True):
         pair["subtask1_label"] = str(prediction)
-    text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
     with output(Path(path)) as file:
-        file.write(text.encode())
+        file.write(json.dumps(document, ensure_ascii=False, indent=2).encode() + b"\n")

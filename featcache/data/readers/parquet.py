@@ -10,15 +10,14 @@ import pyarrow as pa
 
 from featcache.data import archives
 from featcache.data.tables.cells import as_strings
-from featcache.data.tables.headers import column_option, image_rank
+from featcache.data.tables.headers import column_option, header_key, image_rank
 from featcache.data.tables.locating import distinct_names
 from featcache.data.tables.name_lists import class_names, translated
-from featcache.data.tables.sheets import header_key
 from featcache.data.tables.source import Rows, Source
 from featcache.errors import FeatcacheError
 
 _LONGEST_TEXT = 4096
-"""In bytes. Some programs store strings as binary, and a binary column with longer cells is not such a one."""
+"""Some programs store strings as binary. A binary column that averages more bytes than this is taken to hold files."""
 
 
 def parquet(source: Source) -> Rows:
@@ -30,23 +29,23 @@ def parquet(source: Source) -> Rows:
             schema, binary = file.schema_arrow, [field.name for field in file.schema_arrow if _holds_files(file, field)]
             if binary and not in_place:
                 raise FeatcacheError(f"{source.name} holds images, but is itself in an archive; unpack that.")
-            held = _image_column(binary, schema.names, source)
+            embedded = _image_column(binary, schema.names, source)
             # Without pandas' metadata, an index comes back as the column that it was.
             table = file.read([name for name in schema.names if name not in (*binary, "__index_level_0__")])
             cells = as_strings(table.to_pandas(ignore_metadata=True, integer_object_nulls=True))
             cells, named = _with_class_names(cells, schema.metadata or {}, source)
-            if held is None:
+            if embedded is None:
                 return Rows(cells, named_classes=named)
-            images, files = _held_images(file, held, source)
+            images, files = _embedded_images(file, embedded, source)
     except (pa.ArrowException, ValueError) as error:
         raise FeatcacheError(f"{source.name} is not a readable Parquet file ({error}); write it again.") from error
-    header = held if "image" in source.renames else "image"
+    header = embedded if "image" in source.renames else "image"
     cells = cells.rename(columns={name: f"{name}_" for name in cells.columns if header_key(name) == header})
     return Rows(cells.reindex(images.index).assign(**{header: images}), files, source.path.parent, named_classes=named)
 
 
 def _holds_files(file: Any, field: Any) -> bool:
-    """Whether a column has bytes that are no text, alone or as {"bytes", "path"}."""
+    """Whether a column holds bytes that are not text, either directly or as {"bytes", "path"}."""
     leaves = _leaves(file, f"{field.name}.bytes") or _leaves(file, field.name)
     if "binary" not in str(field.type) or (leaves and _nulls(leaves) == file.metadata.num_rows):
         return False
@@ -55,9 +54,8 @@ def _holds_files(file: Any, field: Any) -> bool:
     if sum(leaf.total_uncompressed_size for leaf in leaves) > _LONGEST_TEXT * file.metadata.num_rows:
         return True
     with suppress(UnicodeDecodeError):
-        return any(
-            "\0" in cell.decode() for cell in next(file.iter_batches(20, columns=[field.name]))[0].to_pylist() if cell
-        )
+        sample = next(file.iter_batches(20, columns=[field.name]))[0].to_pylist()
+        return any("\0" in cell.decode() for cell in sample if cell)
     return True
 
 
@@ -84,8 +82,8 @@ def _image_column(binary: list[str], names: list[str], source: Source) -> str | 
     return likely[0]
 
 
-def _held_images(file: Any, column: str, source: Source) -> tuple[pd.Series, pd.Series]:
-    """Each row's `image` and file. A row that has a path and no bytes names a file outside."""
+def _embedded_images(file: Any, column: str, source: Source) -> tuple[pd.Series, pd.Series]:
+    """Return each row's `image` and file. A row that has a path but no bytes refers to a file outside the table."""
     if not (leaves := _leaves(file, f"{column}.bytes") or _leaves(file, column)):
         raise FeatcacheError(
             f"{source.name} has lists or records of files in `{column}`, but a cell holds one image; "
@@ -103,15 +101,13 @@ def _held_images(file: Any, column: str, source: Source) -> tuple[pd.Series, pd.
     paths = as_strings(file.read([f"{column}.path"]).flatten().to_pandas()).iloc[:, 0]
     if _nulls(leaves):
         batches = file.iter_batches(100, columns=[f"{column}.bytes"])
-        outside = pd.Series(
-            [null for part in batches for null in part[0].flatten()[0].is_null().to_pylist()], files.index
-        )
-        files = files.mask(outside & (paths != ""), paths)
+        outside = [null for part in batches for null in part[0].flatten()[0].is_null().to_pylist()]
+        files = files.mask(pd.Series(outside, files.index) & (paths != ""), paths)
     return distinct_names(paths.mask(paths == "", files), files), files
 
 
 def _with_class_names(cells: pd.DataFrame, metadata: dict[bytes, bytes], source: Source) -> tuple[pd.DataFrame, bool]:
-    """The cells with names for the numbers of each `ClassLabel`, where -1 is no label, and whether there was one."""
+    """Replace the numbers in each `ClassLabel` column by names, and -1 by "". Also say if there was such a column."""
     features = {}
     with suppress(KeyError, TypeError, ValueError):
         features = dict(json.loads(metadata[b"huggingface"])["info"]["features"])
@@ -122,10 +118,7 @@ def _with_class_names(cells: pd.DataFrame, metadata: dict[bytes, bytes], source:
         if column not in cells or not isinstance(feature, dict) or not isinstance(feature.get("names"), list):
             continue
         names = class_names({str(at): str(name) for at, name in enumerate(feature["names"])}) | {"-1": ""}
-        cells[column] = translated(
-            cells[column],
-            lambda cell, names=names: "|".join(names.get(part, part) for part in cell.split("|")),  # type: ignore[misc]
-        )
+        cells[column] = translated(cells[column], lambda cell: "|".join(names.get(n, n) for n in cell.split("|")))  # noqa: B023
         named.append(column)
     if len(named) == 1 and "label" not in source.renames and not {"label", "labels"} & set(map(header_key, cells)):
         cells = cells.rename(columns={named[0]: "label"})

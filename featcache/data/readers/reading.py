@@ -1,4 +1,4 @@
-"""Any source to a `Table`."""
+"""`read_table`, which reads any supported source into a `Table`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,10 +9,10 @@ import pandas as pd
 
 from featcache.data import archives, readers
 from featcache.data.groups.subjects import stated_group
-from featcache.data.readers.plain_tables import frame_rows
 from featcache.data.tables.assembling import assemble
-from featcache.data.tables.sheets import header_key
-from featcache.data.tables.source import Source, Uncertain
+from featcache.data.tables.cells import as_strings
+from featcache.data.tables.headers import header_key
+from featcache.data.tables.source import Rows, Source, Uncertain
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError, unknown
 from featcache.progress import Progress
@@ -33,8 +33,8 @@ def read_table(
     """Read a table file, a data frame, a folder, an archive, a public data set or one image file.
 
     `root` is the folder that a table's paths start from: by default the table's own, or the working directory for
-    a frame. `columns` maps our names to the user's headers, as in {"image": "file"}. `task` overrides what the labels
-    suggest, and `encoding` what a text file's bytes suggest. `uncertain` says what a label of -1 counts as.
+    a frame. `columns` maps standard column names to the user's headers, as in {"image": "file"}. `task` and `encoding`
+    are detected unless they are given. `uncertain` says what a label of -1 counts as.
 
     No image is opened, and a table's images need not exist. A cell that fits several files is refused, unless
     `need_images` is false.
@@ -49,18 +49,17 @@ def read_table(
     renames = {header_key(ours): theirs for ours, theirs in (columns or {}).items()}
     group = renames.pop("group", None)
     root = Path(root).expanduser().absolute() if root else None
-    given = Source(
-        Path(), "The data frame", root, renames, asked and asked.family, encoding, uncertain, need_images, progress
-    )
+    family = task_named(asked.family) if asked else None
+    given = Source(Path(), "The data frame", root, renames, family, encoding, uncertain, need_images, progress)
     if isinstance(source, pd.DataFrame):
-        table = assemble(frame_rows(source), given, Path.cwd())
+        table = assemble(_frame_rows(source), given, Path.cwd())
     else:
         path = Path(source).expanduser()
         table = _read(replace(given, path=path.absolute(), name=str(path)))
-    table = replace(table, options={"columns": {} if given.declines_labels else renames, "uncertain": uncertain})
     if given.declines_labels:
-        table = replace(table, given=table.given | {"label"})
-    return replace(table, task=asked or table.task, group=stated_group(table.frame, group) or table.group)
+        table, renames = replace(table, given=table.given | {"label"}), {}
+    group = stated_group(table.frame, group) or table.group
+    return replace(table, task=asked or table.task, group=group, options={"columns": renames, "uncertain": uncertain})
 
 
 def _read(source: Source) -> Table:
@@ -76,3 +75,12 @@ def _read(source: Source) -> Table:
     except UnicodeEncodeError as error:
         broken = error.object[max(error.start - 20, 0) : error.end]
         raise FeatcacheError(f"{source.name} has half of a character at the end of {broken!a}; delete it.") from error
+
+
+def _frame_rows(frame: pd.DataFrame) -> Rows:
+    for name, cells in frame.head(1).items():
+        if any(isinstance(cell, dict) and cell.get("bytes") for cell in cells):
+            fix = "save it with `to_parquet(path, row_group_size=100)`, and give that file"
+            raise FeatcacheError(f"The data frame holds the images themselves in `{name}`; {fix}.")
+    indexed = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return Rows(as_strings(frame.reset_index(level=indexed) if indexed else frame))

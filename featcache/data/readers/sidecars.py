@@ -15,7 +15,10 @@ _FIELDS = {"label": ("label", "labels", "cls", "class"), "text": ("text", "capti
 
 
 def beside(images: list[str], files: list[str], suffix: str) -> list[str | None]:
-    """Each image's x.txt or x.jpg.txt, say. WebDataset's key ends at the first dot, so x.txt also serves x.rgb.jpg."""
+    """Return each image's sidecar file with this suffix, such as x.txt or x.jpg.txt for x.jpg, or None.
+
+    WebDataset's key ends at the first dot, so there x.txt also belongs to x.rgb.jpg.
+    """
     by_stem = {file[: -len(suffix)]: file for file in files if file[-len(suffix) :].lower() == suffix}
     if not by_stem:
         return [None] * len(images)
@@ -28,18 +31,18 @@ def beside(images: list[str], files: list[str], suffix: str) -> list[str | None]
 
 def sidecar_columns(source: Source, images: list[str]) -> dict[str, list[str]]:
     """The `label`, `words` and `text` columns that the files beside `images` give."""
-    notes, classes, records = (beside(images, source.files, suffix) for suffix in SUFFIXES)
+    text_files, classes, records = (beside(images, source.files, suffix) for suffix in SUFFIXES)
     columns = _from_records(source, records)
     if any(classes):
         columns["label"] = ["|".join(text.splitlines()) for text in _texts(source, classes)]
-    return columns | (_from_notes(source, _texts(source, notes)) if any(notes) else {})
+    return columns | (_from_text_files(source, _texts(source, text_files)) if any(text_files) else {})
 
 
 def _texts(source: Source, files: list[str | None]) -> list[str]:
     return [read_text(source.path / file, source.encoding, source.progress).strip() if file else "" for file in files]
 
 
-def _from_notes(source: Source, texts: list[str]) -> dict[str, list[str]]:
+def _from_text_files(source: Source, texts: list[str]) -> dict[str, list[str]]:
     written = [text for text in texts if text][:1000]
     if 2 * sum(map(_is_data, written)) > len(written):
         source.progress.note(f"Ignoring the .txt files in {source.name}, which hold boxes or other data and no words.")
@@ -62,7 +65,7 @@ def _is_data(text: str) -> bool:
 
 
 def _from_records(source: Source, files: list[str | None]) -> dict[str, list[str]]:
-    """The first file tells which fields there are, so that those of other tools are not all parsed."""
+    """Read labels and texts from JSON sidecars. If the first file has neither field, the others are not parsed."""
     first = _record(_texts(source, [next(filter(None, files), None)])[0])
     fields = {
         column: source.renames[column] if column in source.renames else next((n for n in names if n in first), None)

@@ -1,1 +1,1 @@
-"""The one table type, and the checks that turn a user's cells into it. Imports pandas, never torch."""
+"""The `Table` type, and the checks that turn a user's cells into one. This package imports pandas, but never torch."""

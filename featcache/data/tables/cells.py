@@ -1,9 +1,10 @@
-"""Bytes to text, and typed cells to strings."""
+"""Decodes text files, converts typed cells to strings, and shortens strings for messages."""
 
 import datetime
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,15 @@ _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5hkscs"),
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
 )
-"""What spreadsheets and editors save."""
+"""The encodings that spreadsheets and editors save in. Detection is limited to these."""
 
 
 def read_text(path: Path, encoding: str | None = None, progress: Progress = Progress()) -> str:
-    """A file's text. An encoding that was detected and is not UTF-8 is told, with a word to check it by."""
+    """Return a file's text. If the detected encoding is not UTF-8, a note names it and quotes a word to check."""
     data = read_file(path)
-    name = (
-        encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    )
+    name = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     try:
-        text = data.decode(name).removeprefix("\ufeff")
+        text = data.decode(name := name or "utf-8").removeprefix("\ufeff")
     except UnicodeError as error:
         line = data[: getattr(error, "start", 0)].count(b"\n") + 1
         raise FeatcacheError(
@@ -45,7 +44,7 @@ def read_text(path: Path, encoding: str | None = None, progress: Progress = Prog
 
 
 def as_strings(frame: pd.DataFrame, first_row: int = 1) -> pd.DataFrame:
-    """Typed cells as a person would write them: 3 for 3.0, "" for a missing value, a list joined by "|"."""
+    """Convert cells to strings as a person would write them: "3" for 3.0, "" for a missing value, "a|b" for a list."""
     columns = {}
     for position, (_, column) in enumerate(frame.items()):
         if pd.api.types.infer_dtype(column) == "string":
@@ -60,17 +59,14 @@ def as_strings(frame: pd.DataFrame, first_row: int = 1) -> pd.DataFrame:
 def as_string(value: Any) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, (list, tuple, set, frozenset, np.ndarray)) and not len(value):
-        return NO_LABELS
-    if isinstance(value, (list, tuple, np.ndarray)):
-        try:
-            return "|".join(value)
-        except TypeError:
-            if any(isinstance(item, dict) for item in value):
-                return json.dumps(list(value), ensure_ascii=False, default=str)
-            return "|".join(map(as_string, value))
     if isinstance(value, set | frozenset):
-        return "|".join(sorted(map(as_string, value)))
+        value = sorted(map(as_string, value))
+    if isinstance(value, list | tuple | np.ndarray):
+        with suppress(TypeError):  # the usual and fast case, in which all items are strings
+            return "|".join(value) if len(value) else NO_LABELS
+        if any(isinstance(item, dict) for item in value):
+            return json.dumps(list(value), ensure_ascii=False, default=str)
+        return "|".join(map(as_string, value))
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, dict):  # Hugging Face keeps an image as {"path", "bytes"}
@@ -80,3 +76,13 @@ def as_string(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.datetime) else str(value)
+
+
+def shortened(text: str, length: int) -> str:
+    """Cut `text` to at most `length` characters for a message."""
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def first_few(names: list[str], count: int) -> str:
+    """List the first `count` names for a message, and say how many more there are."""
+    return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if names[count:] else "")

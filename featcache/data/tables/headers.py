@@ -1,4 +1,4 @@
-"""Which of the user's columns is which of ours."""
+"""Matches the user's column headers to the standard columns: `image`, `label`, `words`, `text` and `split`."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ import pandas as pd
 
 from featcache.data.tables.listing import IMAGE_SUFFIX, is_image
 from featcache.data.tables.name_lists import tidy
-from featcache.data.tables.sheets import header_key
 from featcache.data.tables.source import Source
 from featcache.data.tables.table import COLUMNS
 from featcache.errors import FeatcacheError
@@ -19,23 +18,31 @@ _LABEL = re.compile(
     r"|choice|tag|taxon|folder)s?(?:[\W_]?(?:name|id|index|idx)s?)?"
 )
 _NEAR_MISSES = {
-    "words": ("tags", "keywords"),
-    "text": ("caption", "captions"),
-    "split": ("set", "subset", "partition", "phase"),
+    **dict.fromkeys(("tags", "keywords"), "words"),
+    **dict.fromkeys(("caption", "captions"), "text"),
+    **dict.fromkeys(("set", "subset", "partition", "phase"), "split"),
 }
 _FORMATS_LABELS = ("subtask1_label", "choice")
 """What MUSTI and Label Studio call the label."""
 
 
+def header_key(name: object) -> str:
+    """Normalise a header for comparison: fold its case, and remove quotes, a comment mark and stray spaces."""
+    return " ".join(str(name).strip("\ufeff\"'# \t").split()).casefold()
+
+
 def header_keys(column: str, renames: Mapping[str, str]) -> list[str]:
-    """The headers that stand for one of our columns, best first."""
+    """Return the normalised headers that can stand for a standard column, best first."""
     if column in renames:
         return [header_key(renames[column])]
     return [column, column.removesuffix("s"), column + "s", *(_FORMATS_LABELS if column == "label" else ())]
 
 
 def image_rank(header: object, renames: Mapping[str, str]) -> int:
-    """How surely a header names the images: from 4 for `image`, over `file_name` and `image_id`, to 1 for `id`."""
+    """Rank how likely a header is to name the image column.
+
+    The rank is 4 for `image`, 3 for headers like `file_name`, 2 for `image_id`, 1 for `id`, and 0 for any other.
+    """
     key = header_key(header)
     if key in header_keys("image", renames):
         return 4
@@ -49,7 +56,7 @@ def is_label_like(header: str) -> bool:
 
 
 def image_candidates(cells: pd.DataFrame, renames: Mapping[str, str]) -> list[int]:
-    """The positions of the columns that have the best claim to name the images, by their headers and their cells."""
+    """Return the positions of the columns that most likely name the images, judged by their headers and cells."""
     ranks = [image_rank(name, renames) for name in cells.columns]
     if 4 not in ranks and "image" not in renames:
         for at, (name, top) in enumerate(cells.head(100).items()):
@@ -71,9 +78,9 @@ def image_column(cells: pd.DataFrame, source: Source) -> int:
             "add a row of headers such as `image` and `label` above it."
         )
     if not found:
-        raise _lacks("image", names, source)
+        raise _missing_column("image", names, source)
     if len(found) > 1 and header_key(names[found[0]]) == header_key(names[found[1]]):
-        raise _repeated(names, found, source)
+        raise _repeated_column(names, found, source)
     if len(found) > 1 and image_rank(names[found[0]], source.renames) < 4:
         raise FeatcacheError(
             f"{source.name} has both {names[found[0]]!r} and {names[found[1]]!r}, which seem to name images; "
@@ -83,12 +90,15 @@ def image_column(cells: pd.DataFrame, source: Source) -> int:
 
 
 def column_option(ours: str, theirs: str) -> str:
-    """The option as it is typed in a shell."""
+    """Return the `--column` option as it must be typed in a shell."""
     return f"--column {ours}={theirs}" if re.fullmatch(r"[\w./,-]+", theirs) else f'--column "{ours}={theirs}"'
 
 
 def with_our_headers(cells: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """The named columns, with ours under our names. A `label` that the user declined or listed is left to others."""
+    """Give the standard columns their standard names, and drop the columns that have no header.
+
+    No column becomes `label` here after `--column label=none`, or after `--column label=A,B`, which `flags.py` handles.
+    """
     names, renames = [tidy(name) for name in cells.columns], source.renames
     keys = [header_key(name) for name in names]
     ours = {"image": image_column(cells, source)}  # a column's final name to its position
@@ -101,17 +111,15 @@ def with_our_headers(cells: pd.DataFrame, source: Source) -> pd.DataFrame:
         matches = [[at for at, key in enumerate(keys) if key == wanted] for wanted in header_keys(column, renames)]
         found = next(filter(None, matches), [])
         if len(found) > 1:
-            raise _repeated(names, found, source)
+            raise _repeated_column(names, found, source)
         if found and (column in renames or found[0] not in ours.values()):
             ours[column] = found[0]
         elif column in renames and not (column == "label" and (source.declines_labels or listed_labels(source))):
-            raise _lacks(column, names, source)
+            raise _missing_column(column, names, source)
     for at in [at for at, name in enumerate(names) if name and at not in ours.values()]:
-        for column, near in _NEAR_MISSES.items():
-            if keys[at] in near and column not in ours and ("label" in ours or not is_label_like(keys[at])):
-                source.progress.warn(
-                    f"{source.name} has no `{column}`; to use one, {column_option(column, names[at])}."
-                )
+        column = _NEAR_MISSES.get(keys[at], "")
+        if column and column not in ours and ("label" in ours or not is_label_like(keys[at])):
+            source.progress.warn(f"{source.name} has no `{column}`; for one, pass {column_option(column, names[at])}.")
         name = names[at]
         while name in ours or name in COLUMNS:  # a repeated header, or one that --column displaced
             name += "_"
@@ -125,7 +133,7 @@ def listed_labels(source: Source) -> list[str]:
     return [header_key(name) for name in listed if name.strip()] if len(listed) > 1 else []
 
 
-def _lacks(column: str, names: list[str], source: Source) -> FeatcacheError:
+def _missing_column(column: str, names: list[str], source: Source) -> FeatcacheError:
     listed = ", ".join(repr(name[:40]) for name in names[:12] if name)
     return FeatcacheError(
         f"{source.name} has no column {source.renames.get(column, column)!r} (its headers: {listed}); "
@@ -133,5 +141,5 @@ def _lacks(column: str, names: list[str], source: Source) -> FeatcacheError:
     )
 
 
-def _repeated(names: list[str], found: list[int], source: Source) -> FeatcacheError:
+def _repeated_column(names: list[str], found: list[int], source: Source) -> FeatcacheError:
     return FeatcacheError(f"{source.name} has {len(found)} columns {names[found[0]]!r}; keep one of them.")

@@ -1,4 +1,4 @@
-"""The files below a folder or in an archive, and what their names suggest."""
+"""Lists the files in a folder or an archive, and recognises images, archives and splits by their names."""
 
 import os
 import re
@@ -19,7 +19,7 @@ DERIVED = r"masks?|thumb(?:nail)?s?|segs?|segmentations?|ground[ _-]?truths?|gt|
 STRAY_IMAGES = 5
 """A folder of shards may have this many loose images, such as the figures of its README."""
 
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_IGNORED = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trn", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "development"), "val"),
@@ -36,35 +36,36 @@ def is_archive(file: str) -> bool:
 
 
 def split_named(name: str) -> str | None:
-    """Our name for a split in any of its usual spellings, such as "Training set" and "val2017"; else None."""
+    """Return "train", "val" or "test" for any usual spelling, such as "Training set" or "val2017", or else None."""
     return _SPLITS.get(
         re.sub(r"(set|data|split|images|jpg|png|tif|20\d\d)$", "", re.sub(r"[\W_]", "", name.casefold()))
     )
 
 
 def split_within(path: str) -> str:
-    """The one split that the words of a path name, as in "data/train-00001-of-00004.parquet"; else ""."""
+    """Return the split that a path names, as in "data/train-00001-of-00004.parquet", or "" if none or several."""
     splits = {split_named(word) for word in re.split(r"[\W_]", path)} - {None}
     return (splits.pop() or "") if len(splits) == 1 else ""
 
 
 def list_files(root: Path) -> list[str]:
-    """The sorted paths below `root`, less what operating systems, notebooks and version control leave behind.
+    """Return the sorted paths below `root`, without hidden files and those that operating systems leave behind.
 
-    In a folder whose images are all in zip or tar files, the members of those take their place.
+    If all the images of a folder are in zip or tar files, the members of those archives are listed in their place.
     """
     files = sorted(walk(root))
-    if not (held := [file for file in files if is_archive(file)]) or not root.is_dir():
+    if not (archive_files := [file for file in files if is_archive(file)]) or not root.is_dir():
         return files
     loose = [file for file in files if is_image(file)]
-    are_shards = all(file.lower().endswith(".tar") for file in held)
+    are_shards = all(file.lower().endswith(".tar") for file in archive_files)
     if loose and not (are_shards and are_strays(loose)):
         return files
     kept = [file for file in files if not is_archive(file) and not is_image(file)]
-    return sorted([*kept, *(f"{file}/{member}" for file in held for member in walk(root / file))])
+    return sorted([*kept, *(f"{file}/{member}" for file in archive_files for member in walk(root / file))])
 
 
 def are_strays(images: list[str]) -> bool:
+    """Whether the images are few and all in one folder, like the figures of a README, and so are not the data."""
     return len(images) <= STRAY_IMAGES and len({image.rpartition("/")[0] for image in images}) <= 1
 
 
@@ -73,19 +74,19 @@ def walk(root: Path) -> Iterator[str]:
     names = archives.members(root)
     if names is None:
         return _walk(str(root), "", (os.path.realpath(root),))
-    return (name for name in names if not any(map(_is_litter, name.split("/"))))
+    return (name for name in names if not any(map(_is_ignored, name.split("/"))))
 
 
-def _is_litter(name: str) -> bool:
+def _is_ignored(name: str) -> bool:
     if not name.isascii() and re.search("[\ud800-\udfff]", name):
         raise FeatcacheError(f"The name {name!a} is not valid Unicode; rename it.")
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith(".") or name.lower() in _IGNORED
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-    """Links are followed, except those back to a folder `above`, which holds real paths."""
+    """Symbolic links are followed, except those that lead back to one of the real paths in `above`."""
     for entry in list(os.scandir(folder)):
-        if _is_litter(entry.name):
+        if _is_ignored(entry.name):
             continue
         if not entry.is_dir():
             yield prefix + entry.name

@@ -1,4 +1,4 @@
-"""From the `image` cells of a table to files: paths as they are, URLs, ids, and paths from another machine."""
+"""Finds the file for each `image` cell, which may be a path, a URL, an id, or a path from another machine."""
 
 import os
 import posixpath
@@ -6,11 +6,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 
 from featcache.data import archives
@@ -33,17 +34,17 @@ _DERIVED = re.compile(rf"(?i)(?:^|[/_ -])(?:{DERIVED})/")
 
 
 class Locator:
-    """Finds the files of one source. They are looked for only where the paths as written lead nowhere."""
+    """Finds the image files of one source. It searches only if the paths do not exist as they are written."""
 
     def __init__(self, source: Source, home: Path, rows: int) -> None:
         self.root = source.root or home
-        """The folder that the files start from. `locate` may move it, unless the user gave it."""
+        """The folder that the files are relative to. `locate` may change it, unless the user gave it."""
         self._source, self._most = source, SEARCHED + 20 * rows
         self._may_move = not source.root and home != source.path
 
     def locate(self, images: pd.Series, splits: pd.Series, folder: str = "") -> pd.Series:
-        """A file for each cell. `folder` is that of the table below the root, and `splits` settle ties."""
-        paths = self._spelt(images.str.replace("\\", "/", regex=False))
+        """Return a file for each cell. `folder` is the table's folder below the root, and `splits` break ties."""
+        paths = self._local_paths(images.str.replace("\\", "/", regex=False))
         if folder and any(self._exists(posixpath.join(folder, path)) for path in _sample(paths)):
             return paths.where(paths.str.contains(_FOREIGN), f"{folder}/" + paths)
         if all(there := [self._exists(path) for path in _sample(paths)]):
@@ -54,30 +55,29 @@ class Locator:
             cause = "lists several files, but a cell names one image; give each its own row, and a shared `group`"
             self._source.refuse(images, several, cause)
         kinds = paths.str.contains(_FOREIGN) * 2 + paths.str.contains(_SUFFIX.pattern)
-        kinds = kinds.mask(images.str.contains(urls.URL), -1)  # those were matched by their own rules
+        kinds = kinds.mask(images.str.contains(urls.URL), -1)  # `_local_paths` has already matched the URLs
         for kind in sorted(set(kinds.unique()) - {-1}):
-            # Where some paths of a kind exist, the others are missing, and a file of the same name is another image.
-            lost = paths[kinds == kind]
-            if not any(map(self._exists, _sample(lost))):
-                found = self._shortened(lost)
-                found = self._searched(lost, splits, folder, images) if found is None else found
-                if (changed := found != lost).any():
+            # If some paths of a kind exist, the others are really missing: a file of the same name is another image.
+            unresolved = paths[kinds == kind]
+            if not any(map(self._exists, _sample(unresolved))):
+                found = self._shortened(unresolved)
+                found = self._searched(unresolved, splits, folder, images) if found is None else found
+                if (changed := found != unresolved).any():
                     first = changed.idxmax()
                     self._source.progress.note(
                         f"Found {changed.sum():,} images by the ends of their paths, as they are not where "
                         f"{self._source.name} says: {images[first]} is {self.root / found[first]}."
                     )
-                    paths = paths.mask(paths.index.isin(lost.index), found)
+                    paths = paths.mask(paths.index.isin(unresolved.index), found)
         return paths
 
     def _exists(self, path: str) -> bool:
         return archives.is_file(os.path.join(self.root, path))  # noqa: PTH118
 
-    def _spelt(self, paths: pd.Series) -> pd.Series:
-        """The paths as this machine spells them."""
-        odd = (
-            paths[paths.str.contains(r"(?i)^~/|^(?:file|https?)://|^/data/local-files|[^\x00-\x7f]")].unique().tolist()
-        )
+    def _local_paths(self, paths: pd.Series) -> pd.Series:
+        """Convert URLs, `~/` and accented names to the paths that the files have on this machine."""
+        is_odd = paths.str.contains(r"(?i)^~/|^(?:file|https?)://|^/data/local-files|[^\x00-\x7f]")
+        odd = paths[is_odd].unique().tolist()
         found: dict[str, str] = {}
         if linked := [path for path in odd if re.match(urls.URL, path) and not re.match(_LOCAL_FILES, path)]:
             self.root = self._source.root or urls.find_folder(linked, self.root)
@@ -86,7 +86,7 @@ class Locator:
         return pd.Series([found.get(path, path) for path in paths.tolist()], paths.index, str) if found else paths
 
     def _on_disk(self, path: str) -> str:
-        """macOS stores an accent apart from its letter, and tables seldom do."""
+        """Expand `file://` and `~/`, and try both Unicode forms, as macOS stores an accent apart from its letter."""
         if start := re.match(rf"file://(/(?=[A-Za-z]:))?|{_LOCAL_FILES}", path):
             path = unquote(path[start.end() :]).replace("\\", "/")
         if path.startswith("~/"):
@@ -95,7 +95,7 @@ class Locator:
         return next((form for form in forms if len(forms) > 1 and self._exists(form)), path)
 
     def _shortened(self, paths: pd.Series) -> pd.Series | None:
-        """The paths without the fewest of their shared folders that makes them exist. This needs no search."""
+        """Drop the fewest shared leading folders that make most paths exist, or return None. This needs no search."""
         shared, sample = _shared_folder(paths), _sample(paths)
         for slash in re.finditer("/+", shared):
             if 2 * sum(self._exists(path[slash.end() :]) for path in sample) > len(sample):
@@ -104,7 +104,9 @@ class Locator:
 
     @cached_property
     def _images(self) -> tuple[Path, list[str]]:
-        """The folder to search and the images in it. Tables in a folder such as `annotations` have theirs beside it."""
+        """The folder to search and the images in it. For a table in a folder such as `annotations`, try the parent
+        first.
+        """
         folders = [self.root]
         if self._may_move and TABLE_FOLDERS.fullmatch(self.root.name):
             folders.insert(0, self.root.parent)
@@ -125,40 +127,35 @@ class Locator:
         return found
 
     def _searched(self, paths: pd.Series, splits: pd.Series, folder: str, images: pd.Series) -> pd.Series:
-        """The paths, each replaced by the one file that ends as it does."""
+        """Replace each path by the one file whose path ends in the same way, if there is exactly one."""
         if not any(_stem(path) in self._by_stem or _unprefixed(path) in self._by_stem for path in _sample(paths)):
             return paths
         self.root, shared = self._images[0], _shared_folder(paths).count("/")
         wanted = list(zip(paths.tolist(), splits[paths.index].tolist(), strict=True))
-        tails: dict[str, _Tails] = {}
-        fits: dict[tuple[str, str], list[str]] = {}
+        index_of = cache(lambda stem: _PathEnds(self._by_stem.get(stem, [])))
+        fits, claimed_by = {}, defaultdict(set)
         for path, split in dict.fromkeys(wanted):
             stem = _stem(path) if _stem(path) in self._by_stem else _unprefixed(path)
-            if stem not in tails:
-                tails[stem] = _Tails(self._by_stem.get(stem, []))
-            fits[path, split] = _preferred(tails[stem].fitting(path, shared), path, split, folder)
-
-        claims = defaultdict(set)
-        for (path, _), files in fits.items():
+            fits[path, split] = files = _preferred(index_of(stem).fitting(path, shared), path, split, folder)
             if len(files) == 1:
-                claims[files[0]].add(path)
-        contested = {file for file, claimants in claims.items() if len(claimants) > 1}
-        doubts = [len(files := fits[row]) > 1 or not contested.isdisjoint(files) for row in wanted]
-        if self._source.need_images and any(doubts):
-            files = fits[first := wanted[doubts.index(True)]]
+                claimed_by[files[0]].add(path)
+        contested = {file for file, claimants in claimed_by.items() if len(claimants) > 1}
+        ambiguous = [len(files := fits[row]) > 1 or not contested.isdisjoint(files) for row in wanted]
+        if self._source.need_images and any(ambiguous):
+            files = fits[first := wanted[ambiguous.index(True)]]
             cause = (
                 f"fits both {files[0]!r} and {files[1]!r} in {self.root}; give the right folder with --root"
                 if len(files) > 1
-                else f"fits {files[0]!r} in {self.root}, but so does {min(claims[files[0]] - {first[0]})!r}; "
-                "put each image in a folder as the table has it"
+                else f"fits {files[0]!r} in {self.root}, but so does {min(claimed_by[files[0]] - {first[0]})!r}; "
+                "arrange the images in the folders that the table names"
             )
-            self._source.refuse(images[paths.index], pd.Series(doubts, paths.index), f"{cause}, or write whole paths")
-        files = [row[0] if doubt or not fits[row] else fits[row][0] for row, doubt in zip(wanted, doubts, strict=True)]
+            self._source.refuse(images[paths.index], np.array(ambiguous), f"{cause}, or write whole paths")
+        files = [fits[row][0] if fits[row] and not tie else row[0] for row, tie in zip(wanted, ambiguous, strict=True)]
         return pd.Series(files, paths.index, str)
 
 
-class _Tails:
-    """Files of one stem, by the folders that their paths end in. In CheXpert, most files have the same name."""
+class _PathEnds:
+    """An index of files with the same stem, by their last folders. In CheXpert, most files share a name."""
 
     def __init__(self, files: list[str]) -> None:
         self._files = defaultdict(list)
@@ -168,9 +165,10 @@ class _Tails:
                 self._files[folders[start:]].append(file)
 
     def fitting(self, path: str, shared: int) -> list[str]:
-        """The files that share the longest end with `path`, whose first `shared` folders tell no rows apart.
+        """Return the files whose paths have the longest ending in common with `path`.
 
-        A file fits if its whole path is the end of `path`, or if it has all the folders that tell rows apart.
+        The first `shared` folders of `path` are the same in all rows, so a file need not have them. A file matches if
+        it has all the other folders, or if its whole path is the end of `path`.
         """
         folders, suffix = _folders(path), _suffix(path)
         for start in range(len(folders) + 1):
@@ -188,7 +186,11 @@ class _Tails:
 
 
 def _preferred(files: list[str], path: str, split: str, folder: str) -> list[str]:
-    """Narrow down several files to those that are no masks, beside the table, of the row's split, and spelt so."""
+    """Choose among several matching files.
+
+    In order of importance, prefer files that are not masks, that lie below the table's folder, that are in the row's
+    split, and whose name is spelt exactly as in the table.
+    """
     if len(files) < 2:
         return files
     name = posixpath.basename(path)
@@ -201,13 +203,13 @@ def _preferred(files: list[str], path: str, split: str, folder: str) -> list[str
 
 
 def distinct_names(images: pd.Series, files: pd.Series) -> pd.Series:
-    """The `image` cells, or the files if a cell stands for several of them. Results are joined by `image`."""
+    """Return the `image` cells, or the files if one cell stands for several files, as results are joined by `image`."""
     is_clear = images.equals(files) or len(set(zip(images.tolist(), files.tolist(), strict=True))) == images.nunique()
     return images if is_clear else files
 
 
 def names_any(cells: pd.Series, files: list[str]) -> bool:
-    """Whether some cell could stand for one of `files`, wherever that lies."""
+    """Whether any cell could refer to one of `files`, whatever folder the file is in."""
     stems, paths = set(map(_stem, files)), cells.str.strip().str.replace("\\", "/", regex=False).tolist()
     return any(_stem(path) in stems or _unprefixed(unquote(path)) in stems for path in paths)
 
@@ -222,12 +224,12 @@ def _shared_folder(paths: pd.Series) -> str:
     return start[: start.rfind("/") + 1]
 
 
-def _loose(text: str) -> str:
+def _normalised(text: str) -> str:
     return (text if text.isascii() else unicodedata.normalize("NFC", text)).lower()
 
 
 def _folders(path: str) -> tuple[str, ...]:
-    return tuple(_loose(path).split("/")[:-1])
+    return tuple(_normalised(path).split("/")[:-1])
 
 
 def _suffix(path: str) -> str:
@@ -236,7 +238,7 @@ def _suffix(path: str) -> str:
 
 def _stem(path: str) -> str:
     """A file's name without case or suffix. A number also loses its leading zeros, as it does in a spreadsheet."""
-    stem = _loose(_SUFFIX.sub("", path.rpartition("/")[2]))
+    stem = _normalised(_SUFFIX.sub("", path.rpartition("/")[2]))
     return stem.lstrip("0") if stem.isdecimal() else stem
 
 

@@ -1,4 +1,7 @@
-"""Cells that hold several names joined by "|": labels and words. Python sees each distinct name only once."""
+"""Columns whose cells hold several names joined by "|", which are the labels and the words.
+
+For speed, Arrow splits and joins the cells, and Python code runs only once for each distinct name.
+"""
 
 import ast
 import json
@@ -20,12 +23,9 @@ from featcache.data.tables.table import NO_LABELS
 Id = TypeVar("Id")
 
 STOP_WORDS = frozenset(
-    re.findall(
-        r"\w+",
-        """a an and are as at be been being but by for from had has have he her his i in into is it its of on onto or
-        our s she so some than that the their them there these they this those to very was we were which while who
-        with you your""",
-    )
+    """a an and are as at be been being but by for from had has have he her his i in into is it its of on onto or
+    our s she so some than that the their them there these they this those to very was we were which while who
+    with you your""".split()  # noqa: SIM905
 )
 # Chinese and Japanese are written without spaces, so each ideograph counts as a word.
 _IDEOGRAPH = re.compile("([\u3400-\u9fff])")
@@ -50,14 +50,14 @@ class Names:
 
     @classmethod
     def parse(cls, cells: pd.Series) -> "Names":
-        """Cells as users write them: with stray spaces and repeats, or as ['a', 'b'], which pandas writes to CSV."""
+        """Parse cells as users write them: with stray spaces, with repeated names, or as a list such as ['a', 'b']."""
         names = cls.split(cells).renamed(_unlisted)
         if any("|" in name for name in names.names):
             return cls.split(names.joined(cells.index)).renamed(str)
         return names
 
     def renamed(self, rename: Callable[[str], str]) -> "Names":
-        """With each name renamed, then without empty names and repeats within a row. `names` come sorted."""
+        """Rename each name, then drop empty names and repeats within a row. The resulting `names` are sorted."""
         new, names = pd.factorize(np.array(["", *map(rename, self.names)], dtype=object), sort=True)
         codes = new[1:][self.codes] - 1
         keep = np.zeros(len(codes), bool)
@@ -66,7 +66,7 @@ class Names:
         return Names(self.rows[keep], codes[keep], list(names[1:]))
 
     def joined(self, index: pd.Index) -> pd.Series:
-        """One cell for each entry of `index`."""
+        """Join each row's names by "|", giving one cell for each entry of `index`."""
         offsets = np.concatenate([[0], np.bincount(self.rows, minlength=len(index)).cumsum()])
         lists = pa.LargeListArray.from_arrays(offsets, pa.array(self.names, pa.large_string()).take(self.codes))
         return pc.binary_join(lists, pa.scalar("|", pa.large_string())).to_pandas().set_axis(index)
@@ -75,15 +75,12 @@ class Names:
 def count_names(cells: pd.Series) -> pd.Series:
     """How many cells hold each name, in alphabetical order."""
     names = Names.split(cells)
-    return (
-        pd.Series(np.bincount(names.codes, minlength=len(names.names)), names.names)
-        .drop(["", NO_LABELS], errors="ignore")
-        .sort_index()
-    )
+    counts = pd.Series(np.bincount(names.codes, minlength=len(names.names)), names.names)
+    return counts.drop(["", NO_LABELS], errors="ignore").sort_index()
 
 
 def multi_hot(cells: pd.Series, columns: Sequence[str]) -> np.ndarray:
-    """[cells, columns] booleans. Other names are ignored."""
+    """Return booleans [cells, columns] that say which cell holds which name. Names not in `columns` are ignored."""
     names = Names.split(cells)
     column = pd.Index(list(columns), dtype=object).get_indexer(pd.Index(names.names, dtype=object))[names.codes]
     matrix = np.zeros((len(cells), len(columns)), bool)
@@ -92,7 +89,7 @@ def multi_hot(cells: pd.Series, columns: Sequence[str]) -> np.ndarray:
 
 
 def tidy(name: str) -> str:
-    """One spelling for names that look alike: single spaces, composed accents, no invisible marks."""
+    """Normalise a name, so that it has single spaces, composed accents and no invisible characters."""
     return " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").replace("\ufeff", "").split())
 
 
@@ -118,21 +115,21 @@ def _appearance(name: str) -> str:
 
 
 def class_names(names: Mapping[Id, str]) -> dict[Id, str]:
-    """A name for each class id. Two classes stay apart even under one name, as ImageNet's two cranes must."""
+    """Return a distinct name for each class id. A shared name, as of ImageNet's two cranes, gets the id added."""
     tidied = {key: tidy(name).replace("|", "/") or str(key) for key, name in names.items()}
     uses = Counter(map(_appearance, tidied.values()))
     return {key: name if uses[_appearance(name)] == 1 else f"{name} ({key})" for key, name in tidied.items()}
 
 
 def translated(cells: pd.Series, translate: Callable[[str], str | None]) -> pd.Series:
-    """Each cell's translation, or "" where it has none."""
+    """Apply `translate` to each cell, calling it once for each distinct value. A result of None becomes ""."""
     codes, values = pd.factorize(cells)
     names = pd.Index([translate(value) or "" for value in values], dtype=str)
     return pd.Series(names.take(codes), cells.index, name=cells.name)
 
 
 def words_of(texts: pd.Series) -> pd.Series:
-    """The distinct lower-case words of each text, less English stop words. A row's words depend on that row alone."""
+    """Return the distinct lower-case words of each text, without English stop words. Other rows have no influence."""
     tokens = Names.split(texts, " ")
     split = Names(tokens.rows, tokens.codes, [_words(token) for token in tokens.names]).joined(texts.index)
     return Names.split(split).renamed(lambda word: "" if word in STOP_WORDS else word).joined(texts.index)

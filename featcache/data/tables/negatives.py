@@ -1,6 +1,6 @@
-"""Rows to which no label applies, as against rows whose labels are unknown.
+"""Distinguishes rows to which no label applies from rows whose labels are unknown.
 
-The first kind are true negatives: they train and are scored. Dropping them would hide every false alarm.
+The first kind are true negatives, which are trained on and scored. Dropping them would hide their false positives.
 """
 
 import pandas as pd
@@ -8,29 +8,22 @@ import pandas as pd
 from featcache.data.tables.table import NO_LABELS
 from featcache.progress import Progress
 
-_EMPTY_LIST = r"\[ *\]|\( *\)|\{ *\}|set\(\)"
 
-
-def without_empty_lists(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """The cells with each empty list blanked, and which were such lists."""
-    listed = cells.str.fullmatch(_EMPTY_LIST)
-    return cells.mask(listed, ""), listed
-
-
-def stated_negatives(labels: pd.Series, listed: pd.Series, splits: pd.Series) -> pd.Series:
-    """Which of the empty lists mean "no label applies". In a test set that has no answers they are placeholders."""
-    return listed & _has_answers(labels, splits)
+def without_empty_lists(cells: pd.Series) -> pd.Series:
+    """Replace each empty list, such as `[]` or `set()`, by an empty string."""
+    return cells.mask(cells.str.fullmatch(r"\[ *\]|\( *\)|\{ *\}|set\(\)"), "")
 
 
 def with_negatives(
     labels: pd.Series, stated: pd.Series, splits: pd.Series, source: str, progress: Progress
 ) -> pd.Series:
-    """The labels of a multi-label table, with `NO_LABELS` in each row to which none applies.
+    """Return the labels of a multi-label table, with `NO_LABELS` in each row to which no label applies.
 
-    A row that is marked train or val is meant to be used, so its empty cell is a negative too, and then so are those of
-    the test rows. That does not hold in a table that writes its negatives as `[]`: there an empty cell is unknown.
+    `stated` marks the rows that the user wrote as `[]`. If there are any, an empty cell means that the labels are
+    unknown. Otherwise, an empty cell in a train or val row is a negative, because such a row is meant to be used. In
+    that case the empty cells of test rows are negatives too.
     """
-    blank = (labels == "") & ~stated & _has_answers(labels, splits)
+    blank = (labels == "") & ~stated & has_labelled_split(labels, splits)
     if not stated.any() and (blank & splits.isin(["train", "val"])).any():
         stated = blank & (splits != "")
         counts = ", ".join(f"{count:,} {split}" for split, count in splits[stated].value_counts().items())
@@ -48,8 +41,8 @@ def with_negatives(
     return labels.mask(stated, NO_LABELS)
 
 
-def _has_answers(labels: pd.Series, splits: pd.Series) -> pd.Series:
-    """False for all rows of a table without labels, and for those of a val or test part that has none."""
+def has_labelled_split(labels: pd.Series, splits: pd.Series) -> pd.Series:
+    """Mark all rows, except those of a val or test split without any label. In a table without labels, mark none."""
     named = labels != ""
-    blind = [part for part in ("val", "test") if not named[splits == part].any()]
-    return ~splits.isin(blind) & bool(named.any())
+    unlabelled_splits = [part for part in ("val", "test") if not named[splits == part].any()]
+    return ~splits.isin(unlabelled_splits) & bool(named.any())

@@ -1,4 +1,4 @@
-"""What a reader is given, and the rows that it finds there."""
+"""The input of a reader, `Source`, and its output, `Rows`."""
 
 import json
 import re
@@ -8,12 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
-from featcache.data.tables.cells import read_text
+from featcache.data.tables.cells import read_text, shortened
 from featcache.data.tables.listing import list_files
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
+from featcache.tasks import Task
 
 Uncertain = Literal["positive", "negative", "unlabelled"]
 
@@ -26,11 +28,11 @@ class Source:
 
     path: Path
     name: str
-    """What messages call it."""
+    """The name of the source in messages."""
     root: Path | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
-    task: str | None = None
-    """The `family` of the task that was asked for."""
+    task: Task | None = None
+    """The built-in task whose way of writing labels the user asked for, or None to infer the task from the labels."""
     encoding: str | None = None
     uncertain: Uncertain | None = None
     need_images: bool = True
@@ -64,16 +66,15 @@ class Source:
         return self.renames.get("label", "").casefold() == "none"
 
     def below(self, file: str) -> "Source":
-        """One of a folder's `files`, with the same options."""
+        """Return the source for one of this folder's `files`, with the same options."""
         return replace(self, path=self.path / file, name=str(Path(self.name, file)))
 
-    def refuse(self, cells: pd.Series, wrong: pd.Series, cause: str) -> None:
-        """Stop at the first wrong cell, if there is one. The index has the row numbers that the user sees."""
+    def refuse(self, cells: pd.Series, wrong: pd.Series | np.ndarray, cause: str) -> None:
+        """Raise an error that names the first of the `cells` that `wrong` marks, if it marks any."""
         if wrong.any():
-            row, more = wrong.idxmax(), f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
-            value = cells[wrong].iloc[0]
-            value = value if len(value) <= 60 else value[:57] + "..."
-            raise FeatcacheError(f"{self.name}, row {row}{more}, column `{cells.name}`: {value!r} {cause}.")
+            found, more = cells[wrong], f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
+            place = f"{self.name}, row {found.index[0]}{more}, column `{cells.name}`"
+            raise FeatcacheError(f"{place}: {shortened(found.iloc[0], 60)!r} {cause}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +86,9 @@ class Rows:
     files: pd.Series | None = None
     """Each row's file below `root`, where the reader knows it. Otherwise it is looked for by the `image` cell."""
     root: Path | None = None
-    task: str | None = None
+    task: Task | None = None
     """The task, where the format settles it."""
     group: str | None = None
     named_classes: bool = False
-    """Whether the format says where a class's name ends, so that a comma or a space in it joins no labels."""
+    """Whether the format gives each class name separately, so that a comma or a space in a label is part of the name.
+    """

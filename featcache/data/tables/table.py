@@ -1,4 +1,4 @@
-"""The one table type. Every reader produces it, and nothing downstream knows the source."""
+"""The table type that every reader produces, so that later code does not depend on the source's format."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,12 +36,15 @@ class Table:
     files: list[str]
     """Each row's image file, with forward slashes: below `root`, or absolute. It may lead into an archive."""
     bounds: tuple[int, int] | None = None
-    """Training counts (low, high) that part tail, medium and head classes, where the data set has its own."""
+    """The numbers of training rows (low, high) that separate tail, medium and head classes, if the data set defines
+    them.
+    """
     given: frozenset[str] = frozenset(COLUMNS)
-    """The columns that the source really had, which tells an absent column from an emptied one."""
+    """The columns that the source really had. This distinguishes a missing column from one whose cells are all empty.
+    """
     group: str | None = None
-    """The column that names each row's group, or "none", if the user or the format said; see `subjects.py`."""
+    """The column that names each row's group, or "none" for no column. If it is None, `subjects.py` looks for one."""
     task_reason: str = ""
     """Why the task is this one, as a clause that follows "as"."""
     options: dict[str, Any] = field(default_factory=dict)
-    """The `columns` and `uncertain` that it was read with, so that an edited copy can be read in the same way."""
+    """The `columns` and `uncertain` options of `read_table`, so that an edited copy can be read in the same way."""

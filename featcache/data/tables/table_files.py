@@ -1,4 +1,4 @@
-"""Writing tables. A file appears whole or not at all."""
+"""Writes tables to files. A file is written atomically, so it is never seen incomplete."""
 
 import re
 from collections.abc import Callable
@@ -10,31 +10,30 @@ import pandas as pd
 from featcache.atomic_files import output
 from featcache.errors import FeatcacheError
 
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
+# With "\r\n" as the line end, a cell that holds either character is quoted.
+_WRITERS: dict[str, Callable[[pd.DataFrame, IO[bytes]], object]] = {
+    ".csv": lambda frame, file: frame.to_csv(file, index=False, lineterminator="\r\n"),
+    ".tsv": lambda frame, file: frame.to_csv(file, index=False, lineterminator="\r\n", sep="\t"),
+    ".jsonl": lambda frame, file: frame.to_json(file, orient="records", lines=True, force_ascii=False),
+    ".parquet": lambda frame, file: frame.to_parquet(file, index=False),
+    ".xlsx": lambda frame, file: _write_workbook(frame, file),
+}
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
-# What XML cannot hold, and an underscore that Excel would take for the start of its own escape.
+# These are the characters that XML cannot hold, and an underscore that Excel would read as the start of an escape.
 _EXCEL_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     """Write `frame` in the format that the suffix names. CSV and TSV hold values verbatim, xlsx as text cells."""
-    # With "\r\n" as the line end, a cell that holds either character is quoted.
-    writers: dict[str, Callable[[IO[bytes]], object]] = {
-        ".csv": lambda file: frame.to_csv(file, index=False, lineterminator="\r\n"),
-        ".tsv": lambda file: frame.to_csv(file, index=False, lineterminator="\r\n", sep="\t"),
-        ".jsonl": lambda file: frame.to_json(file, orient="records", lines=True, force_ascii=False),
-        ".parquet": lambda file: frame.to_parquet(file, index=False),
-        ".xlsx": lambda file: _write_workbook(frame, file),
-    }
-    write = writers[table_suffix(Path(path))]
+    write = _WRITERS[table_suffix(Path(path))]
     with output(Path(path)) as file:
-        write(file)
+        write(frame, file)
 
 
 def table_suffix(path: Path) -> str:
-    """Refuses a name that `write_table` would, so that a command can ask before its work."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise FeatcacheError(f"Cannot write a table to {path}; end the name in one of {', '.join(_SUFFIXES)}.")
+    """Return the suffix, or refuse one that `write_table` cannot write. Commands call this before they start work."""
+    if path.suffix.lower() not in _WRITERS:
+        raise FeatcacheError(f"Cannot write a table to {path}; end the name in one of {', '.join(_WRITERS)}.")
     return path.suffix.lower()
 
 

@@ -1,13 +1,12 @@
-"""CSV, TSV and xlsx to frames of strings, under the user's own headers, with the sheet's row numbers as the index.
+"""Readers for CSV, TSV and xlsx files. The cells keep the user's headers, and are indexed by the sheet's row numbers.
 
-`image` says how surely a header names the image column, from 0 to 4. The header row is found by it.
+A title may stand above the table, so the header row is found by looking for the name of the image column.
 """
 
 import csv
 import io
 import re
 import zipfile
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,24 +15,20 @@ import pandas as pd
 
 from featcache.data.archives import read_file
 from featcache.data.tables.cells import as_strings
+from featcache.data.tables.headers import header_key, image_rank
+from featcache.data.tables.source import Rows, Source
 from featcache.data.tables.table import COLUMNS
 from featcache.errors import FeatcacheError
-from featcache.progress import Progress
 
 _TITLE_ROWS = 100
 _SWALLOWED_ROW = r"(?i)\n[^\n]*\.(?:jpe?g|png|gif|bmp|tiff?|webp|heic|avif)\s*[,;\t]"
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
-def header_key(name: object) -> str:
-    """What is left of a header without case, quotes, a comment mark and stray spaces."""
-    return " ".join(str(name).strip("\ufeff\"'# \t").split()).casefold()
-
-
-def read_delimited(text: str, path: str, image: Callable[[object], int]) -> pd.DataFrame:
-    """CSV or TSV, whatever the suffix says. The delimiter is that of the header row."""
-    *top, rest = (text.replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
-    above = _header_row([re.split("[,;\t]", line) for line in top], image)
+def delimited(source: Source) -> Rows:
+    """Read a CSV or TSV file. The delimiter is taken from the header row, whatever the suffix says."""
+    *top, rest = (source.text.replace("\r\n", "\n").replace("\r", "\n") + "\n").split("\n", _TITLE_ROWS)
+    above = _header_row([re.split("[,;\t]", line) for line in top], source)
     header, sniffer = top[above], csv.Sniffer()
     sniffer.preferred = ["\t", ";", ","]
     several = set(header) & set(sniffer.preferred)
@@ -51,23 +46,26 @@ def read_delimited(text: str, path: str, image: Callable[[object], int]) -> pd.D
         )
     except pd.errors.ParserError as error:
         if found := re.search(r"in line (\d+)", str(error)):
-            raise _too_long(path, above + int(found[1]), delimiter) from error
+            raise _too_long(source.name, above + int(found[1]), delimiter) from error
         found = re.search(r"at row (\d+)", str(error))
-        raise _open_quote(path, above + 1 + (int(found[1]) if found else 0)) from error
+        raise _open_quote(source.name, above + 1 + (int(found[1]) if found else 0)) from error
 
     cells.index += above + 1
     named = cells.iloc[0].to_numpy().nonzero()[0].max(initial=0) + 1
     if (beyond := cells.iloc[:, named:].apply(lambda column: column.str.strip() != "").any(axis=1)).any():
-        raise _too_long(path, beyond.idxmax(), delimiter)
+        raise _too_long(source.name, beyond.idxmax(), delimiter)
     for _, column in cells.items():
         broken = column[column.str.contains("\n", regex=False)]
         if (swallowed := broken.str.contains(_SWALLOWED_ROW)).any():
-            raise _open_quote(path, swallowed.idxmax())
+            raise _open_quote(source.name, swallowed.idxmax())
     return _under_first_row(cells)
 
 
 def _width(lines: list[str], delimiter: str) -> int:
-    """The header's cells, or more if all rows end in delimiters. Where only some do, a comma may have shifted cells."""
+    """Return the number of columns: that of the header, or more if every row has extra cells.
+
+    If only some rows have extra cells, an unquoted delimiter may have shifted them, so those rows must be refused.
+    """
     with suppress(csv.Error):  # a huge cell
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         if counts := [len(row) for row in rows if "".join(row).strip()]:
@@ -88,11 +86,11 @@ def _open_quote(path: str, row: object) -> FeatcacheError:
     )
 
 
-def read_workbook(path: Path, image: Callable[[object], int], progress: Progress) -> pd.DataFrame:
-    """The sheet that has an image column. A merged cell counts for each row that it spans."""
+def workbook(source: Source) -> Rows:
+    """Read the sheet that has an image column. The value of a merged cell is copied to each row that it spans."""
     from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
-    content = read_file(path)
+    path, progress, content = source.path, source.progress, read_file(source.path)
     try:
         with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
             shown = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
@@ -101,7 +99,8 @@ def read_workbook(path: Path, image: Callable[[object], int], progress: Progress
         _refuse_uncomputed_formulas(path, content)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise FeatcacheError(f"{path} is not a readable workbook ({error}); save it again, or as CSV.") from error
-    ranks = [max((image(c) for row in s.to_python(nrows=_TITLE_ROWS) for c in row), default=0) for s in sheets]
+    tops = ([cell for row in sheet.to_python(nrows=_TITLE_ROWS) for cell in row] for sheet in sheets)
+    ranks = [max((image_rank(cell, source.renames) for cell in top), default=0) for top in tops]
     tables = [sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks) > 0]
     if len(tables) > 1:
         names = " and ".join(repr(sheet.name) for sheet in tables)
@@ -117,12 +116,15 @@ def read_workbook(path: Path, image: Callable[[object], int], progress: Progress
     for (first, column), (last, _) in sheet.merged_cell_ranges:
         for row in rows[first + 1 : last + 1]:
             row[column : column + 1] = rows[first][column : column + 1]
-    above = _header_row(rows[:_TITLE_ROWS], image)
+    above = _header_row(rows[:_TITLE_ROWS], source)
     return _under_first_row(as_strings(pd.DataFrame(rows[above:], dtype=object), first_row=above + 1))
 
 
 def _refuse_uncomputed_formulas(path: Path, content: bytes) -> None:
-    """Scripts save formulas without results, and take text that starts with "=" for one. It would read as empty."""
+    """Refuse a formula that has no stored result, because it would be read as an empty cell.
+
+    Scripts save formulas in this way, and they also take any text that starts with "=" for a formula.
+    """
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         for part in archive.namelist():
             if part.startswith("xl/worksheets/") and (found := _UNCOMPUTED.search(archive.read(part))):
@@ -132,17 +134,20 @@ def _refuse_uncomputed_formulas(path: Path, content: bytes) -> None:
                 )
 
 
-def _header_row(rows: list[list[Any]], image: Callable[[object], int]) -> int:
-    """The first row that names the image column, best beside another of ours, as a title may say "Images" too."""
+def _header_row(rows: list[list[Any]], source: Source) -> int:
+    """Return the index of the first row that names the image column.
+
+    A row that also names another standard column is preferred, because a title may say "Images" too.
+    """
 
     def rank(number: int) -> tuple[bool, bool, bool, bool]:
         keys = {header_key(cell) for cell in rows[number]} - {""}
-        best = max(map(image, keys), default=0)
-        ours = any(key in COLUMNS and not image(key) for key in keys)
+        best = max((image_rank(key, source.renames) for key in keys), default=0)
+        ours = any(key in COLUMNS and not image_rank(key, source.renames) for key in keys)
         return bool(best and ours), bool(best) and len(keys) > 1, best == 4, len(keys) > 1 or bool(best)
 
     return max(range(len(rows)), key=rank)
 
 
-def _under_first_row(cells: pd.DataFrame) -> pd.DataFrame:
-    return cells.iloc[1:].set_axis(list(cells.iloc[0]), axis=1)
+def _under_first_row(cells: pd.DataFrame) -> Rows:
+    return Rows(cells.iloc[1:].set_axis(list(cells.iloc[0]), axis=1))
