@@ -21,9 +21,7 @@ def demo(
     task: Annotated[
         str, Option(metavar="classify|match", help="match asks whether a name, in one of eight languages, fits.")
     ] = "classify",
-    folder: Annotated[Path, Option(metavar="DIR", help="Where to put the images, cache and run.")] = Path(
-        "featcache-demo"
-    ),
+    folder: Annotated[Path, Option(metavar="DIR", help="Where the demo puts its files.")] = Path("featcache-demo"),
     backbone: Annotated[str | None, Option(metavar="NAME", help="[default: clip-b32]")] = None,
     text: Annotated[list[str] | None, Option(metavar="NAME", help="Text encoders, as for extract.")] = None,
 ) -> None:

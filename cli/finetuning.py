@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .options import CachePath, Device, EditedTable, Json, assignments
+from .options import CachePath, Device, EditedTable, Json, NewRun, Recipe, assignments
 from .training import print_run
 
 commands = typer.Typer()
@@ -17,7 +17,7 @@ def finetune(
     cache: CachePath,
     start: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from a head of this run.")] = None,
     variant: Annotated[
-        str | None, Option(metavar="NAME", help="Which one [default: the best of those that learn by gradient].")
+        str | None, Option(metavar="NAME", help="The run's variant [default: its best that learns by gradient].")
     ] = None,
     head: Annotated[
         str | None,
@@ -33,18 +33,16 @@ def finetune(
     unfreeze: Annotated[
         str | None, Option(metavar="all|N", help="How many of each encoder's last blocks train [default: all].")
     ] = None,
-    recipe: Annotated[str | None, Option(metavar="default|paper", help="paper follows the head's own paper.")] = None,
+    recipe: Recipe = None,
     settings: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="epochs, batch_size, accumulate, lr, backbone_lr, augment and more."),
     ] = None,
     table: EditedTable = None,
-    metric: Annotated[str | None, Option(metavar="NAME", help="What to choose the epoch by.")] = None,
-    root: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the images are [default: as at extraction].")
-    ] = None,
+    metric: Annotated[str | None, Option(metavar="NAME", help="The metric that chooses the epoch.")] = None,
+    root: Annotated[Path | None, Option(metavar="DIR", help="Where the images are, if they have moved.")] = None,
     device: Device = "auto",
-    out: Annotated[Path | None, Option(metavar="RUN", help="The new run [default: one under runs/].")] = None,
+    out: NewRun = None,
     as_json: Json = False,
 ) -> None:
     """Train a head together with its backbone, on the images."""

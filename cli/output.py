@@ -17,7 +17,7 @@ _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 16
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Text that Rich will not parse and that cannot steer the terminal."""
+    """Text that Rich will not parse as markup, with control characters escaped so that the terminal ignores them."""
     return Text(str(value).translate(_CONTROLS), style=style)
 
 

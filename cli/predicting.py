@@ -49,18 +49,13 @@ def predict(
     opened, progress, table = open_run(run), RichProgress(), None
     if out is not None:
         _check_output(out)
-    if out is not None and out.suffix.lower() == ".json":
-        if data is None or cache or split or scores or column:
-            raise FeatcacheError(
-                f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
-                "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
-            )
-        from featcache.heads.inference.model import load_model
-
-        model = load_model(opened, variant, head=head, device=device, download=download)
-        frame = model.submit(data, out, root=root, progress=progress)
-        return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
-    if data is not None:
+    is_submission = out is not None and out.suffix.lower() == ".json"
+    if is_submission and (data is None or cache or split or scores or column):
+        raise FeatcacheError(
+            f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
+            "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
+        )
+    if data is not None and not is_submission:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
         table = opened.read_table(data, root, assignments("--column", column), progress, encoding)
@@ -68,6 +63,9 @@ def predict(
     from featcache.heads.inference.model import load_model
 
     model = load_model(opened, variant, head=head, device=device, download=download)
+    if is_submission and data and out:
+        frame = model.submit(data, out, root=root, progress=progress)
+        return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
     frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
     if out is not None:
         write_table(frame, out)
@@ -81,7 +79,10 @@ def predict(
 
 
 def _check_output(out: Path) -> None:
-    """Predictions replace only earlier ones, and a submission only a MUSTI file: never labels, or a run's files."""
+    """Refuse to overwrite labels or a run's files.
+
+    Predictions may replace only earlier predictions, and a submission only a MUSTI file.
+    """
     from featcache.data.readers.musti import pairs_in, read_musti
     from featcache.data.readers.reading import read_table
     from featcache.data.tables.table_files import table_suffix

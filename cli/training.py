@@ -8,7 +8,7 @@ from typer import Option
 
 from featcache.errors import FeatcacheError
 
-from .options import CachePath, Device, EditedTable, Json, assignments
+from .options import CachePath, Device, EditedTable, Json, NewRun, Recipe, assignments
 
 if TYPE_CHECKING:
     from featcache.heads.runs import Run
@@ -34,25 +34,23 @@ def train_heads(
     preset: Annotated[
         str | None, Option(metavar="NAME", help="cmltnet-comparison, cmltnet-ablation, controls or igfe-ablation.")
     ] = None,
-    recipe: Annotated[
-        str | None, Option(metavar="default|paper", help="paper gives each paper's own settings.")
-    ] = None,
+    recipe: Recipe = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=V1,V2", help="A setting; each value makes a variant.")
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="These options, and variants, in a file.")] = None,
-    seeds: Annotated[int | None, Option(metavar="N", help="Repeats of each trained head [default: 3].")] = None,
+    seeds: Annotated[int | None, Option(metavar="N", help="Seeds for each trained head [default: 3].")] = None,
     folds: Annotated[
         int | None, Option(metavar="K", help="Cross-validate over the train and val rows, then fit on all of them.")
     ] = None,
     table: EditedTable = None,
     metric: Annotated[
         str | None,
-        Option(metavar="NAME", help="What to choose by: balanced-accuracy, accuracy, macro-f1, map, roc-auc."),
+        Option(metavar="NAME", help="The main metric: balanced-accuracy, accuracy, macro-f1, map, roc-auc."),
     ] = None,
     bounds: Annotated[
         str | None,
-        Option(metavar="LOW,HIGH", help="Training counts that part tail, medium and head [default: thirds]."),
+        Option(metavar="LOW,HIGH", help="Class sizes between tail, medium and head [default: thirds]."),
     ] = None,
     baseline: Annotated[
         str | None, Option(metavar="NAME", help="The variant to compare with [default: the first].")
@@ -62,9 +60,7 @@ def train_heads(
         list[str] | None, Option(metavar="COLUMN=VALUE", help="Keep these rows out of training and validation.")
     ] = None,
     device: Device = "auto",
-    out: Annotated[
-        Path | None, Option(metavar="RUN", help="The run's folder [default: a new one under runs/].")
-    ] = None,
+    out: NewRun = None,
     as_json: Json = False,
 ) -> None:
     """Train heads on a cache, and compare them."""

@@ -32,7 +32,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which reading a run does not."""
+    """Import these names lazily, because they need torch and reading a run does not."""
     if name in __all__:
         for home in ("config", "batch", "base", "losses.criterion", "losses.terms", "runs.charts"):
             if name in (names := vars(import_module(f"{__name__}.{home}"))):

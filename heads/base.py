@@ -21,11 +21,11 @@ class Head(nn.Module):
     Config: ClassVar[type[Config]] = Config
     tasks: ClassVar[tuple[str, ...]] = ("single", "multi")
     needs: ClassVar[tuple[Need, ...]] = ()
-    """What the head cannot do without."""
+    """The inputs that the head requires, besides image vectors and labels."""
     uses: ClassVar[tuple[Need, ...]] = ()
-    """What it takes if the cache has it."""
+    """The optional inputs, which the head is given if the cache has them."""
     as_stored: ClassVar[tuple[str, ...]] = ()
-    """The keys of `Batch.extra` that it also takes as float16. Widening all tokens can cost more than a small head."""
+    """The keys of `Batch.extra` that the head accepts in float16. Converting tokens can cost more than a small head."""
     paper: ClassVar[Mapping[str, Any]] = {}
     """The settings of `--recipe paper`."""
 
@@ -39,7 +39,7 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def prepare_batch(self, batch: Batch) -> Batch:
-        """Raw features as `forward` gets them. The `explain_` and `report_` hooks get them in that form too."""
+        """Turn raw features into the input of `forward`. The `explain_` and `report_` hooks get the same input."""
         return batch
 
     def scores(self, batch: Batch) -> Tensor:
@@ -79,7 +79,10 @@ class Head(nn.Module):
 
 
 class ClosedFormHead(Head):
-    """Deterministic, so a sweep fits it once whatever the seeds. `forward` gets raw features, and reads `fitted`."""
+    """A deterministic head, which a sweep fits once whatever the seeds.
+
+    `forward` gets raw features and reads `fitted`.
+    """
 
     def __init__(self, config: Any, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -91,12 +94,8 @@ class ClosedFormHead(Head):
 
     def also_uses(self, data: Data) -> tuple[str, ...]:
         texts = data.texts.values()
-        captions = any(text.captions is not None for text in texts)
-        return (
-            *super().also_uses(data),
-            *["captions"] * captions,
-            *["class names"] * any(t.classes.any() for t in texts),
-        )
+        captions, names = any(t.captions is not None for t in texts), any(t.classes.any() for t in texts)
+        return (*super().also_uses(data), *["captions"] * captions, *["class names"] * names)
 
 
 @dataclass(frozen=True)
@@ -107,21 +106,24 @@ class Stage:
     modules: Collection[nn.Module]
     loss: Callable[[Batch, Criterion], Tensor]
     logits: Callable[[Batch], Tensor] | None
-    """The stage's class scores, to follow on validation rows, if it has any."""
+    """The stage's class scores, which are tracked on the validation rows. None if the stage predicts no classes."""
     frozen: Callable[[Batch], Mapping[str, Tensor]] | None = None
     """What earlier stages compute for this one. If given, `loss` and `logits` get its result as `Batch.extra`,
     with the labels and nothing else, so that it can be computed ahead instead of at every step."""
     ignores: Collection[str] = ()
     """Settings that cannot affect this stage. Variants that differ only in these share it."""
     starts: Collection[Callable[[Data], None]] = ()
-    """Set the stage's first weights from the data or from earlier stages."""
+    """Functions that initialise the stage's weights from the data or from earlier stages."""
     effort: float = 1.0
     """Scales the automatic number of epochs."""
     correction: nn.Module | None = None
-    """A last layer whose output is added to earlier stages' logits. Those have seen the training rows, so a correction
-    learned there is too bold for new ones: afterwards it is scaled down by the factor that is best on validation."""
+    """A last layer whose output is added to the logits of earlier stages.
+
+    Those stages have seen the training rows, so a correction learned on the same rows is too large for new ones. After
+    training it is scaled down by the factor that is best on validation.
+    """
     rates: Mapping[nn.Module, float] = field(default_factory=dict)
-    """Learning rates for parts of `modules` that do not take the config's, such as pretrained layers. 0 freezes."""
+    """Separate learning rates for parts of `modules`, such as pretrained layers. A rate of 0 freezes the part."""
 
     @classmethod
     def on_frozen(
@@ -140,7 +142,7 @@ class Stage:
 
 
 class TrainedHead(Head):
-    """`forward` and `loss` get image vectors centred and scaled by the training rows."""
+    """A head that learns by gradient. `forward` and `loss` get image vectors standardised by the training rows."""
 
     Config: ClassVar[type[Config]] = TrainingConfig
     paper: ClassVar[Mapping[str, Any]] = {
@@ -184,7 +186,10 @@ class TrainedHead(Head):
         return self._at_base_rates(width, self.problem.word_counts)
 
     def _at_base_rates(self, width: int, counts: tuple[int, ...]) -> nn.Linear:
-        """Short training would spend most of its steps bringing rare outputs down from one half."""
+        """A layer whose biases start at the base rates.
+
+        Short training would otherwise spend most steps learning those.
+        """
         layer = nn.Linear(width, len(counts))
         layer.bias.data = (torch.tensor(counts) / self.problem.rows).logit(1e-4)
         return layer

@@ -21,7 +21,7 @@ class Config(BaseModel):
         return False
 
     def idle(self, task: Task) -> dict[str, str]:
-        """The settings that the others leave without effect, each with what it would take."""
+        """The settings that have no effect in this config, each with the condition under which it would have one."""
         return {}
 
 
@@ -29,13 +29,13 @@ class WordsConfig(Config):
     """For heads that learn from words."""
 
     words: Literal["real", "shuffled", "none"] = "real"
-    """The controls: shuffled between the training rows, or taken away with the head's size unchanged."""
+    """Control experiments: shuffle the words between the training rows, or remove them but keep the head's size."""
     vocabulary: PositiveInt = 1000
     """How many of the training rows' commonest words are kept."""
 
 
 class DescentConfig(Config):
-    """How gradient descent goes, on cached features or on live ones. `None` means chosen from the data."""
+    """The settings of gradient descent, on cached features or on live ones. `None` means chosen from the data."""
 
     optimizer: Literal["adamw", "adam"] = "adamw"
     schedule: Literal["one-cycle", "step"] = "one-cycle"
@@ -45,13 +45,13 @@ class DescentConfig(Config):
     lr: PositiveFloat = 3e-3
     weight_decay: NonNegativeFloat = 0.3
     keep: Literal["last", "best"] = "last"
-    """Which epoch's weights: the last, or the best on validation with the starting point as a candidate."""
+    """Whether to keep the last epoch's weights or the best on validation, which may be the initial weights."""
     noise: NonNegativeFloat = 0.4
     """Gaussian noise on the image vectors, relative to their spread."""
     dropout: Fraction = 0.1
     """Dropout on the image vectors."""
     mixup: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """Each row takes a share of another, drawn uniformly up to this bound. It is not the α of a Beta distribution."""
+    """Each row is mixed with another, whose weight is uniform between 0 and this bound. It is not Beta's α."""
     precision: Literal["auto", "fp32"] = "auto"
     """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
 
@@ -61,10 +61,10 @@ class TrainingConfig(DescentConfig):
 
     loss: str = "logit-adjusted"
     loss_settings: dict[str, Any] = {}
-    """Those of a user's loss."""
+    """The settings of a user's own loss."""
     sampler: Literal["shuffle", "cb-resample"] = "shuffle"
     tau: NonNegativeFloat | None = None
-    """Logit adjustment's strength; by default what the metric asks for."""
+    """The strength of logit adjustment. By default it follows the metric: see `Task.prior_removal`."""
     gamma: NonNegativeFloat = 2.0
     """Focal loss's exponent."""
     alpha: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -91,7 +91,7 @@ class TokensConfig(TrainingConfig):
 
 
 def validated(model: type[Validated], values: Mapping[str, Any], noun: str) -> Validated:
-    """`model` made from `values`, or one sentence on the first that is wrong."""
+    """Build `model` from `values`. If any value is wrong, raise a one-sentence error about the first."""
     try:
         return model.model_validate(values)
     except ValidationError as error:

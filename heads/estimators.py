@@ -42,9 +42,9 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
     """Any of featcache's classifiers that needs only features and words, such as "auto", "linear" or "cmltnet".
 
     `settings` are the head's own, as for `--set`; a search reaches one as `settings__lr`. `metric` is what the head
-    aims at: by default balanced accuracy, which gives rare classes their due at some cost to `score`, plain accuracy.
+    optimises. The default, balanced accuracy, favours rare classes at some cost to `score`, which is plain accuracy.
 
-    After `fit`, `head_` is the torch module and `threshold_` the cut on multi-label logits.
+    After `fit`, `head_` is the torch module and `threshold_` the decision threshold on multi-label logits.
     """
 
     __metadata_request__fit: ClassVar = {"words": True, "groups": True}
@@ -74,15 +74,17 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         features, targets = validate_data(self, X, y, dtype=np.float32, multi_output=True, ensure_min_samples=2)
         try:
             cells = None if words is None else _cells(words, len(features))
-            self._fit(
-                features, *self._encoded(targets), cells, None if groups is None else _subjects(groups, len(features))
-            )
+            subjects = None if groups is None else _subjects(groups, len(features))
+            self._fit(features, *self._encoded(targets), cells, subjects)
         except (FeatcacheError, Diverged) as error:  # scikit-learn's tools and users expect this type
             raise ValueError(f"Cannot fit the head: {error}") from None
         return self
 
     def decision_function(self, X: npt.ArrayLike) -> np.ndarray:
-        """[rows, classes] logits, less the threshold if multi-label. For two classes, [rows]: the second's lead."""
+        """[rows, classes] logits, minus the threshold if multi-label.
+
+        For two classes, [rows]: the second minus the first.
+        """
         margins = self._logits(X) - np.float32(self.threshold_)
         return margins[:, 1] - margins[:, 0] if self._single and len(self.classes_) == 2 else margins
 
@@ -96,10 +98,8 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[logits.argmax(1)] if self._single else (logits > self.threshold_).astype(self._dtype)
 
     def set_params(self, **params: Any) -> Self:
-        inner = {
-            key.removeprefix("settings__"): params.pop(key) for key in list(params) if key.startswith("settings__")
-        }
-        super().set_params(**params)
+        super().set_params(**{key: value for key, value in params.items() if not key.startswith("settings__")})
+        inner = {key.removeprefix("settings__"): value for key, value in params.items() if key.startswith("settings__")}
         if inner:
             self.settings = {**(self.settings or {}), **inner}
         return self
@@ -143,12 +143,12 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         copies = [key_of(row.tobytes()) for row in features]
         groups = linked([pd.Series(copies), *([] if subjects is None else [subjects])])
         image = torch.tensor(np.ascontiguousarray(features), device=device)
-        if len(wild := tame(image, torch.tensor(np.ascontiguousarray(labels), device=device))):
-            message = f"{len(wild):,} rows of X, such as row {wild[0]}, are far out of scale, and were scaled down."
-            warnings.warn(message, stacklevel=4)
+        if len(outliers := tame(image, torch.tensor(np.ascontiguousarray(labels), device=device))):
+            rows = f"{len(outliers):,} rows of X, such as row {outliers[0]}"
+            warnings.warn(f"{rows}, are far out of scale, and were scaled down.", stacklevel=4)
 
         def fitted(train: np.ndarray, choices: Choices | None = None) -> tuple[Fit, np.ndarray]:
-            """A head that validates on the rows outside `train`, if any, and which classes it learned."""
+            """Fit a head on the rows in `train`, validating on any others. Also returns which classes it learned."""
             learned = labels[train].any(0)
             problem = Problem(
                 task=task,

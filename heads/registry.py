@@ -1,6 +1,5 @@
 """Heads by name: ours, and a user's own in a file."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.errors import FeatcacheError, unknown
@@ -16,7 +15,7 @@ from .models.matchers.auto_matcher import AutoMatcher
 from .models.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from .models.matchers.cross_encoder import CrossEncoder
 from .models.matchers.igfe import IGFE
-from .user_files import class_in_file
+from .user_files import Entry, class_in_file
 
 CLASSIFIERS: dict[str, type[Head]] = {
     "linear": Linear,
@@ -39,33 +38,21 @@ MATCHERS: dict[str, type[Head]] = {
     "always-no": AlwaysNo,
 }
 HEADS: dict[str, dict[str, type[Head]]] = {"single": CLASSIFIERS, "multi": CLASSIFIERS, "pairs": MATCHERS}
-"""By the `family` of a task."""
+"""The heads that each `family` of tasks has."""
 
 HeadName = str | Path | type[Head]
 """One of our names, `FILE.py`, `FILE.py:CLASS`, or a class."""
 
 
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    kind: type[Head]
-    ours: bool = True
-    source: str | None = ""
-    """A digest of a user's code. None if it cannot be known, and then its stages are never reused."""
-    file: str | None = None
-    """A digest of the head's own file alone, if it came from one."""
-
-
-def find_head(name: HeadName, task: Task) -> Entry:
+def find_head(name: HeadName, task: Task) -> Entry[Head]:
     heads = HEADS[task.family]
     if isinstance(name, type):
         ours = [key for key, kind in heads.items() if kind is name]
-        entry = Entry(ours[0], name) if ours else Entry(name.__name__, name, False, None)
+        entry = Entry(ours[0], name) if ours else Entry(name.__name__, name, None)
     elif str(name) in heads:
         entry = Entry(str(name), heads[str(name)])
     elif ".py" in str(name):
-        title, kind, source, file = class_in_file(str(name), Head, "head")
-        entry = Entry(title, kind, False, source, file)
+        entry = class_in_file(str(name), Head, "head")
     else:
         raise unknown("head for pairs" if task.paired else "classification head", str(name), heads)
     if not issubclass(entry.kind, TrainedHead | ClosedFormHead):

@@ -6,23 +6,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from featcache.errors import FeatcacheError, unknown
 
 from .digest import digest
 
+T = TypeVar("T")
 
-class UserClass(NamedTuple):
+
+class Entry(NamedTuple, Generic[T]):
+    """A head or a loss that was found by name: featcache's own, or a user's."""
+
     name: str
-    kind: Any
-    source: str
-    """A digest of all the user's code."""
-    file: str | None
-    """A digest of the class's own file alone."""
+    kind: type[T]
+    source: str | None = ""
+    """A digest of all the user's code. If it cannot be known it is None, and the head's stages are never reused."""
+    file: str | None = None
+    """A digest of the class's own file alone, if it came from one."""
+
+    @property
+    def ours(self) -> bool:
+        return self.source == ""
 
 
-def class_in_file(name: str, base: type, noun: str) -> UserClass:
+def class_in_file(name: str, base: type[T], noun: str) -> Entry[T]:
     """The subclass of `base` in `FILE.py`, or the one that `FILE.py:CLASS` names."""
     file, _, wanted = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     path = Path(file)
@@ -48,7 +56,7 @@ def class_in_file(name: str, base: type, noun: str) -> UserClass:
     wanted = wanted or next(iter(classes))
     files = {*_uninstalled_modules().values(), *path.absolute().parent.glob("*.py")}  # a method may import one later
     source = digest(code, [other.read_bytes() for other in sorted(files) if other.is_file()])
-    return UserClass(wanted, classes[wanted], source, digest(code.splitlines()))
+    return Entry(wanted, classes[wanted], source, digest(code.splitlines()))
 
 
 @contextmanager

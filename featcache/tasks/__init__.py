@@ -1,4 +1,4 @@
-"""The tasks, by the name that `--task` takes. Both extraction and training ask them, and they need no torch."""
+"""The tasks, by the name that `--task` takes. Both extraction and training use them, so they need no torch."""
 
 from typing import Annotated
 

@@ -31,7 +31,7 @@ class Matching(Task):
         return np.hstack([~truth, truth]), np.hstack([-margins, margins]), np.hstack([~said, said])
 
     def averaged(self, metric: Metric) -> slice:
-        """Average precision is asked of YES alone."""
+        """Average precision is reported for YES alone."""
         return slice(1, 2) if metric == "map" else slice(None)
 
     def parts(self, metric: Metric, sizes: np.ndarray) -> tuple[Metric, dict[str, np.ndarray]]:

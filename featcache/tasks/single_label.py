@@ -31,5 +31,5 @@ class SingleLabel(Task):
         return answer, weights - weights.mean()
 
     def outcome(self, truth: np.ndarray, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Of two classes, a row's rank goes by the lead of one over the other."""
+        """With two classes, rows are ranked by the difference between the two logits."""
         return truth, margins - margins[:, ::-1] if margins.shape[1] == 2 else margins, self.decide(margins)

@@ -17,7 +17,7 @@ class Task(str):
     """
 
     long_name: ClassVar[str]
-    """As in "a single-label task"."""
+    """The name in messages, as in "a single-label task"."""
     family: ClassVar[str]
     """The built-in task whose way of writing labels and whose heads this one shares."""
     exclusive: ClassVar[bool] = False
@@ -28,22 +28,22 @@ class Task(str):
     """The labels for which a head gives a logit, if not all the classes of the table."""
 
     metrics: ClassVar[tuple[Metric, ...]]
-    """The default comes first."""
+    """The metrics that suit the task. The first is the default."""
     binary_at: ClassVar[int] = 0
     """With this many classes the task asks one yes-or-no question, and also has ROC AUC."""
     default_heads: ClassVar[tuple[str, ...]] = ("linear", "cmltnet", "auto")
     default_loss: ClassVar[str | None] = None
-    """None leaves each trained head its own."""
+    """The loss of every trained head, unless the user sets one. With None, each head has its own default."""
     tuned_heads: ClassVar[tuple[str, ...]] = ("cmltnet", "linear")
-    """`finetune` takes the first that the cache can feed."""
+    """By default, `finetune` takes the first of these heads for which the cache has the inputs."""
 
     unit: ClassVar[str] = "rows"
     columns: ClassVar[tuple[str, ...]] = ("all", "head", "medium", "tail")
     """The scores that a table shows."""
     titles: ClassVar[Mapping[str, str]] = {}
-    """For scores that have another name in this task."""
+    """The titles of those scores that have another name in this task."""
     mistake_titles: ClassVar[tuple[str, ...]] = ("Labels wrongly predicted", "Labels missed")
-    """A report's galleries: one of false positives, and one of false negatives if those are other rows."""
+    """The titles of a report's galleries: false positives, then false negatives unless those are the same rows."""
 
     @property
     def inputs(self) -> list[str]:
@@ -59,7 +59,7 @@ class Task(str):
         return asked or metrics[0]
 
     def prior_removal(self, metric: Metric) -> float:
-        """How much of the log class prior the metric wants taken out of the logits."""
+        """The share of the log class prior to subtract from the logits, to suit the metric."""
         return 0.0
 
     def decide(self, margins: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ class Task(str):
         return ["|".join(names[row]) for row in self.decide(margins)]
 
     def probabilities(self, logits: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:
-        """[rows] for each class, from float64 logits."""
+        """Each class's probabilities [rows], from float64 logits."""
         return dict(zip(classes, np.exp(-np.logaddexp(0, -logits)).T, strict=True))
 
     def explained(self, margins: np.ndarray, classes: Sequence[str], asked: str | None) -> tuple[str, np.ndarray]:
@@ -89,5 +89,8 @@ class Task(str):
         return slice(None)
 
     def parts(self, metric: Metric, sizes: np.ndarray) -> tuple[Metric, dict[str, np.ndarray]]:
-        """A metric, and the sets of columns for which it is also shown. `sizes` is "head", "medium" or "tail"."""
+        """A metric, and named sets of columns for which it is also shown.
+
+        `sizes` has each class's "head", "medium" or "tail".
+        """
         return metric, {size: sizes == size for size in ("head", "medium", "tail")}

@@ -22,7 +22,7 @@ FEWEST_GROUPS = 10
 FEWEST_EFFECTIVE = 5
 """Groups count by their weight in the score: beside one class of 1,000 rows, a class of one row leaves just 4."""
 PRIOR_GROUPS = 10
-"""The weight of the belief that a score varies as coin flips would, against what its own groups show."""
+"""The weight, in groups, of the prior that a score has binomial variance, against the variance that is observed."""
 
 Interval = tuple[float, float]
 
@@ -36,13 +36,13 @@ class Estimate:
     effects: np.ndarray
     """[seeds, units] how far leaving out each unit moves the score. Their squares add up to its variance."""
     shares: np.ndarray
-    """[units] each unit's weight in the score, among those of its way."""
+    """[units] each unit's weight in the score, among the units of the same way of grouping."""
     ways: np.ndarray
     """[units] as in `Jackknife`."""
 
     @classmethod
     def of(cls, seeds: Sequence[ClassScores], jackknife: Jackknife) -> Self:
-        """From each seed's jackknife samples."""
+        """Build the estimate from each seed's scores on the jackknife samples."""
         first = seeds[0]
         leverage = 1 - ratio(first.support[1:], np.broadcast_to(first.support[0], first.support[1:].shape), 1)
         shares = leverage @ first.weights[0]
@@ -64,10 +64,10 @@ class Estimate:
         return float(self.scores.mean())
 
     def interval(self) -> Interval | None:
-        """Wilson's interval, for as many coin flips as would leave the same margin, so it stays between 0 and 1.
+        """Wilson's interval, which stays between 0 and 1, for the number of binomial trials that gives the same margin.
 
         A few rows that all happen to be right show no variance at all. So where few groups carry the weight, the margin
-        is raised towards that of one flip for each effective group.
+        is raised towards the binomial margin for one trial per effective group.
         """
         if not self._is_enough():
             return None
@@ -80,7 +80,7 @@ class Estimate:
         return _rounded((centre - half) / (1 + spread), (centre + half) / (1 + spread))
 
     def over(self, other: "Estimate") -> Interval | None:
-        """For this score less `other`. Equal seeds draw the same random numbers, so they are compared one to one."""
+        """The interval for this score minus `other`. Equal seeds draw the same random numbers, so they are paired."""
         if not self._is_enough() or not other._is_enough():
             return None
         if len({len(self.scores), len(other.scores)} - {1}) < 2:
@@ -109,7 +109,7 @@ def _effective(shares: np.ndarray) -> float:
 
 
 def _margin_of_rows(effects: np.ndarray) -> float:
-    """The degrees of freedom are Satterthwaite's: few if a few units hold most of the variance."""
+    """The margin due to the choice of rows. Satterthwaite's degrees of freedom are few if a few units dominate."""
     squares = np.square(effects)
     if not (variance := squares.sum()) > 1e-18:
         return 0.0
@@ -118,10 +118,10 @@ def _margin_of_rows(effects: np.ndarray) -> float:
 
 
 def _margin_of_seeds(scores: np.ndarray, effects: np.ndarray) -> float:
-    """Seeds also differ by their luck on single rows, which the jackknife has counted already.
+    """The margin due to the seeds, without their noise on single rows, which the jackknife has counted already.
 
-    A few seeds often show less of that luck than there is. Taking out all of it would then hide their real variance, so
-    only as much is taken out as they show seven times in ten.
+    A few seeds often show less of that noise than there is, and subtracting all of it would then hide their real
+    variance. So only its 30th percentile is subtracted, which the seeds exceed seven times in ten.
     """
     from scipy.special import chdtri
 
@@ -138,5 +138,5 @@ def _quantile(freedom: float) -> float:
 
 
 def _rounded(low: float, high: float) -> Interval:
-    """Rounding error must not pass for a gain."""
+    """Round the bounds, so that floating-point error is not taken for a gain."""
     return round(float(low), 6), round(float(high), 6)

@@ -13,7 +13,7 @@ def fit_logistic(design: np.ndarray, truth: np.ndarray, penalty: np.ndarray) -> 
     """Weights [columns] for `design` [rows, columns]. `penalty` [columns] is the precision of each one's prior."""
     weights = np.zeros(design.shape[1])
     for _ in range(STEPS):
-        chances = sigmoid(design @ weights)
-        curvature = (design.T * chances * (1 - chances)) @ design + np.diag(penalty)
-        weights -= np.linalg.solve(curvature, design.T @ (chances - truth) + penalty * weights)
+        probabilities = sigmoid(design @ weights)
+        curvature = (design.T * probabilities * (1 - probabilities)) @ design + np.diag(penalty)
+        weights -= np.linalg.solve(curvature, design.T @ (probabilities - truth) + penalty * weights)
     return weights

@@ -1,6 +1,6 @@
 """Scores of predictions, equal to scikit-learn's, on all rows and with each unit of them left out in turn.
 
-A unit is a group of rows, or a random batch of groups. Scores and their intervals so come from the same code.
+A unit is a group of rows, or a random batch of groups. Scores and intervals thus come from the same code.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ CURVE_STEPS = 200
 
 @dataclass(frozen=True)
 class Jackknife:
-    """Its samples are all the rows, and then the rows without each unit."""
+    """The jackknife's samples. The first is all the rows, and each of the others leaves out one unit."""
 
     units: np.ndarray
     """[ways, rows] each row's unit, for each way of grouping the rows. No two ways share a unit's number."""
@@ -55,7 +55,7 @@ class Jackknife:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Answers beside predictions, each [rows, classes]. Pairs have the classes NO and YES."""
+    """The true labels and the predictions, each [rows, classes]. Pairs have the classes NO and YES."""
 
     truth: np.ndarray
     scores: np.ndarray
@@ -95,7 +95,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class ClassScores:
-    """All are [samples, classes]."""
+    """A metric for each class in each jackknife sample. All fields are [samples, classes]."""
 
     values: np.ndarray
     weights: np.ndarray
@@ -121,7 +121,7 @@ def _columns(matrix: np.ndarray) -> np.ndarray:
 
 
 class _Ranking:
-    """One class's rows from the best score down, cut at each score that a positive has."""
+    """One class's rows from the highest score down, with a threshold at the score of each positive."""
 
     def __init__(self, truth: np.ndarray, scores: np.ndarray) -> None:
         self.order = (-scores).argsort()
@@ -137,7 +137,7 @@ class _Ranking:
 
 
 class _Counts:
-    """A ranking's rows above each of some cuts, in each sample."""
+    """Counts of a ranking's rows above each of some thresholds, in each jackknife sample."""
 
     def __init__(self, ranking: _Ranking, jackknife: Jackknife, cuts: np.ndarray) -> None:
         self._ranking, self._jackknife, self._cuts, self.positive = ranking, jackknife, cuts, ranking.positive
@@ -151,7 +151,7 @@ class _Counts:
         return self._jackknife.count(self._ranking.order[chosen][: ends[-1]], bins, len(ends), cumulative=True)
 
     def total(self, chosen: np.ndarray) -> np.ndarray:
-        """[samples]"""
+        """[samples] how many of the `chosen` rows each sample has."""
         return self._jackknife.count(self._ranking.order[chosen], np.zeros(chosen.sum(), np.intp), 1)[:, 0]
 
 

@@ -1,4 +1,4 @@
-"""The state of a fine-tuning after its last whole epoch. It can be gigabytes, so tensors stream one by one."""
+"""The state of a fine-tuning after its last complete epoch. It can be gigabytes, so tensors are written singly."""
 
 import shutil
 import zipfile
@@ -19,7 +19,7 @@ _CURVE = "curve.json"
 
 
 class Checkpoint:
-    """A zip of .npy files, in a folder of its own that also takes what a killed writer leaves."""
+    """A zip of .npy files. It has a folder of its own, so deleting that also clears what a killed writer left."""
 
     def __init__(self, folder: Path | None, progress: Progress = Progress()) -> None:
         self.folder, self._progress = None if folder is None or folder.is_symlink() else folder, progress
@@ -38,7 +38,7 @@ class Checkpoint:
             self._progress.warn(f"This epoch has no checkpoint: cannot write to {self.folder} ({error.strerror}).")
 
     def load(self, tensors: Mapping[str, Tensor]) -> list[Point]:
-        """Fill `tensors` and return the curve. A missing or damaged checkpoint has an empty one, and fills nothing."""
+        """Fill `tensors` and return the curve. If the checkpoint is missing or damaged, fill nothing and return []."""
         if self.folder is None or not zipfile.is_zipfile(self.folder / "state.zip"):
             return []
         with zipfile.ZipFile(self.folder / "state.zip") as archive:

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started, as one group. A lone process is a group of one, which never communicates."""
+"""Communication between the processes that `torchrun` started. With a single process, nothing is communicated."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -12,29 +12,29 @@ from featcache.ranks import Share
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Share]:
-    share = Share.from_environment()
-    if share.ranks == 1 or dist.is_initialized():
-        yield share
+def joined(device: torch.device) -> Iterator[None]:
+    """Form the process group for the length of the context, unless there is one already or only one rank."""
+    if Share.from_environment().ranks == 1 or dist.is_initialized():
+        yield
         return
     own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         dist.init_process_group("nccl" if own_gpu and dist.is_nccl_available() else "gloo")
         try:
-            yield share
+            yield
         finally:
             dist.destroy_process_group()
 
 
 def summed(values: Tensor, share: Share) -> Tensor:
-    """Over the ranks, in place."""
+    """Sum `values` over the ranks, in place."""
     if share.ranks > 1:
         dist.all_reduce(values)
     return values
 
 
 def follow_first(module: nn.Module, share: Share) -> None:
-    """Give every rank the first one's buffers."""
+    """Copy the first rank's buffers to every other rank."""
     for buffer in module.buffers() if share.ranks > 1 else ():
         dist.broadcast(buffer, 0)
 
@@ -45,7 +45,10 @@ class SharedLoss:
     def __init__(self, modules: nn.Module, loss: Callable[..., Tensor], share: Share) -> None:
         self.loss = loss
         self.kept_local: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Within this context gradients only add up, to be averaged with those of the next pass outside it."""
+        """In this context gradients accumulate locally.
+
+        The next backward pass outside it averages them over the ranks.
+        """
         if share.ranks > 1:
             holder = nn.ModuleList([modules])
             # Some models have weights that no loss reaches. DDP must look for them, and warns if it finds none.

@@ -1,4 +1,7 @@
-"""Which of an encoder's weights train. It works on any library's model, from its layers' names and its graph."""
+"""Choosing which of an encoder's weights train.
+
+It needs only layer names and the autograd graph, so suits any library.
+"""
 
 import re
 from collections.abc import Callable
@@ -17,10 +20,10 @@ def blocks(module: nn.Module) -> list[nn.Module]:
 
 
 def unfreeze_last(module: nn.Module, count: float, run: Callable[[], object]) -> None:
-    """Let the last `count` blocks and whatever follows them train: everything, if there are fewer blocks.
+    """Unfreeze the last `count` blocks and whatever follows them, or everything if there are fewer blocks.
 
-    `run` passes a sample through `module`. Weights are not listed in the order of their use, so those that come
-    before a block are found as those on which its input depends.
+    `run` passes a sample through `module`. Parameters are not listed in the order of their use, so the ones before a
+    block are found by autograd: they are those on which the block's input depends.
     """
     module.requires_grad_(count > 0)
     if not 0 < count <= len(found := blocks(module)):

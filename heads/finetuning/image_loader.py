@@ -24,13 +24,13 @@ from ..inference.reencoding import cached_table
 from .live import Raw
 
 LEAST_AREA = 0.8
-"""Of an image, in a random view. Short training gains nothing from harder crops."""
+"""The smallest share of an image's area that a random crop keeps. Short training gains nothing from smaller crops."""
 SIZED = 64
-"""How many images tell the typical size."""
+"""How many images are sampled to estimate the typical size."""
 
 
 def require_images(cache: Cache, frame: pd.DataFrame, root: Path, progress: Progress) -> None:
-    """Every row's file must be here, and hold the image that the cache has features of."""
+    """Check that every row's file is on this machine, and is the image that the cache has features of."""
     table = cached_table(cache, frame, root)
     found = scan(table, None, progress)
     wrong = found[found["picture"] != cache.image_keys[frame.index]]
@@ -50,7 +50,11 @@ def require_images(cache: Cache, frame: pd.DataFrame, root: Path, progress: Prog
 
 
 class ImageLoader:
-    """Those of one split. `frame` is indexed by position in the cache; `exact` is extraction's fp32."""
+    """Loads the images of one split.
+
+    `frame` is indexed by position in the cache. With `exact`, images are prepared as `extract --precision fp32`
+    prepares them.
+    """
 
     def __init__(self, cache: Cache, frame: pd.DataFrame, root: Path, exact: bool) -> None:
         self._exact, self._range = exact, cache.index.manifest.pixel_range
@@ -58,14 +62,17 @@ class ImageLoader:
         self._keys, self._texts = cache.image_keys[frame.index], frame["text"].tolist()
 
     def typical_side(self) -> int:
-        """A shorter side that nine images in ten stay within."""
+        """The 90th percentile of the images' shorter sides."""
         rows = np.unique(np.linspace(0, len(self._files) - 1, SIZED).astype(int))
         return int(np.quantile([min(self._decoded(row, 256).shape[:2]) for row in rows], 0.9))
 
     def load(
         self, parts: Iterable[Tensor], inputs: Sequence[Preprocessing], device: torch.device, draw: str | None = None
     ) -> Generator[Raw, None, None]:
-        """The rows of each part. With a `draw`, each image is a random view that depends on it and the row alone."""
+        """Load the rows of each part.
+
+        With a `draw`, each image is a random view, seeded by `draw` and the row alone.
+        """
 
         def pixels(row: int) -> list[np.ndarray]:
             decoded = {side: self._decoded(row, DRAFT_MARGIN * side) for side in {max(way.size) for way in inputs}}

@@ -5,8 +5,7 @@ The saved encoders go through `extract`, so later stages, the run's table and `p
 
 import copy
 import time
-from collections.abc import Mapping
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,13 @@ from ..digest import digest
 from ..inference.model import Model
 from ..inference.reencoding import cached_table, extract_for, texts_read
 from ..losses import find_loss
-from ..runs.record import Encoder, Tuning
+from ..runs.record import Tuning
 from ..sweep.recorder import described_encoder
 from ..sweep.variants import Variant
 from ..training.fitting import Choices, Fit, fit_head, our_source, seeded, start_stage, train_stage, unfitted
 from ..training.loop import mixed_precision
 from ..training.stage_store import Choice, StageStore
 from .checkpoint import Checkpoint
-from .distributed import joined
 from .image_loader import ImageLoader
 from .live import LiveEncoders
 from .settings import TuningConfig
@@ -41,49 +39,54 @@ from .trainer import Live, LiveTrainer
 from .tuned_encoders import Sources, live_encoders, save_tuned
 
 
+@dataclass
 class Job:
-    """On one fold of a study. Without validation rows, each step follows the `choices` of a job that had some."""
+    """One pass of fine-tuning, on one fold of a study.
 
-    def __init__(
-        self,
-        study: Study,
-        fold: int,
-        variant: Variant,
-        tuning: TuningConfig,
-        sources: Sources,
-        root: Path,
-        progress: Progress,
-    ) -> None:
-        self.study, self.variant, self.tuning, self.sources = study, variant, tuning, sources
-        self.root, self.progress = root, progress
-        self.data, key = study.data(variant.head.kind, variant.config, variant.backbones, fold, tuning.seed)
+    The final pass has no validation rows if an earlier one held some out. It then follows that pass's `choices`.
+    """
+
+    study: Study
+    fold: int
+    variant: Variant
+    tuning: TuningConfig
+    sources: Sources
+    root: Path
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        study, fold, variant, sources = self.study, self.fold, self.variant, self.sources
+        self.data, key = study.data(variant.head.kind, variant.config, variant.backbones, fold, self.tuning.seed)
         self.key = key + str(variant.head.source)
-        self.store = StageStore(None) if variant.head.source is None else StageStore.beside(study.cache.path, progress)
+        reusable = variant.head.source is not None
+        self.store = StageStore.beside(study.cache.path, self.progress) if reusable else StageStore(None)
         self.checkpoint, self._origin, self._started = Checkpoint(None), "fresh", 0.0
+        self.frozen: Fit | None = None
+        """The head as fitted on the cache. While it is None, training starts from random weights."""
         problem = self.data.problem
         self.origins = (
             {name: sources.of(study.cache.encoder(name)) for name in problem.backbones},
             {name: sources.of(study.cache.text_encoder(name)) for name in texts_read(problem)},
         )
         self.training, self.validation = study.parts(fold)
-        self._is_final = fold == study.final
-        self.frame = study.as_given(pd.concat([self.training, self.validation, *[study.test] * self._is_final]))
+        self.is_final = fold == study.final
+        self.frame = study.as_given(pd.concat([self.training, self.validation, *[study.test] * self.is_final]))
 
     def fit_frozen(self, start: Model | None, choices: Choices) -> Fit:
-        if start and self._is_final and (fit := carried_over(start, self.variant, self.data, self.progress)):
-            self._origin = digest(fit.head.state_dict())
-            return fit
-        self._origin = "fitted"
+        """Take the head of `start` if it learned from these very rows, and otherwise fit one on the cache."""
+        fit = carried_over(start, self.variant, self.data, self.progress) if start and self.is_final else None
+        self._origin = digest(fit.head.state_dict()) if fit else "fitted"
         kind, config = self.variant.head.kind, self.variant.config
-        return fit_head(kind, config, self.data, self.tuning.seed, self.store, self.key, choices)
+        self.frozen = fit or fit_head(kind, config, self.data, self.tuning.seed, self.store, self.key, choices)
+        return self.frozen
 
-    def train(self, frozen: Fit | None, choices: Choices) -> tuple[Fit, LiveEncoders]:
-        """The first stage, on every rank."""
-        self._started, study, tuning = time.perf_counter(), self.study, self.tuning
+    def train(self, choices: Choices) -> tuple[Fit, LiveEncoders]:
+        """Train the head's first stage together with the encoders. Every rank calls this, inside `joined`."""
+        self._started, study, tuning, frozen = time.perf_counter(), self.study, self.tuning, self.frozen
         head = self._unfitted(self.variant.config) if frozen is None else copy.deepcopy(frozen.head)
         assert isinstance(head, TrainedHead)
         if head.stages()[0].frozen is not None:
-            raise FeatcacheError(f"The first stage of {self.variant.head.name} is `frozen`, so no gradient gets past.")
+            raise FeatcacheError(f"The first stage of {self.variant.head.name} is `frozen`; fine-tune another head.")
         if frozen is None:
             with seeded(study.device, tuning.seed, "start stage"):
                 start_stage(head.stages()[0], self.data)
@@ -92,42 +95,31 @@ class Job:
         exact = tuning.precision == "fp32"
         train, val = (ImageLoader(study.cache, frame, self.root, exact) for frame in (self.training, self.validation))
         encoders = live_encoders(head, self.sources, train, tuning, self.progress)
-        # Nothing of the machine, the ranks or `accumulate` is in the key, so that a restart may change them.
+        # The key leaves out the machine, the ranks and `accumulate`, so that a restart may change them.
         settings = self.variant.config.model_dump(), tuning.model_dump(exclude={"accumulate"})
-        key = digest(
-            self.key,
-            our_source(),
-            type(head).__name__,
-            settings,
-            find_loss(head.config.loss).source,
-            self._origin,
-            astuple(choice),
-        )
+        code = our_source(), type(head).__name__, find_loss(head.config.loss).source
+        key = digest(self.key, code, settings, self._origin, astuple(choice))
         self.checkpoint = Checkpoint(self.store.folder and self.store.folder / f"checkpoint-{key}", self.progress)
-        with joined(study.device) as share:
-            live = Live(encoders, train, val, share)
-            trainer = LiveTrainer(head, self.data, live, self.checkpoint, self.progress, choice)
-            count = sum(parameter.numel() for parameter in trainer.optimizer.parameters)
-            ranks = f", shared by {share.ranks} ranks" if share.ranks > 1 else ""
-            epochs = round(trainer.choice.progress * trainer.epochs)
-            self.progress.note(
-                f"Fine-tuning {self.variant.head.name} on {' and '.join(self.variant.backbones)}: {count:,} weights, "
-                f"for {epochs} epochs in batches of {tuning.batch_size}{ranks}."
-            )
-            curve = trainer.run()
-        values = {
-            "batch_size": trainer.batch_size,
-            "epochs": {name: round(trainer.choice.progress * trainer.epochs)},
-            "precision": "bf16" if mixed_precision(trainer.config, study.device) else "fp32",
-            "threads": torch.get_num_threads(),
-            "views": 0,
-        }
+        trainer = LiveTrainer(head, self.data, Live(encoders, train, val), self.checkpoint, self.progress, choice)
+        count = sum(parameter.numel() for parameter in trainer.optimizer.parameters)
+        ranks = f", shared by {trainer.share.ranks} ranks" if trainer.share.ranks > 1 else ""
+        self.progress.note(
+            f"Fine-tuning {self.variant.head.name} on {' and '.join(self.variant.backbones)}: {count:,} weights, "
+            f"for {trainer.last_epoch} epochs in batches of {tuning.batch_size}{ranks}."
+        )
+        curve = trainer.run()
+        precision = "bf16" if mixed_precision(trainer.config, study.device) else "fp32"
+        values = {"batch_size": trainer.batch_size, "epochs": {name: trainer.last_epoch}, "precision": precision}
+        values |= {"threads": torch.get_num_threads(), "views": 0}
         return Fit(head, None, curve, 0, {name: trainer.choice}, values), encoders
 
     def finish(
         self, first: Fit, encoders: LiveEncoders, choices: Choices, run: Path
     ) -> tuple[Fit, Rows | None, Tuning]:
-        """Save the encoders, and train any later stages on their features. The rows are those of the test."""
+        """Save the encoders in `run`, and train any later stages on their features.
+
+        Also returns the test rows' features.
+        """
         study, problem = self.study, first.head.problem
         folders = save_tuned(encoders, run, set(study.cache.image_keys[self.training.index]))
         backbones, texts = (
@@ -150,20 +142,16 @@ class Job:
         train = replace(train, labels=self.data.train.labels, words=self.data.train.words)
         val = replace(val, labels=self.data.val.labels) if val and self.data.val else None
         fit = self._later_stages(first, replace(self.data, train=train, val=val), choices)
-
-        def within_run(encoder: Encoder, saved: Mapping[str, str]) -> Encoder:
-            return replace(encoder, source=saved[encoder.name])
-
         read = folders[1] | {name: folders[0][name] for name in problem.towers if name in folders[0]}
         described = Tuning(
             self.tuning.model_dump(mode="json"),
-            [within_run(described_encoder(cache.encoder(name)), folders[0]) for name in folders[0]],
-            [within_run(described_encoder(cache.text_encoder(name)), read) for name in read],
+            [replace(described_encoder(cache.encoder(name)), source=saved) for name, saved in folders[0].items()],
+            [replace(described_encoder(cache.text_encoder(name)), source=saved) for name, saved in read.items()],
         )
         return fit, test, described
 
     def _later_stages(self, tuned: Fit, data: Data, choices: Choices) -> Fit:
-        """They start afresh: what they learned on the cache was of other features."""
+        """Train the later stages from scratch, since what they learned on the cache was for the untuned features."""
         assert isinstance(tuned.head, TrainedHead)
         head = self._unfitted(tuned.head.config.model_copy(update={"keep": self.tuning.keep}))
         first, *later = head.stages()
@@ -182,7 +170,7 @@ class Job:
 
 
 class _Bars(Progress):
-    """Another's bars, without the notes of work that the user did not ask for by name."""
+    """Passes on progress bars but drops notes, which would be about an extraction that the user did not ask for."""
 
     def __init__(self, progress: Progress) -> None:
         self.bar = progress.bar  # type: ignore[method-assign]

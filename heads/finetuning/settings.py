@@ -15,27 +15,30 @@ from ..config import DescentConfig, TrainingConfig, validated
 HeadConfig = TypeVar("HeadConfig", bound=TrainingConfig)
 
 CMLTNET_RATE, IGFE_RATE = 5e-5, 2e-5
-"""For pretrained weights: the low end of the range in CMLTNet's paper, and BERT's usual rate, as IGFE's has none."""
+"""The backbones' learning rates under `--recipe paper`.
+
+CMLTNet's is the low end of the range in its paper. IGFE's paper gives none, so it is BERT's usual rate.
+"""
 
 
 class TuningConfig(DescentConfig):
-    """The settings of `DescentConfig` stand in for the head's own, which suit cached features."""
+    """The settings inherited from `DescentConfig` replace the head's own, which are meant for cached features."""
 
     unfreeze: Literal["all"] | NonNegativeInt = "all"
     """How many of each encoder's last blocks train, with the layers after them."""
     backbone_lr: PositiveFloat | None = None
-    """By default in proportion to each backbone's weights."""
+    """By default, each backbone's learning rate is in proportion to the size of its weights."""
     text_lr: PositiveFloat = 2e-5
     augment: bool = True
     """Whether each training image is cropped and mirrored at random."""
     batch_norm: Literal["train", "frozen"] = "train"
-    """Whether the statistics of unfrozen layers follow the batches. Those of frozen layers never do."""
+    """Whether batch norm updates its running statistics in unfrozen layers. In frozen layers it never does."""
     size: Literal["auto", "native"] | Annotated[int, Field(ge=32)] = "auto"
-    """The side of a convolutional backbone's input. `auto` spares it the enlarging of small images."""
+    """The input size of a convolutional backbone, in pixels. `auto` avoids enlarging small images much."""
     slices: NonNegativeInt = 0
-    """The filters of WISeR's branch, which is set beside each backbone."""
+    """The number of filters in WISeR's slice branch, which is added beside each backbone. With 0 there is no branch."""
     accumulate: PositiveInt = 1
-    """In how many parts each process takes its share of a batch."""
+    """Gradient accumulation: each process splits its share of a batch into this many parts."""
     seed: NonNegativeInt = 0
 
     batch_size: PositiveInt = 32
@@ -48,11 +51,12 @@ class TuningConfig(DescentConfig):
 
 
 def tuning_config(settings: Mapping[str, Any], kind: type[Head], paper: bool, task: Task, rows: int) -> TuningConfig:
-    """Of `settings`, those that are not the head's alone. Automatic epochs fall with the root of the training rows."""
-    recipe = (
-        {**kind.paper, "backbone_lr": IGFE_RATE if task.paired else CMLTNET_RATE, "size": "native"} if paper else {}
-    )
-    chosen = {**recipe, **settings}
+    """Pick fine-tuning's settings out of `settings`.
+
+    Automatic epochs fall with the square root of the training rows.
+    """
+    rate = IGFE_RATE if task.paired else CMLTNET_RATE
+    chosen = {**kind.paper, "backbone_lr": rate, "size": "native", **settings} if paper else dict(settings)
     if chosen.get("backbone_lr") == "auto":
         del chosen["backbone_lr"]
     if not str(chosen.get("unfreeze", "all")).isdecimal() and chosen.get("unfreeze", "all") != "all":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..data.study import Study
 from ..inference.model import Model, load_model
 from ..losses import LOSSES, find_loss
 from ..registry import HEADS, HeadName, find_head
-from ..runs import Run, result_tables
+from ..runs import Run, open_run, result_tables
 from ..sweep.plan import Plan
 from ..sweep.variants import Variant, expand
 from ..training.fitting import Fit
@@ -24,8 +25,18 @@ from .settings import TuningConfig
 REFIT = "fine-tune a head that learns by gradient, then refit this one after `extract --backbone RUN`"
 
 
-def starting_model(run: Run, variant: str | None, head: HeadName | None, device: str, progress: Progress) -> Model:
-    """`variant`, or else the best on validation of those that learn by gradient, and that are `head` if it is ours."""
+def starting_model(
+    start: str | Path | Run | None, variant: str | None, head: HeadName | None, device: str, progress: Progress
+) -> Model | None:
+    """The `variant` of the run `start`, if a run is given.
+
+    By default that is the best on validation among the variants of `head`, or else among all that learn by gradient.
+    """
+    if start is None:
+        if variant is not None:
+            raise FeatcacheError(f"The variant {variant!r} needs the run that has it; give that with --from.")
+        return None
+    run = start if isinstance(start, Run) else open_run(start)
     if variant is None:
         ours = HEADS[run.record.task.family]
         results = [result for result in run.record.results if result.failure is None and result.tuning is None]
@@ -57,7 +68,7 @@ def chosen_variant(
     settings: Mapping[str, Any],
     plan: Plan,
 ) -> Variant:
-    """The head as it trains on the cache. Of `settings` it takes those that are not fine-tuning's."""
+    """The variant as it trains on the cache, with those of the `settings` that do not belong to fine-tuning."""
     own = {key: value for key, value in settings.items() if key not in TuningConfig.model_fields}
     if start is not None:
         start.encoders.refuse_other_task(study.cache)
@@ -71,20 +82,21 @@ def chosen_variant(
     if not issubclass(entry.kind, TrainedHead):
         raise FeatcacheError(f"The head {entry.name} is closed-form, so no gradient passes through it; {REFIT}.")
     if "loss" not in settings and own.get("loss", "ce") not in LOSSES:
-        raise FeatcacheError(
-            f"The run learned with the loss {own['loss']!r}, and holds no code; give --set loss=FILE.py."
-        )
+        raise FeatcacheError(f"The run used the loss {own['loss']!r}, and holds no code; give --set loss=FILE.py.")
     known = {*entry.kind.Config.model_fields, *find_loss(own.get("loss", "ce")).kind.Config.model_fields}
     for key in own.keys() - known:
         raise unknown("setting", key, {*known, *TuningConfig.model_fields})
     joined = ["+".join(backbones)] if backbones else []
     plan = plan.model_copy(update={"variants": [{"head": head, **own}], "backbones": joined})
-    [variant] = expand(plan, study.task, study.cache.backbones, study.lacks, Progress())
+    [variant] = expand(plan, study, Progress())
     return replace(variant, name=f"{entry.name}-frozen")
 
 
 def carried_over(start: Model, variant: Variant, data: Data, progress: Progress) -> Fit | None:
-    """The run's head, if it learned from just these training rows. One that did not may have seen validation rows."""
+    """The run's fitted head, if it learned from exactly these training rows.
+
+    Otherwise it may have seen validation rows, and the result is None.
+    """
     head, (mean, scale) = start.head, data.spread
     assert isinstance(head, TrainedHead)
     if head.config != variant.config or head.config.loss not in LOSSES:  # a user's file may have changed

@@ -1,17 +1,19 @@
-"""The training loop on live encoders. Only the source of features differs, and each epoch ends in a checkpoint.
+"""The training loop on live encoders. It differs only in the source of the features, and in a checkpoint each epoch.
 
-A batch is cut into parts, `accumulate` for each rank. Random numbers come from the seed, the epoch and the part's
-place, so a checkpoint needs no generator's state, and two ranks draw what one process with two parts draws.
+A batch is cut into parts, `accumulate` of them for each rank. Random numbers are seeded by the seed, the epoch and the
+part's position. So a checkpoint needs no generator state, and two ranks draw what one process with two parts draws.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn
 
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
@@ -23,6 +25,7 @@ from ..config import TrainingConfig
 from ..runs.record import Point
 from ..training.fitting import seeded
 from ..training.loop import StageTrainer
+from ..training.optimizer import rate_factors
 from ..training.stage_store import Choice
 from .checkpoint import Checkpoint
 from .distributed import SharedLoss, follow_first, summed
@@ -30,37 +33,27 @@ from .image_loader import ImageLoader
 from .live import LiveEncoders, Raw
 
 
-@dataclass(frozen=True)
-class Live:
-    """Where the features come from, and this process's part in computing them."""
+class Live(NamedTuple):
+    """The encoders that compute the features, and the loaders of the images that they read."""
 
     encoders: LiveEncoders
     train: ImageLoader
     val: ImageLoader
-    share: Share
 
 
 class Optimizer:
     """torch's own Adam, with a rate for each encoder and no weight decay on biases and norms."""
 
     def __init__(self, parameters: list[Tensor], config: TrainingConfig, rates: Mapping[nn.Module, float]) -> None:
-        rate: dict[Tensor, float] = {parameter: lr for module, lr in rates.items() for parameter in module.parameters()}
-        self.parameters, groups = [p for p in parameters if rate.get(p) != 0], defaultdict(list)
+        factors, groups = rate_factors(config, rates), defaultdict(list)
+        self.parameters = [p for p in parameters if factors.get(p) != 0]
         for parameter in self.parameters:
-            groups[rate.get(parameter, config.lr) / config.lr, parameter.ndim > 1].append(parameter)
-        self.torch = (torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam)(
-            [
-                {"params": g, "factor": f, "weight_decay": config.weight_decay * decays}
-                for (f, decays), g in groups.items()
-            ],
-            fused=True,
-        )
-        for p in self.parameters:  # made now and not at the first step, so that a checkpoint can fill them
-            self.torch.state[p] = {
-                "step": p.new_zeros(()),
-                "exp_avg": torch.zeros_like(p),
-                "exp_avg_sq": torch.zeros_like(p),
-            }
+            groups[factors.get(parameter, 1.0), config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+        options = [{"params": group, "factor": f, "weight_decay": decay} for (f, decay), group in groups.items()]
+        self.torch = (torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam)(options, fused=True)
+        for p in self.parameters:  # torch would make these at the first step, too late for a checkpoint to fill them
+            moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
+            self.torch.state[p] = {"step": p.new_zeros(())} | moments
 
     def step(self, lr: float) -> None:
         for group in self.torch.param_groups:
@@ -75,15 +68,9 @@ class LiveTrainer(StageTrainer):
     Optimizer = Optimizer
 
     def __init__(
-        self,
-        head: TrainedHead,
-        data: Data,
-        live: Live,
-        checkpoint: Checkpoint,
-        progress: Progress = Progress(),
-        choice: Choice = Choice(),
+        self, head: TrainedHead, data: Data, live: Live, checkpoint: Checkpoint, progress: Progress, choice: Choice
     ) -> None:
-        self.live, self.tuning, self.share = live, live.encoders.tuning, live.share
+        self.live, self.tuning, self.share = live, live.encoders.tuning, Share.from_environment()
         self._checkpoint, self._progress = checkpoint, progress
         self._inputs = [backbone.preprocessing for backbone in live.encoders.backbones]
         self._advance: Callable[[int], None] = lambda count: None
@@ -96,10 +83,8 @@ class LiveTrainer(StageTrainer):
 
     def run(self) -> list[Point]:
         self._resume()
-        rows = len(self.data.train) * (round(self.choice.progress * self.epochs) - self.epochs_done)
-        repeatable = torch.backends.cudnn.flags(
-            enabled=True, deterministic=True, allow_tf32=self.config.precision != "fp32"
-        )
+        rows = len(self.data.train) * (self.last_epoch - self.epochs_done)
+        repeatable = cudnn.flags(enabled=True, deterministic=True, allow_tf32=self.config.precision != "fp32")
         with self._progress.bar("Fine-tuning", rows) as self._advance, repeatable, torch.enable_grad():
             return super().run()
 
@@ -117,7 +102,7 @@ class LiveTrainer(StageTrainer):
     def _backward_passes(self, steps: Sequence[Tensor], epoch: int) -> Generator[Tensor, None, None]:
         share, count = self.share, self.tuning.accumulate
         own = [index.tensor_split(share.ranks * count)[share.rank * count :][:count] for index in steps]
-        # Every rank must take part in every step, so one without rows takes a row that counts for nothing.
+        # Every rank must take part in every step, so a rank without rows takes one row with weight zero.
         parts = (part if len(part) else index[:1] for index, some in zip(steps, own, strict=True) for part in some)
         draw = f"{self.tuning.seed}/{epoch}" if self.tuning.augment else None
         with closing(self.live.train.load(parts, self._inputs, self.device, draw)) as loaded:
@@ -159,10 +144,13 @@ class LiveTrainer(StageTrainer):
             self._checkpoint.save(self._state(), self.curve)
         facts = [f"loss {point.loss:.4g}"] if point.loss is not None else []
         facts += [f"{100 * point.val:.1f} on validation"] if point.val is not None else []
-        self._progress.note(f"Epoch {point.epoch} of {self.epochs}: {', '.join(facts)}.")
+        self._progress.note(f"Epoch {point.epoch} of {self.last_epoch}: {', '.join(facts)}.")
 
     def _state(self) -> dict[str, Tensor]:
-        """The tensors themselves, not copies."""
+        """Everything that a checkpoint holds.
+
+        These are the tensors themselves, so loading into them restores the state.
+        """
         moments = (tensor for moment in self.optimizer.torch.state.values() for tensor in moment.values())
         state = {f"moment/{number}": tensor for number, tensor in enumerate(moments)}
         state |= {f"best/{name}": tensor for name, tensor in (self.best or {}).items()}

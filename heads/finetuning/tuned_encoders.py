@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -36,20 +36,21 @@ from .settings import TuningConfig
 Loaded = TypeVar("Loaded", Backbone, TextEncoder)
 
 ENLARGEMENT = 2
-"""An automatic input is at most this many times as large as the images, and at least `LEAST_SIDE`."""
+"""An automatic input size is about this many times the images' size, but at least `LEAST_SIDE` pixels."""
 LEAST_SIDE = 160
 LEAST_NORMED = 8
+"""With fewer images than this in a forward pass, batch norm keeps its running statistics."""
 
 
 class Sources:
     """Where each of a cache's encoders is on this machine."""
 
     def __init__(self, cache: Cache, backbones: Sequence[str], text: str | None) -> None:
-        """The user names an encoder as the cache does, or by where its weights are now."""
+        """The user may give an encoder by its name in the cache, or by the place where its weights are now."""
         self.cache = cache
         self._named: dict[str, str] = {}
         self.backbones = [name for given in backbones for name in self._enter(given, BACKBONES)]
-        """The cache's names for those given."""
+        """The cache's names for the backbones that were given."""
         if text is not None and not set(self._enter(text, TEXT_ENCODERS)) <= set(cache.text_encoders):
             raise unknown("cached text encoder", text, cache.text_encoders)
 
@@ -105,12 +106,12 @@ def _settles_to(name: str, source: str) -> bool:
 
 
 def live_encoders(
-    head: TrainedHead, sources: Sources, pictures: ImageLoader, tuning: TuningConfig, progress: Progress
+    head: TrainedHead, sources: Sources, images: ImageLoader, tuning: TuningConfig, progress: Progress
 ) -> LiveEncoders:
     problem, cache = head.problem, sources.cache
     backbones = []
     for name in problem.backbones:
-        backbone = _sized(sources.load(cache.encoder(name), load_backbone), pictures, tuning, progress)
+        backbone = _sized(sources.load(cache.encoder(name), load_backbone), images, tuning, progress)
         if tuning.slices:
             with seeded(head.mean.device, tuning.seed, "slices"):
                 backbone = with_slices(backbone, tuning.slices, cache.encoder(name).width)
@@ -119,10 +120,8 @@ def live_encoders(
     for backbone in backbones if tuning.backbone_lr is None else ():
         rate = encoders.rates[backbone.module]
         progress.note(f"The learning rate of {backbone.name} is {rate:.2g}, in proportion to its weights.")
-    if (
-        encoders.moving_norms()
-        and tuning.batch_size < LEAST_NORMED * tuning.accumulate * Share.from_environment().ranks
-    ):
+    parts = tuning.accumulate * Share.from_environment().ranks
+    if encoders.moving_norms() and tuning.batch_size < LEAST_NORMED * parts:
         encoders.norms_move = False
         progress.note(f"Batch norm keeps its statistics, as each pass has fewer than {LEAST_NORMED} images.")
     for name in problem.encoders("tokens"):
@@ -131,8 +130,8 @@ def live_encoders(
     return encoders
 
 
-def _sized(backbone: Backbone, pictures: ImageLoader, tuning: TuningConfig, progress: Progress) -> Backbone:
-    """Only a backbone that trains as a whole is given another size unasked: frozen layers could not adapt to it."""
+def _sized(backbone: Backbone, images: ImageLoader, tuning: TuningConfig, progress: Progress) -> Backbone:
+    """Set the backbone's input size. It changes automatically only if all layers train, as frozen ones cannot adapt."""
     if isinstance(tuning.size, int):
         if backbone.resized is None:
             raise FeatcacheError(f"The backbone {backbone.name!r} takes one size only; drop the setting size.")
@@ -141,7 +140,7 @@ def _sized(backbone: Backbone, pictures: ImageLoader, tuning: TuningConfig, prog
         return backbone.resized(tuning.size)
     if tuning.size == "native" or tuning.unfreeze != "all" or backbone.resized is None:
         return backbone
-    typical, native = pictures.typical_side(), min(backbone.preprocessing.size)
+    typical, native = images.typical_side(), min(backbone.preprocessing.size)
     side = max(LEAST_SIDE, 32 * math.ceil(ENLARGEMENT * typical / 32))
     if side >= native:
         return backbone
@@ -155,24 +154,25 @@ def _sized(backbone: Backbone, pictures: ImageLoader, tuning: TuningConfig, prog
 def save_tuned(encoders: LiveEncoders, run: Path, learned: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
     """Save the backbones and the text encoders that trained, and return their folders within the run, by name."""
     backbones, texts = encoders.tuned()
-    folders = dict(_folders(backbones, BACKBONES)), dict(_folders(texts, TEXT_ENCODERS))
+    folders = _folders(backbones, BACKBONES), _folders(texts, TEXT_ENCODERS)
+
+    def save(write: Callable[[Loaded, Path], object], encoder: Loaded, folder: Path) -> None:
+        write(encoder, folder)
+        (folder / LEARNED).write_text("\n".join(sorted({*learned, *learned_images(encoder.source)})), encoding="utf-8")
+
     for name, backbone in backbones.items():
-        save_backbone(backbone, run / folders[0][name])
+        save(save_backbone, backbone, run / folders[0][name])
     for name, text in texts.items():
-        save_text_encoder(text, run / folders[1][name])
-    for tuned, saved in zip((backbones, texts), folders, strict=True):
-        for name, folder in saved.items():
-            keys = sorted({*learned, *learned_images(tuned[name].source)})
-            (run / folder / LEARNED).write_text("\n".join(keys), encoding="utf-8")
+        save(save_text_encoder, text, run / folders[1][name])
     return folders
 
 
-def _folders(names: Mapping[str, object], home: str) -> Iterator[tuple[str, str]]:
-    """A name is the user's text, and need not be a safe file name."""
-    taken: set[str] = set()
+def _folders(names: Mapping[str, object], home: str) -> dict[str, str]:
+    """A distinct folder for each name. A name is the user's text, and need not be a safe file name."""
+    folders: dict[str, str] = {}
     for name in names:
-        safe = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-") or "encoder"
-        while safe in taken:
-            safe += "_"
-        taken.add(safe)
-        yield name, f"{home}/{safe}"
+        folder = f"{home}/" + (re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-") or "encoder")
+        while folder in folders.values():
+            folder += "_"
+        folders[name] = folder
+    return folders

@@ -1,7 +1,12 @@
-"""`finetune`: train a head's first stage with its encoders, then finish and score it as any run is."""
+"""`finetune`: train a head's first stage together with its encoders, then finish and score it like any other run.
+
+A table with validation rows takes one pass. Without them, a first pass validates on held-out training rows, and the
+final pass trains on all rows for as many epochs as the first one chose. Under `torchrun`, every rank takes part in the
+first stage of each pass, and the first rank does all the rest.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,8 +21,10 @@ from featcache.store import Cache
 from featcache.torch_lock import taking_turns
 
 from .. import runs
+from ..inference.model import Model
 from ..registry import HeadName
-from ..reports.notebook import Run, open_run
+from ..reports.notebook import Run
+from ..runs.record import Tuning
 from ..sweep.plan import listed, make_plan
 from ..sweep.recorder import Recorder
 from ..sweep.run_folder import drafting
@@ -33,7 +40,7 @@ from .tuned_encoders import Sources
 
 WISER = "wrn50", {"slices": 320}
 INHERITED = ("metric", "bounds", "by", "hold_out")
-"""The options of the starting run that say what is learned and how it is scored."""
+"""The options that are taken over from the starting run, as they decide what is learned and how it is scored."""
 
 
 @taking_turns
@@ -58,23 +65,18 @@ def finetune(
     """Train a head together with its encoders, on the images of a cache, and return the run.
 
     The head comes from the run `start`, or is first fitted on the cache. Several `backbones` are joined. After an
-    interruption the same call goes on from its last epoch. Under `torchrun`, ranks but the first return None.
+    interruption the same call goes on from its last epoch. Under `torchrun`, only the first rank returns the run.
     docs/finetuning.md has the settings.
     """
     settings = dict(settings or {}) | ({} if unfreeze is None else {"unfreeze": unfreeze})
     names = [str(name) for name in listed(backbones or [])]
     if "wiser" in names:
         names, settings = [WISER[0] if name == "wiser" else name for name in names], WISER[1] | settings
-    model, options = None, {}
-    if start is not None:
-        model = starting_model(
-            start if isinstance(start, runs.Run) else open_run(start), variant, head, device, progress
-        )
-        if table is None and model.run.record.plan.get("edited_table"):
-            raise FeatcacheError(f"The run {model.run.path} learned from an edited table; give that again as --table.")
-        options = {key: model.run.record.plan.get(key) for key in INHERITED}
-    elif variant is not None:
-        raise FeatcacheError(f"The variant {variant!r} needs the run that has it; give that with --from.")
+    model = starting_model(start, variant, head, device, progress)
+    earlier = model.run.record.plan if model else {}
+    if model and table is None and earlier.get("edited_table"):
+        raise FeatcacheError(f"The run {model.run.path} learned from an edited table; give that again as --table.")
+    options = {key: earlier.get(key) for key in INHERITED}
     plan = make_plan(None, options | {"recipe": recipe, "seeds": 1} | ({"metric": metric} if metric else {}))
     study = open_study(cache, table, plan, device, progress)
     sources = Sources(study.cache, names, text)
@@ -82,52 +84,64 @@ def finetune(
     refuse_leaks(study, [frozen])
     tuning = tuning_config(settings, frozen.head.kind, plan.recipe == "paper", study.task, len(study.training))
     root = study.cache.root if root is None else Path(root).absolute()
-    folds = dict.fromkeys([*study.folds, study.final])
-    jobs = {fold: Job(study, fold, frozen, tuning, sources, root, progress) for fold in folds}
-    require_images(study.cache, jobs[study.final].frame, root, progress)
+    jobs = [Job(study, f, frozen, tuning, sources, root, progress) for f in dict.fromkeys([*study.folds, study.final])]
+    require_images(study.cache, jobs[-1].frame, root, progress)
     if len(jobs) > 1:
-        progress.note("There are no validation rows, so a first pass chooses the epoch on held-out training rows.")
-    tuned = replace(frozen, name=f"{frozen.head.name}-tuned")
+        progress.note("There are no validation rows, so a first pass validates on held-out training rows.")
     fresh = plan.recipe == "paper" and model is None  # the papers start from random heads
-    starts: dict[int, Fit | None] = dict.fromkeys(jobs)
-    choices: Choices = {}
-
-    def fit_frozen() -> Iterator[tuple[int, Fit]]:
-        made: Choices = {}
-        for fold, job in () if fresh else jobs.items():
-            starts[fold] = fit = job.fit_frozen(model, made)
-            made = fit.choices
-            yield fold, fit
-
     if Share.from_environment().rank:
         with _failures_explained():
-            list(fit_frozen())
-            with joined(study.device):
-                for fold, job in jobs.items():
-                    choices = job.train(starts[fold], choices)[0].choices
+            _assist(jobs, model, fresh)
         return None
+
+    tuned = replace(frozen, name=f"{frozen.head.name}-tuned")
     recorder = Recorder(study, plan, [tuned] if fresh else [frozen, tuned])
-    with drafting(out, f"{study.cache.path.name}-tuned") as draft, _failures_explained(), ExitStack() as ranks:
-        if fits := dict(fit_frozen()):
-            seed = model.variant.kept.seed if model and fits[study.final].head is model.head else tuning.seed
-            for fold, fit in fits.items():
-                recorder.add(fit, seed, fold)
+    with drafting(out, f"{study.cache.path.name}-tuned") as draft, _failures_explained():
+        if not fresh:
+            fits = _fit_frozen(jobs, model)
+            seed = model.variant.kept.seed if model and fits[-1].head is model.head else tuning.seed
+            for job, fit in zip(jobs, fits, strict=True):
+                recorder.add(fit, seed, job.fold)
             recorder.finish(frozen, draft.folder)
-        ranks.enter_context(joined(study.device))
-        for fold, job in jobs.items():
-            trained = job.train(starts[fold], choices)
-            if fold == study.final:
-                ranks.close()
-            with nullcontext(draft.folder) if fold == study.final else TemporaryDirectory(dir=draft.folder) as folder:
-                fit, test, described = job.finish(*trained, choices, Path(folder))
-            recorder.add(fit, tuning.seed, fold, test)
-            choices = fit.choices
-        recorder.finish(tuned, draft.folder, described)
+        recorder.finish(tuned, draft.folder, _tune(jobs, recorder, draft.folder))
         record = recorder.write(draft.folder)
-    for job in jobs.values():
+    for job in jobs:
         job.checkpoint.delete()
     progress.note(f"Fine-tuned in {record.results[-1].kept.seconds:.1f} s.")
     return Run(draft.path, record)
+
+
+def _fit_frozen(jobs: Sequence[Job], start: Model | None) -> list[Fit]:
+    """Give each pass the head that it starts from. The final pass follows the choices of the one before it."""
+    fits: list[Fit] = []
+    for job in jobs:
+        fits.append(job.fit_frozen(start, fits[-1].choices if fits else {}))
+    return fits
+
+
+def _tune(jobs: Sequence[Job], recorder: Recorder, run: Path) -> Tuning:
+    """The first rank's work: train and score each pass. Only the final pass leaves its encoders in the run."""
+    *trials, final = jobs
+    choices: Choices = {}
+    with joined(final.study.device):
+        for job in trials:
+            with TemporaryDirectory(dir=run) as folder:
+                fit = job.finish(*job.train(choices), choices, Path(folder))[0]
+            recorder.add(fit, job.tuning.seed, job.fold)
+            choices = fit.choices
+        trained = final.train(choices)
+    fit, test, described = final.finish(*trained, choices, run)
+    recorder.add(fit, final.tuning.seed, final.fold, test)
+    return described
+
+
+def _assist(jobs: Sequence[Job], start: Model | None, fresh: bool) -> None:
+    """Any other rank's work: take a share of each pass's first stage, and write nothing to the run."""
+    _fit_frozen([] if fresh else jobs, start)
+    choices: Choices = {}
+    with joined(jobs[-1].study.device):
+        for job in jobs:
+            choices = job.train(choices)[0].choices
 
 
 @contextmanager

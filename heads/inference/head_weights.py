@@ -25,7 +25,7 @@ class _Description:
 
 
 def save_head(head: Head, folder: Path) -> str:
-    """Returns the checksum of `head.json`, for the run's record."""
+    """Save the head, and return the checksum of `head.json` for the run's record."""
     content = serialised(head.fitted if isinstance(head, ClosedFormHead) else head.state_dict())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "weights.safetensors").write_bytes(content)

@@ -16,7 +16,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 def listed_images(images: Any, task: Task, root: Path, scratch: Path) -> Table:
-    """A row for each path, which starts from `root`, and for each PIL image, which is saved in `scratch`."""
+    """A table with a row for each image. Paths are relative to `root`, and PIL images are saved in `scratch`."""
     if task.paired:
         raise FeatcacheError("This run matches images with texts; give a table with `image` and `text` columns.")
     names, files = [], []
@@ -37,7 +37,7 @@ def listed_images(images: Any, task: Task, root: Path, scratch: Path) -> Table:
 
 
 def _saved(image: Image.Image, path: Path) -> Path:
-    """Without loss, and with its orientation and colour profile, so that it is read just as its file would be."""
+    """Save the image losslessly, with its orientation and colour profile, so that it is read as its file would be."""
     image.load()
     exif, profile = Image.Exif(), image.info.get("icc_profile")
     exif[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -45,7 +45,7 @@ def load_model(
     backbones: CustomBackbone | Sequence[CustomBackbone] = (),
     download: bool = False,
 ) -> "Model":
-    """A run's `variant`: by default its `auto` head, unless it has none or another is clearly better on validation.
+    """Load a run's `variant`. The default is `auto`, unless there is none or another is clearly better on validation.
 
     A run holds no code, so a head of your own must be given again as `head`, and a module of your own as
     `backbones`. A model that has no short name and is not on this machine is fetched only with `download`.
@@ -70,7 +70,7 @@ def load_model(
         )
     kind, chosen, folder = entry.kind, choose_device(device)[0], run.folder(result)
     loaded = load_head(kind, validated(kind.Config, result.config, "setting"), folder, chosen, result.checksum)
-    # Format 1 has no checksum of head.json, but its record repeats what gives a prediction its meaning.
+    # Format 1 has no checksum of head.json, but run.json repeats the task, classes and backbones to check.
     problem, own = loaded.problem, set(loaded.problem.classes)
     recorded = task, tuple(name for name in run.record.classes if name in own), tuple(result.backbones)
     if (problem.task, problem.classes, problem.backbones) != recorded:
@@ -128,9 +128,8 @@ class Model:
             data = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             if isinstance(data, str | os.PathLike | pd.DataFrame):
-                data = self.run.read_table(
-                    data if isinstance(data, pd.DataFrame) else Path(data), root, progress=progress
-                )
+                source = data if isinstance(data, pd.DataFrame) else Path(data)
+                data = self.run.read_table(source, root, progress=progress)
             elif not isinstance(data, Table):
                 data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
             return self._predict(self.encoders.extract(data, split, progress), None, scores, progress)
@@ -151,7 +150,7 @@ class Model:
             raise FeatcacheError(f"The submission would overwrite its own source, {source}; give it another name.")
         frame = self.predict(table, progress=progress)
         if unread := (frame["prediction"] == "").sum():
-            progress.warn(f"A submission must answer every pair, so those {unread:,} are given NO.")
+            progress.warn(f"A submission must answer every pair, so the {unread:,} unread pairs get NO.")
         write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
         return frame
 
@@ -173,12 +172,8 @@ class Model:
         if unread := len(wanted) - len(usable):
             progress.warn(f"{unread:,} rows have no prediction, as their images could not be read.")
         parts = (usable.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(usable), ROWS_AT_ONCE))
-        logits = np.concatenate(
-            [
-                score_rows(self.head, read_rows(cache, part, problem.backbones, problem.sizes, self.device))
-                for part in parts
-            ]
-        )
+        inputs = (read_rows(cache, part, problem.backbones, problem.sizes, self.device) for part in parts)
+        logits = np.concatenate(list(map(partial(score_rows, self.head), inputs)))
 
         columns: dict[str, Any] = {"prediction": problem.task.written(logits - kept.threshold, problem.classes)}
         if with_scores:

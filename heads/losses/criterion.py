@@ -13,7 +13,7 @@ from .terms import masked_mean
 
 
 class Criterion:
-    """A row's losses are summed over its labels, so that a row weighs alike in every task."""
+    """The classification loss of a batch. It is summed over a row's labels, so a row has equal weight in every task."""
 
     def __init__(self, config: TrainingConfig, problem: Problem, labels: Tensor) -> None:
         """`labels` are those of all training rows."""
@@ -23,7 +23,7 @@ class Criterion:
         weights = (1 - config.beta) / (1 - config.beta**sizes)  # the inverse effective number of rows
         self._weights = F.pad(weights / weights.mean(), (0, int(negatives == 0))).float().to(labels.device)
         self.sampling: Tensor | None = None
-        """[rows] weights to draw rows by, unless they are simply shuffled."""
+        """[rows] the weights by which rows are sampled, or None if they are simply shuffled."""
         prior = (counts / problem.rows).to(labels.device)
         if config.sampler == "cb-resample":
             self.sampling = self._row_weights(labels.float())

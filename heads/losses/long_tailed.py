@@ -31,7 +31,10 @@ class ClassBalanced(CrossEntropy):
 
 
 class LDAM(Loss):
-    """With deferred reweighting, from the second rate cut of the step schedule on. Its logits are scaled cosines."""
+    """The label-distribution-aware margin loss, on scaled cosines.
+
+    Class weights are deferred until the step schedule's second cut.
+    """
 
     reads = ("beta",)
 
@@ -52,9 +55,8 @@ class Focal(Loss):
         if self.task.exclusive:
             return (labels * _focal(logits.log_softmax(1), gamma)).sum(1)
         yes, no = (1, 1) if alpha is None else (alpha, 1 - alpha)
-        return yes * labels * _focal(F.logsigmoid(logits), gamma) + no * (1 - labels) * _focal(
-            F.logsigmoid(-logits), gamma
-        )
+        positives, negatives = _focal(F.logsigmoid(logits), gamma), _focal(F.logsigmoid(-logits), gamma)
+        return yes * labels * positives + no * (1 - labels) * negatives
 
 
 class Asymmetric(Loss):

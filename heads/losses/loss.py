@@ -11,12 +11,12 @@ from ..config import Config
 
 
 class Loss:
-    """Labels are [rows, classes] in every task: 0 or 1, or between the two after mixup."""
+    """A classification loss. Labels are [rows, classes] in every task: 0 or 1, or between the two after mixup."""
 
     Config: ClassVar[type[Config]] = Config
-    """Its own settings, which `--set` reaches by name."""
+    """The loss's own settings, which `--set` reaches by name."""
     reads: ClassVar[tuple[str, ...]] = ()
-    """For featcache's losses: which of the settings that every trained head has they read."""
+    """For featcache's own losses: the settings of `TrainingConfig` that the loss reads."""
 
     def __init__(self, config: Any, problem: Problem, prior: Tensor) -> None:
         self.config, self.problem, self.task = config, problem, problem.task

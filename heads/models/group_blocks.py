@@ -10,12 +10,15 @@ from featcache.data.groups.linking import linked
 
 
 class Groups:
-    """Items that belong together. A group is known by its first item, so the numbers that rows had do not matter."""
+    """Items that are left out together.
+
+    A group is known by its first item, so the rows' group numbers do not matter.
+    """
 
     def __init__(self, item: Tensor, group: Tensor | None) -> None:
         """`item` and `group` are each row's numbers. An item that has rows in several groups joins those groups.
 
-        If that leaves one group, there is nothing to learn from without it, so each item stands alone.
+        If only one group results, leaving it out would leave nothing to learn from, so each item is its own group.
         """
         self.of = torch.arange(int(item.max()) + 1)
         """[items] the first item of each one's group."""
@@ -27,18 +30,24 @@ class Groups:
         return torch.bincount((self.of[item] * kinds + kind).unique() % kinds, minlength=kinds)
 
     def blocks(self, rows: int, holding: Tensor) -> Iterator[Tensor]:
-        """[groups, size] numbers of the groups `holding` these items: about `rows` at a time, or one larger group."""
+        """Yield [groups, size] the groups `holding` these items: about `rows` items at a time, or one larger group."""
         items = torch.isin(self.of, self.of[holding]).nonzero()[:, 0]
         return (items[places] for places in by_size(self.of[items], rows))
 
 
 def by_size(groups: Tensor, rows: int) -> Iterator[Tensor]:
-    """[groups, size] the places of all items, for groups of one size: about `rows` at a time, or one larger group."""
+    """Yield [groups, size] positions of all items, by size of group: about `rows` at a time, or one larger group."""
     places = groups.argsort(stable=True)
     sizes, order = groups.bincount()[groups[places]].sort(stable=True)
     distinct, counts = sizes.unique_consecutive(return_counts=True)
     for size, part in zip(distinct.tolist(), places[order].split(counts.tolist()), strict=True):
         yield from part.view(-1, size).split(max(rows // size, 1))
+
+
+def sums(values: Tensor, groups: Tensor, count: int | None = None) -> Tensor:
+    """[groups, ...] sums of `values` [rows, ...]. They are added on the CPU, where the order of additions is fixed."""
+    totals = torch.zeros(count or int(groups.max()) + 1, *values.shape[1:])
+    return totals.index_add_(0, groups.cpu(), values.cpu()).to(values.device)
 
 
 def products_within(left: Tensor, right: Tensor, size: int) -> Tensor:
@@ -63,7 +72,7 @@ def sum_within(values: Tensor, size: int) -> Tensor:
 
 
 def inverse(matrices: Tensor, least: float) -> Tensor:
-    """Of [groups, size, size] positive definite matrices, whose diagonals only rounding can take below `least`."""
+    """Invert [groups, size, size] positive definite matrices. Diagonals that rounding took below `least` are raised."""
     if matrices.shape[1] == 1:
         return 1 / matrices.clamp(min=least)
     lacking = (least - matrices.diagonal(0, 1, 2)).clamp(min=0)

@@ -1,4 +1,4 @@
-"""Runs: the folder that a sweep leaves, and its tables. Reading one needs no torch."""
+"""A run is the folder that a sweep writes, with its tables. Reading a run needs no torch."""
 
 from .run import Run, open_run
 

@@ -27,7 +27,7 @@ class Series:
     colour: int = 0
     """A position in the report's palette of eight colours."""
     tips: Sequence[str] = ()
-    """What the pointer shows for each dot or bar."""
+    """The tooltip of each dot or bar."""
 
     def __post_init__(self) -> None:
         if len({np.size(self.x), np.size(self.y), len(self.tips) or np.size(self.x)}) > 1:
@@ -40,7 +40,7 @@ class Chart:
     series: Sequence[Series]
     x_label: str = ""
     y_label: str = ""
-    """A chart without it has no axes, which suits a t-SNE."""
+    """A chart without a `y_label` has no axes, which suits a t-SNE."""
     categories: Sequence[str] = ()
     """Names for x = 0, 1, 2 and so on."""
 

@@ -17,7 +17,7 @@ Validation = Literal["given", "hold-out", "folds", "none"]
 
 @dataclass(frozen=True)
 class Spread:
-    """A score between 0 and 1 over the seeds, with its 95% interval if there are enough groups for one."""
+    """The mean of a score over the seeds, from 0 to 1. It has a 95% interval if there are enough groups for one."""
 
     mean: float
     std: float | None
@@ -50,20 +50,20 @@ class Point:
 
 @dataclass(frozen=True)
 class Repeat:
-    """One seed's head. In format 1, each of its folds had a head too."""
+    """The fit of one seed. In format 1, every fold of a seed had its own `Repeat`."""
 
     seed: int
     fold: int
     val: float | None
     threshold: float
-    """The cut on the logits, for multi-label and pairs."""
+    """The decision threshold on the logits, for multi-label tasks and pairs."""
     seconds: float
     curve: list[Point]
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Enough to get the same features again, and to notice when they are not the same."""
+    """What is needed to compute the same features again, and to notice when features differ from them."""
 
     name: str
     source: str | None
@@ -75,7 +75,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Tuning:
-    """How a variant was fine-tuned. These encoders, whose sources are folders in the run, replace their namesakes."""
+    """How a variant was fine-tuned. Its encoders are folders in the run, and replace those of the same names."""
 
     settings: dict[str, Any]
     backbones: list[Encoder]
@@ -102,7 +102,7 @@ class Result:
     head_file: str | None = None
     """A digest of the file that a user's head came from."""
     checksum: str | None = None
-    """Of the variant's `head.json`."""
+    """The checksum of the variant's `head.json`."""
     resolved: dict[str, Any] = field(default_factory=dict)
     """The values that were chosen from the data and the machine, such as the batch size."""
     uses: list[str] = field(default_factory=list)
@@ -115,7 +115,7 @@ class Result:
 
     @property
     def kept(self) -> Repeat:
-        """The repeat whose weights and predictions the run holds: the first of those best on validation."""
+        """The repeat whose weights and predictions the run holds: the best on validation, or the first in a tie."""
         return max(self.repeats, key=lambda repeat: repeat.val or 0)
 
 
@@ -126,15 +126,16 @@ class Record:
     device: str
     cache: str
     fingerprint: str
-    """Of the cache's features and the rows, labels, words and splits that were used."""
+    """A hash of the cache's features and of the rows, labels, words and splits that were used."""
     plan: dict[str, Any]
     task: StoredTask
     metric: Metric
     split: Literal["test", "val"]
     """The rows that were scored."""
     rows: dict[str, int]
-    """How many were in "train", "val" and "test", were "set aside", and were scored though "seen" in training; and
-    how many "groups" the scored rows form."""
+    """Counts: the rows in "train", "val" and "test"; those "set aside" at extraction; the scored rows that were "seen",
+    as they share a group with a training or validation row; and the "groups" that the scored rows form.
+    """
     classes: list[str]
     counts: list[int]
     groups: list[str]

@@ -1,4 +1,4 @@
-"""A run's results as tables: for the terminal, Markdown, LaTeX and pandas. Users' text stays text in each."""
+"""A run's results as tables for the terminal, Markdown, LaTeX and pandas. Users' text is escaped in each format."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,18 +24,9 @@ TITLES = {
     "map": "mAP",
     "roc-auc": "ROC AUC",
 }
-_LATEX = {char: "\\" + char for char in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-}
+_LATEX_NAMES = {"\\": "backslash", "^": "asciicircum", "~": "asciitilde", "<": "less", ">": "greater", "|": "bar"}
+_LATEX = {char: rf"\text{name}{{}}" for char, name in _LATEX_NAMES.items()} | {"±": r"$\pm$"}
+_LATEX |= {char: "\\" + char for char in "#$%&_{}"} | {char: "{" + char + "}" for char in "[]*"}
 
 
 @dataclass(frozen=True)
@@ -51,13 +42,13 @@ def on_validation(result: Result) -> float:
 
 
 def best(results: Iterable[Result]) -> Result:
-    """The first of the trained variants that are best on validation."""
+    """The trained variant that is best on validation, or the first in a tie."""
     trained = (result for result in results if result.failure is None)
     return max(trained, key=on_validation)
 
 
 def score_columns(record: Record) -> tuple[list[str], dict[str, str]]:
-    """The scores that a table shows, and the title of any score."""
+    """The names of the scores that a table shows, and the titles of all scores by name."""
     first, *others = record.task.columns
     extra = set(record.task.metrics_for(len(record.classes))) - {*record.task.metrics, record.metric}
     shown = [name for name in extra if any(name in result.scores for result in record.results)]
@@ -87,7 +78,7 @@ def text_tables(record: Record) -> list[TextTable]:
 
 
 def _differences(results: list[Result]) -> Iterator[tuple[str, list[str]]]:
-    """Columns for what could make a comparison unfair: another loss, or more to learn from."""
+    """Columns that show what could make a comparison unfair: a different loss, or extra inputs in training."""
     losses = [str(result.config.get("loss", "")) for result in results]
     if len(set(losses) - {""}) > 1:
         yield "Loss", losses
@@ -112,9 +103,9 @@ def caption(record: Record) -> str:
         text = f"Scores (%) on {scored_rows(record)}, chosen and compared by {titles[record.metric]}"
     repeats = [repeat for result in record.results for repeat in result.repeats]
     seeds, folds = len({repeat.seed for repeat in repeats}), len({repeat.fold for repeat in repeats})
-    if max(len(result.repeats) for result in record.results) > 1:
-        over = [f"{seeds} seeds"] * (seeds > 1) + [f"{folds} folds"] * (folds > 1 and record.split == "test")
-        text += f". A score with ± is the mean and standard deviation over {' and '.join(over)}" * bool(over)
+    if over := [f"{seeds} seeds"] * (seeds > 1) + [f"{folds} folds"] * (folds > 1 and record.split == "test"):
+        has_spread = any(len(result.repeats) > 1 for result in record.results)
+        text += f". A score with ± is the mean and standard deviation over {' and '.join(over)}" if has_spread else ""
     if "tail" in columns:
         low, high = record.bounds
         text += f". Head classes have over {high:,} training rows, and tail classes under {low:,}"
@@ -169,9 +160,7 @@ def results_frame(record: Record) -> pd.DataFrame:
 
 def class_frame(record: Record) -> pd.DataFrame:
     index = pd.Index(record.classes, name="class")
-    scores = {
-        result.name: pd.Series(result.by_class, index, float) * 100 for result in record.results if result.by_class
-    }
+    scores = {r.name: pd.Series(r.by_class, index, float) * 100 for r in record.results if r.by_class}
     facts = pd.DataFrame({"training rows": record.counts, "group": record.groups}, index)
     return pd.concat([facts, pd.DataFrame(scores)], axis=1)
 

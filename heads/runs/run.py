@@ -80,12 +80,13 @@ class Run:
             raise damaged(self.path / PREDICTIONS) from None
 
     def variant(self, name: str | None = None) -> Result:
-        """By default the run's `auto` head, unless it has none or another variant is clearly better on validation."""
+        """The variant called `name`.
+
+        The default is `auto`, unless the run has none or another is clearly better on validation.
+        """
         results = {result.name: result for result in self.record.results}
-        if name is None and self.record.chosen is None:
+        if (name := self.record.chosen if name is None else name) is None:  # format 1 did not record its choice
             return choose(self.record.results, partial(is_far_ahead, self.record.rows["val"]))
-        name = self.record.chosen if name is None else name
-        assert name is not None
         if name not in results:
             raise unknown(f"variant in {self.path} called", name, results)
         if results[name].failure:
@@ -100,7 +101,7 @@ class Run:
         progress: Progress = Progress(),
         encoding: str | None = None,
     ) -> Table:
-        """New images to predict for. A table's labels play no part, so it may have several a row whatever the run."""
+        """Read a table of new images. Its labels are not used, so a row may have several whatever the run's task."""
         task = self.record.task
         if task.exclusive and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
             task = TASKS["multi"]
@@ -113,23 +114,23 @@ class Run:
 
 
 def choose(results: Iterable[Result], is_clearly_better: Callable[[Result, Result], bool]) -> Result:
-    """The variant to predict with. Among many, the best on validation is often only the luckiest, so `auto` is kept
-    unless that one is clearly better."""
+    """The variant to predict with.
+
+    Among many variants, the best on validation is often only the luckiest. So `auto` is chosen unless the best is
+    clearly better than it.
+    """
     trained = [result for result in results if result.failure is None]
     best = result_tables.best(trained)
     automatic = [result for result in trained if result.head == "auto" and not result.own_head]
-    return (
-        best
-        if not automatic or is_clearly_better(best, result_tables.best(automatic))
-        else result_tables.best(automatic)
-    )
+    default = result_tables.best(automatic or trained)
+    return best if best is default or is_clearly_better(best, default) else default
 
 
 def is_far_ahead(rows: int, result: Result, other: Result) -> bool:
-    """For want of an interval: whether the lead is larger than luck can make it on this many validation rows."""
+    """Whether `result` leads by more than chance explains on this many validation rows. Used without an interval."""
     return result_tables.on_validation(result) - result_tables.on_validation(other) > 1.96 * (0.5 / max(rows, 1)) ** 0.5
 
 
 def variant_folder(run: Path, position: int) -> Path:
-    """Numbered, because a name is the user's text and need not be a safe file name."""
+    """Folders are numbered, because a variant's name is the user's text and need not be a safe file name."""
     return run / "variants" / str(position)

@@ -1,7 +1,7 @@
-"""What a run remembers of its rows: the part that each played, and a sketch of any imported features.
+"""What a run records about its rows: the split that each was in, and a sketch of any imported features.
 
-A cache's split can differ from the run's, after `--table` or `extract --replace`. Imported features have only a name,
-under which other features can be imported later.
+The split is needed because the cache's can differ from the run's, after `--table` or `extract --replace`. The sketch is
+needed because imported features are known only by a name, under which other features can be imported later.
 """
 
 from pathlib import Path
@@ -20,16 +20,19 @@ from .run import Run, damaged
 
 ROWS = "rows.safetensors"
 SKETCHED, SKETCH_WIDTH = 8192, 4
-"""A sketch is a random projection of an imported vector. The rows with the lowest keys have one."""
+"""A sketch is a random projection of an imported vector. Only this many rows, those with the lowest keys, have one."""
 TOLERANCE = 0.1
-"""Of the sketches' spread. Rounding to float16, or computing the features on another device, stays far within it."""
+"""How far a sketch may move, as a share of the sketches' spread.
+
+Rounding to float16, or computing the features on another device, moves it far less.
+"""
 MOST_CHANGED = 0.1
 
 _PARTS = pd.Index([*SPLITS, ""])
 
 
 def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, splits: pd.Series) -> None:
-    """For the rows at `positions` in the cache. Its other rows played no part."""
+    """Record the `splits` of the rows at `positions` in the cache. All its other rows are recorded as unused."""
     others = np.setdiff1d(np.arange(len(cache.table)), positions)
     keys = [_keys(cache, positions, texts), _keys(cache, others, cache.table["text"].iloc[others])]
     parts = [_PARTS.get_indexer(pd.Index(splits)), np.full(len(others), _PARTS.get_loc(""))]
@@ -45,7 +48,7 @@ def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, 
 
 
 def run_splits(run: Run, cache: Cache) -> pd.Series:
-    """The split of every row of `cache`, set aside or not: the run's for the rows that it knows, else the cache's."""
+    """The split of every row of `cache`, even those set aside: the run's if it has the row, else the cache's."""
     splits = cache.index.table["split"].copy()
     if (stored := _load(run)) is None:
         if run.record.plan.get("edited_table"):
@@ -58,14 +61,14 @@ def run_splits(run: Run, cache: Cache) -> pd.Series:
     own = _PARTS.get_indexer(pd.Index(cache.table["split"]))
     played = np.stack([np.isin(keys, stored["keys"][stored["splits"] == part]) for part in range(len(_PARTS))], 1)
     known = played.any(1)
-    # A user's split may have one image in two parts. Each of its rows then keeps the part that it has in the cache.
+    # A user's table may have one image in two splits. Each of its rows then keeps the split that it has in the cache.
     parts = np.where(~known | played[np.arange(len(own)), own], own, played.argmax(1))
     splits[splits.index.difference(cache.failures.index)] = _PARTS.take(parts)
     return splits
 
 
 def refuse_other_imports(run: Run, cache: Cache, backbones: tuple[str, ...]) -> None:
-    """Imported features must be the run's own for the images that both have."""
+    """Refuse imported features that differ from those that the run trained on, for the images that both have."""
     stored = _load(run) or {}
     if not (names := [name for name in backbones if f"sketches:{name}" in stored]):
         return
@@ -99,13 +102,13 @@ def _load(run: Run) -> dict[str, np.ndarray] | None:
 
 
 def _keys(cache: Cache, positions: np.ndarray, texts: pd.Series) -> np.ndarray:
-    """A row is known by its image, and a pair also by its text."""
+    """A key for each row, made from its image, and for a pair also from its text."""
     keys = _numbers(cache.image_keys[positions])
     return keys ^ _numbers(text_keys(texts.tolist())) if cache.task.paired else keys
 
 
 def _numbers(keys: np.ndarray | list[str]) -> np.ndarray:
-    """The first halves of 128-bit hexadecimal keys."""
+    """The first 64 bits of each 128-bit hexadecimal key, as integers."""
     return np.frombuffer(bytes.fromhex("".join(keys)), "<i8")[::2].copy()
 
 

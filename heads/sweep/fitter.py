@@ -1,7 +1,7 @@
-"""A sweep's fits, and who does them.
+"""The fits of a sweep, one for each variant, seed and fold, and how they are shared between processes.
 
-Other processes, whether forked or ranks of `torchrun`, only leave stages in the store. The one that writes the run then
-goes through every fit, finds those stages, and trains any that are lacking.
+Other processes, whether forked or ranks of `torchrun`, only leave finished stages in the store. The process that writes
+the run then goes through every fit, reuses the stages that it finds, and trains any that are missing.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ class Fitter:
         self.jobs = [job for variant in variants for job in self.jobs_of(variant)]
 
     def jobs_of(self, variant: Variant) -> list[Job]:
-        """Those with validation rows come first, as the final fits follow their choices."""
+        """A variant's fits. Those with validation rows come first, because the final fits follow their choices."""
         seeds = 1 if issubclass(variant.head.kind, ClosedFormHead) else self._seeds
         folds = dict.fromkeys([*self._study.folds, self._study.final])
         return [Job(variant.name, seed, fold) for fold in folds for seed in range(seeds)]
@@ -85,7 +85,10 @@ class Fitter:
                 advance(1)
 
     def _is_small(self, variant: Variant) -> bool:
-        """Whether it trains on one thread. No other variant or seed plays a part, so its numbers depend on none."""
+        """Whether the variant trains on one thread.
+
+        This depends on no other variant or seed, and so neither do its scores.
+        """
         study, rows = self._study, len(self._study.training)
         if not forking.FORKS or study.device.type != "cpu" or study.task.paired or rows > forking.SMALL_ROWS:
             return False

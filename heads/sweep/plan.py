@@ -30,7 +30,7 @@ class Plan(BaseModel):
     heads: Annotated[list[Any], Listed] = []
     preset: str | None = None
     variants: list[dict[str, Any]] = []
-    """Each has a `head`, and may have a `name` and settings."""
+    """Each variant has a `head`, and may have a `name` and settings."""
     backbones: Annotated[list[str], Listed] = []
     recipe: Literal["default", "paper"] = "default"
     settings: dict[str, Annotated[list[Any], Listed, Field(min_length=1)]] = {}
@@ -44,7 +44,7 @@ class Plan(BaseModel):
 
 
 def make_plan(file: Path | None, arguments: Mapping[str, Any]) -> Plan:
-    """Arguments that are not None win over the file; settings do so one by one."""
+    """Arguments that are not None override the file. The settings of the two are merged key by key."""
     values = _read(file) if file else {}
     given = {key: value for key, value in arguments.items() if value is not None}
     if isinstance(values.get("settings"), dict):
@@ -64,7 +64,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise FeatcacheError(f"{file} is not TOML in UTF-8 ({error}); correct it.") from None
 
     def located(value: Any, key: str = "") -> Any:
-        """The file of a head or a loss is named relative to the config."""
+        """Resolve the files of heads and losses, which are named relative to the config file."""
         if isinstance(value, dict):
             return {name: located(inner, name.rpartition(".")[2]) for name, inner in value.items()}
         if isinstance(value, list):
@@ -75,7 +75,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML reads `cmltnet.lr = 1` as a table within a table."""
+    """Flatten nested tables into dotted keys, since TOML reads `cmltnet.lr = 1` as a table within a table."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= {f"{key}.{inner}": v for inner, v in value.items()} if isinstance(value, dict) else {key: value}

@@ -1,4 +1,4 @@
-"""Ready-made sweeps. The first row of each is its baseline."""
+"""Ready-made sweeps. The first row of each preset is its baseline."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -79,4 +79,4 @@ PRESETS: dict[str, Callable[[Sequence[str]], list[Row]]] = {
     "controls": controls,
     "igfe-ablation": igfe_ablation,
 }
-"""Each takes the backbones that were asked for, or else the cache's."""
+"""Each function is given the backbones that the user asked for, or else all those of the cache."""

@@ -3,7 +3,7 @@
 import logging
 import platform
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -15,11 +15,9 @@ from pydantic import TypeAdapter
 
 from featcache.errors import FeatcacheError, unknown
 from featcache.store import EncoderRecord
-from featcache.store.index import COPY
 
 from ..base import Head
 from ..batch import Rows
-from ..data.outliers import WILD
 from ..data.partition import ALL_ROWS
 from ..data.study import Study
 from ..digest import digest
@@ -27,13 +25,13 @@ from ..evaluation.intervals import Estimate
 from ..evaluation.metrics import Outcome
 from ..evaluation.thresholds import choose_threshold
 from ..inference.head_weights import save_head
-from ..runs import result_tables
 from ..runs.charts import Figure
 from ..runs.record import FORMAT, Encoder, Gain, Point, Record, Repeat, Result, Tuning
 from ..runs.run import choose, is_far_ahead, variant_folder
 from ..runs.run_rows import save_rows
 from ..training.fitting import Fit
 from ..training.validation import score_rows
+from . import notes
 from .plan import Plan
 from .run_folder import write_results
 from .scoring import Scorer
@@ -62,12 +60,12 @@ class Recorder:
         self._test: list[np.ndarray] = []
         shape = len(self._study.validation), len(self._scorer.classes)
         self._val: dict[int, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
-        """By seed. With folds, each fold's head fills in the rows that it did not train on."""
+        """The validation logits, by seed. With folds, each fold's head fills in the rows that it did not train on."""
         self._curves: dict[int, list[Point]] = {}
         self._seconds: dict[int, float] = defaultdict(float)
 
     def add(self, fit: Fit, seed: int, fold: int, test: Rows | None = None) -> None:
-        """`test` stands in for the cache's features of the test rows."""
+        """Score one fit. `test` has the features of the test rows, if they are not the cache's."""
         study, scorer, problem = self._study, self._scorer, fit.head.problem
         self._curves.setdefault(seed, fit.curve)
         self._seconds[seed] += fit.seconds
@@ -98,25 +96,15 @@ class Recorder:
         assert self._kept is not None
         (fit, margins), folder, scorer = self._kept, variant_folder(run, len(self._results)), self._scorer
         val = list(self._val.values()) if self._study.folds else []
-        scores, checksum = scorer.score(val, self._test or val), save_head(fit.head, folder)
+        result, estimates = scorer.score(_described(variant), val, self._test or val)
+        result = replace(result, repeats=self._repeats, tuning=tuning, checksum=save_head(fit.head, folder))
         arrays = {"margins": margins, "units": scorer.jackknife.units}
-        if estimate := scores.estimates.get("all"):  # with it, a report can compare any two variants
+        if estimate := estimates.get("all"):  # stored so that a report can compare any two variants
             arrays |= asdict(estimate)
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
         self._predictions[f"prediction:{variant.name}"] = self._study.task.written(margins, scorer.classes)
-        self._estimates[variant.name] = scores.estimates
-        result = replace(
-            _described(variant),
-            repeats=self._repeats,
-            scores=scores.overall,
-            by_group=scores.by_group,
-            by_class=scores.by_class,
-            tuning=tuning,
-            checksum=checksum,
-            resolved=dict(fit.resolved),
-            uses=list(fit.uses),
-        )
-        self._results.append(_with_hooks(result, fit.head))
+        self._estimates[variant.name] = estimates
+        self._results.append(_with_hooks(replace(result, resolved=dict(fit.resolved), uses=list(fit.uses)), fit.head))
         self._begin()
 
     def fail(self, variant: Variant, cause: str) -> None:
@@ -166,7 +154,7 @@ class Recorder:
             text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
             baseline=baseline,
             results=self._results,
-            notes=list(self._notes(chosen)),
+            notes=self._notes(chosen),
             chosen=chosen,
             validation=study.validated_on,
         )
@@ -175,8 +163,13 @@ class Recorder:
         write_results(run, record, pd.concat([scored, pd.DataFrame(self._predictions, dtype=str)], axis=1))
         return record
 
+    def _notes(self, chosen: str) -> list[str]:
+        study, scorer, results = self._study, self._scorer, self._results
+        lines = [*notes.on_variants(study, self._variants, results, chosen), *notes.on_scoring(study, scorer, results)]
+        return [*lines, *notes.on_data(study, scorer, self._plan.hold_out)]
+
     def _splits(self) -> pd.Series:
-        """For each row of the study, the part that it played: none, if `--hold-out` kept it from playing any."""
+        """The split in which each row of the study was used. It is empty for a row that `--hold-out` excluded."""
         study = self._study
         splits = study.frame["split"]
         splits = splits.mask(splits == "val", "train") if study.final == ALL_ROWS else splits
@@ -184,78 +177,9 @@ class Recorder:
             splits = splits.mask((study.frame[column] == value) & (study.frame["split"] != "test"), "")
         return splits
 
-    def _notes(self, chosen: str) -> Iterator[str]:
-        study, scorer = self._study, self._scorer
-        if len(self._estimates) > 1 and study.folds:
-            best = result_tables.best(self._results).name
-            if best == chosen:
-                yield f"Best on validation, and used by predict: {best}."
-            else:
-                yield f"Best on validation: {best}. It is not clearly ahead of {chosen}, which predict uses."
-        yield from (f"{result.name} failed: {result.failure}." for result in self._results if result.failure)
-        yield from _edges(self._variants, self._results) if study.folds else ()
-        refit = f"the heads were then fitted on all {len(study.training):,} training rows"
-        if study.validated_on == "hold-out":
-            yield f"There are no validation rows, so Val comes from {len(study.validation):,} held-out rows; {refit}."
-        elif study.validated_on == "folds":
-            yield f"Val comes from {len(study.folds)} folds of the train and val rows; {refit}."
-        elif study.validated_on == "none":
-            yield "There are no validation rows, and no training row can stand in for one, so nothing was chosen."
-        if not len(scorer.frame):
-            yield "No test row has a label either, so nothing was scored."
-        elif not len(study.test):
-            yield "No test row has a label, so these scores come from the rows that choices are made on."
-        if all(result.scores["all"].low is None for result in self._results if "all" in result.scores):
-            groups = f"{scorer.group_count:,} in all"
-            few = f"The scored rows form too few independent groups ({groups}, or in some class) for any interval."
-            yield from [few] * bool(len(scorer.frame))
-        shared = "a group or a text" if study.task.paired else "an image, a near copy or a subject"
-        if seen := (~scorer.unseen).sum():
-            yield (
-                f"{seen:,} of the {len(scorer.frame):,} scored rows share {shared} with a row that was learned from, "
-                "which flatters the scores; Unseen leaves them out."
-            )
-        if len(study.test) and (leaked := sum(study.seen(*study.parts(fold)[::-1]).sum() for fold in study.folds)):
-            yield f"Val is flattered by {leaked:,} validation rows that share {shared} with a training row."
-        if study.cache.index.manifest.has_images and COPY not in study.cache.index.rows:
-            yield "This cache was never searched for near copies, which may leak; run `featcache extract` on it again."
-        if study.tamed:
-            yield (
-                f"The features of {len(study.tamed):,} training rows, such as {next(iter(study.tamed))}, are over "
-                f"{WILD} times as far out as the others', and were scaled down for training; check how they were made."
-            )
-        if aside := len(study.cache.failures):
-            yield f"{aside:,} rows were set aside at extraction and are in no score; `featcache inspect` lists them."
-        if untrained := [name for name, count in zip(scorer.classes, scorer.counts, strict=True) if not count]:
-            yield f"Classes with no training rows are never predicted: {len(untrained):,}, such as {untrained[0]!r}."
-        unscored = np.flatnonzero((scorer.counts > 0) & ~scorer.truth.any(0))
-        if len(unscored) and len(scorer.frame):
-            example = scorer.classes[unscored[0]]
-            yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {example!r}."
-        yield from (
-            f"Rows whose {column} is {value!r} were held out of training."
-            for column, value in self._plan.hold_out.items()
-        )
-
-
-def _edges(variants: Sequence[Variant], results: Sequence[Result]) -> Iterator[str]:
-    """A note for each swept number whose best value on validation is the lowest or the highest that was tried."""
-    families: dict[str, dict[str, tuple[Variant, Result]]] = defaultdict(dict)
-    for variant, result in zip(variants, results, strict=True):
-        families[variant.family][variant.name] = variant, result
-    for family, members in families.items():
-        if all(result.failure for _, result in members.values()):
-            continue
-        winner = members[result_tables.best(result for _, result in members.values()).name][0]
-        for key, value in winner.swept.items():
-            tried = [v.swept[key] for v, _ in members.values() if type(v.swept[key]) in (int, float)]
-            if value and len(set(tried)) > 1 and value in (min(tried), max(tried)):
-                side = "lower" if value == min(tried) else "higher"
-                yield f"The best {key} for {family}, {value:g}, is at the edge of its grid; try {side} values."
-
 
 def _with_hooks(result: Result, head: Head) -> Result:
-    """Record what the head can show. A faulty hook costs only that, since the training may have taken hours."""
+    """Record the head's explanations, spaces and figures. A faulty hook loses only those, and not hours of training."""
     explains = any(getattr(type(head), name) is not hook for name, hook in vars(Head).items() if "explain_" in name)
     try:
         figures = FIGURES.validate_json(FIGURES.dump_json(head.report_figures()))  # as `open_run` will read them

@@ -1,4 +1,4 @@
-"""Writing a run. It grows in a hidden folder and takes its name only when it is whole."""
+"""Writing a run. It is written in a hidden folder, which is renamed only when the run is complete."""
 
 import itertools
 import logging
@@ -25,11 +25,11 @@ from ..runs.run import PREDICTIONS, RECORD, REPORT, Run
 HOME = Path("runs")
 UNFINISHED = ".unfinished-"
 ABANDONED_SECONDS = 7 * 24 * 3600
-"""A draft without a lock file may be that of a process which cannot lock, so it is cleared only at this age."""
+"""A draft without a lock file may belong to a live process that cannot lock, so it is deleted only at this age."""
 
 
 class Draft:
-    """`folder` is where to write now; `path` is where the run is once the draft is done."""
+    """A run that is being written in `folder`. After `publish`, it is at `path`."""
 
     def __init__(self, out: Path | None, name: str) -> None:
         self._places = [out] if out else (HOME / f"{name}-{number}" for number in itertools.count(1))
@@ -66,7 +66,7 @@ def drafting(out: str | Path | None, name: str) -> Iterator[Draft]:
 
 @contextmanager
 def _claimed(draft: Path) -> Iterator[None]:
-    """Hold a lock beside the draft. The system lets go of it when the process ends, however that happens."""
+    """Hold a lock beside the draft. The operating system releases it when the process ends, even if it is killed."""
     lock = draft.with_name(f"{draft.name}.lock")
     with ExitStack() as held:
         held.callback(lock.unlink, missing_ok=True)
@@ -100,7 +100,7 @@ def write_results(folder: Path, record: Record, predictions: pd.DataFrame) -> No
     write_table(predictions, folder / PREDICTIONS)
     try:
         page = RunPage(Evidence(Run(folder, record))).render()
-    except Exception:  # the run may have taken hours, and is whole without its page
+    except Exception:  # the run may have taken hours, and is usable without its report
         logging.getLogger("featcache").exception("The run has no report, because of a fault in featcache:")
     else:
         (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")

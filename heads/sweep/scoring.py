@@ -1,7 +1,7 @@
 """From a variant's predictions to its row of the table. Test labels are read here and nowhere else."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,18 +13,9 @@ from featcache.tasks import Metric
 from ..data.study import Study
 from ..evaluation.intervals import Estimate
 from ..evaluation.metrics import Jackknife, Outcome
-from ..runs.record import Spread
+from ..runs.record import Result, Spread
 
 MOST_GROUPS = 200
-
-
-@dataclass(frozen=True)
-class Scores:
-    overall: dict[str, Spread]
-    by_group: dict[str, dict[str, Spread]]
-    by_class: list[float | None]
-    estimates: dict[str, Estimate]
-    """Of "val" and "all", by which variants are compared. One that is undefined on its rows is left out."""
 
 
 class Scorer:
@@ -39,9 +30,7 @@ class Scorer:
         self.bounds = low, high = bounds or _thirds(self.counts)
         self.groups = np.where(self.counts > high, "head", np.where(self.counts < low, "tail", "medium"))
 
-        self.unseen = np.ones(len(rows), bool)
-        if len(study.test):
-            self.unseen = ~study.seen(rows, study.development)
+        self.unseen = ~study.seen(rows, study.development) if len(study.test) else np.ones(len(rows), bool)
         for fold in () if len(study.test) else study.folds:
             self.unseen[study.fold_of[study.fold_of >= 0] == fold] = ~study.seen(*study.parts(fold)[::-1])
         self._groupings = study.groupings(rows)
@@ -58,17 +47,22 @@ class Scorer:
         self._parts = {value: (self.frame[by] == value).to_numpy() for value in values}
 
     def widen(self, margins: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-        """Margins for every scored class, from those for `classes`: one that training lacked is never predicted."""
+        """Expand margins for `classes` to all scored classes. A class that training lacked is never predicted."""
         if list(classes) == self.classes:
             return margins
         wide = np.full((len(margins), len(self.classes)), -np.inf, np.float32)
         wide[:, pd.Index(self.classes).get_indexer(pd.Index(classes))] = margins
         return wide
 
-    def score(self, val: Sequence[np.ndarray], scored: Sequence[np.ndarray]) -> Scores:
-        """Summarise margins on the validation rows and on the scored rows, an array for each seed."""
+    def score(
+        self, result: Result, val: Sequence[np.ndarray], scored: Sequence[np.ndarray]
+    ) -> tuple[Result, dict[str, Estimate]]:
+        """Fill in `result` from the margins on the validation rows and on the scored rows, one array for each seed.
+
+        Also returns the estimates of "val" and "all", by which variants are compared, unless they are undefined.
+        """
         if not len(self.truth):
-            return Scores({}, {}, [None] * len(self.classes), {})
+            return replace(result, by_class=[None] * len(self.classes)), {}
         on_val = [Outcome.of(self.task, self.val_truth, margins) for margins in val]
         estimates = {"val": self._estimate(on_val, self.metric, self._val_jackknife)} if on_val else {}
         outcomes = [Outcome.of(self.task, self.truth, margins) for margins in scored]
@@ -77,11 +71,10 @@ class Scorer:
         if not self.unseen.all() and self.unseen.any():
             unseen, jackknife = self._subset(outcomes, self.unseen)
             estimates["unseen"] = self._estimate(unseen, self.metric, jackknife)
-        parts = {value: self._measures(*self._subset(outcomes, rows))[0] for value, rows in self._parts.items()}
+        parts = {key: _spreads(self._measures(*self._subset(outcomes, rows))[0]) for key, rows in self._parts.items()}
         by_class = [float(value) if rows else None for value, rows in zip(values, self.truth.sum(0), strict=True)]
-        overall = _spreads(estimates)
-        compared = {name: estimates[name] for name in overall.keys() & {"val", "all"}}
-        return Scores(overall, {value: _spreads(part) for value, part in parts.items()}, by_class, compared)
+        result = replace(result, scores=_spreads(estimates), by_group=parts, by_class=by_class)
+        return result, {name: estimates[name] for name in result.scores.keys() & {"val", "all"}}
 
     def _subset(self, outcomes: Sequence[Outcome], rows: np.ndarray) -> tuple[list[Outcome], Jackknife]:
         jackknife = Jackknife.of([groups[rows] for groups in self._groupings], self.truth[rows])
@@ -97,17 +90,15 @@ class Scorer:
         for metric in self.task.metrics_for(len(self.classes)):
             seeds = [outcome.by_class(metric, jackknife) for outcome in outcomes]
             measures[str(metric)] = Estimate.of([seed.of(self.task.averaged(metric)) for seed in seeds], jackknife)
-            if metric == divided:
-                by_part = {
-                    name: Estimate.of([seed.of(some) for seed in seeds], jackknife) for name, some in parts.items()
-                }
+            for name, classes in parts.items() if metric == divided else ():
+                by_part[name] = Estimate.of([seed.of(classes) for seed in seeds], jackknife)
             if metric == self.metric:
                 values = np.mean([seed.values[0] for seed in seeds], 0)[-len(self.classes) :]
         return {"all": measures[self.metric], **by_part, **measures}, values
 
 
 def _thirds(counts: np.ndarray) -> tuple[int, int]:
-    """Bounds that leave about a third of the trained classes in each group. Equal counts are never parted."""
+    """Bounds that put about a third of the trained classes in each group. Equal counts always share a group."""
     ordered = np.sort(counts[counts > 0] if counts.any() else [0])
     return int(ordered[len(ordered) // 3]), int(ordered[-1 - len(ordered) // 3])
 

@@ -54,15 +54,15 @@ def train_heads(
     """Train heads on a cache, compare them, and return the run.
 
     A list in `settings`, as in `{"lr": [1e-3, 3e-3]}`, makes a variant of each value. Several `backbones` are compared,
-    and "a+b" joins two. `config` is a TOML file of the same options; arguments win over it. docs/ablations.md has all.
-    Under `torchrun` the ranks share out the fits, and all but the first return None.
+    and "a+b" joins two. `config` is a TOML file of the same options; arguments override it. See docs/ablations.md.
+    Under `torchrun` the fits are divided among the ranks, and every rank but the first returns None.
     """
     started = time.perf_counter()
     options: dict[str, Any] = {"heads": heads, "backbones": backbones, "preset": preset, "recipe": recipe}
     options |= {"seeds": seeds, "folds": folds, "metric": metric, "bounds": bounds, "baseline": baseline, "by": by}
     plan = make_plan(Path(config) if config else None, options | {"settings": settings, "hold_out": hold_out})
     study = open_study(cache, table, plan, device, progress)
-    variants = expand(plan, study.task, study.cache.backbones, study.lacks, progress)
+    variants = expand(plan, study, progress)
     refuse_leaks(study, variants)
     recorder, fitter = Recorder(study, plan, variants), Fitter(study, variants, plan.seeds, progress)
     share = Share.from_environment()
@@ -110,7 +110,7 @@ def open_study(
 
 
 def refuse_leaks(study: Study, variants: Iterable[Variant]) -> None:
-    """Folds or an edited table can put a fine-tuned encoder's training images among the scored rows."""
+    """Refuse to score images that a fine-tuned encoder trained on, as folds or an edited table could cause."""
     read = {r.identity: r for v in variants for r in study.encoders(v.head.kind, v.config, v.backbones)}
     keys = pd.Series(study.cache.image_keys[study.development.index.append(study.test.index)])
     trains = pd.Series(study.fold_of < 0).reindex(keys.index, fill_value=False)

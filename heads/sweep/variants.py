@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +13,14 @@ from featcache.tasks import Task
 
 from ..base import Head
 from ..config import Config
+from ..data.study import Study
 from ..losses import configured, find_loss, idle_settings
-from ..registry import Entry, find_head
+from ..registry import find_head
+from ..user_files import Entry
 from .plan import Plan
 from .presets import PRESETS, Row
+
+Settings = Mapping[str, Any]
 
 MOST_VARIANTS = 10_000
 
@@ -24,22 +28,17 @@ MOST_VARIANTS = 10_000
 @dataclass(frozen=True)
 class Variant:
     name: str
-    head: Entry
+    head: Entry[Head]
     config: Config
     backbones: tuple[str, ...]
     family: str
-    """The name that it shares with the variants that differ from it only in `swept`."""
+    """The name that is common to all variants that differ only in the settings in `swept`."""
     swept: Mapping[str, Any]
 
 
-def expand(
-    plan: Plan,
-    task: Task,
-    cached: Sequence[str],
-    lacks: Callable[[type[Head], Sequence[str]], str | None],
-    progress: Progress,
-) -> list[Variant]:
-    """Every variant, checked before any trains. `cached` names the cache's backbones."""
+def expand(plan: Plan, study: Study, progress: Progress) -> list[Variant]:
+    """All the variants of a plan. Every one is checked here, so that a mistake shows before any training."""
+    task, cached = study.task, study.cache.backbones
     choices = list(dict.fromkeys(_joined(name, cached) for name in plan.backbones)) or [tuple(cached)]
     if not plan.backbones and len(cached) > 1:
         progress.note(f"Joining the cache's backbones, {' and '.join(cached)}; --backbone picks or compares them.")
@@ -49,33 +48,31 @@ def expand(
     keys = [_keys(row, head, plan.settings) for row, head in zip(rows, heads, strict=True)]
     grids = [{field: plan.settings[key] for key, field in own.items() if key in plan.settings} for own in keys]
     _refuse_unused(plan.settings, rows, {key for own in keys for key in own})
-    sizes = (
-        math.prod(map(len, grid.values())) * (1 if row.backbones else len(choices))
-        for row, grid in zip(rows, grids, strict=True)
-    )
+    sizes = [math.prod(map(len, grid.values())) for grid in grids]
+    sizes = [size if row.backbones else size * len(choices) for row, size in zip(rows, sizes, strict=True)]
     if (size := sum(sizes)) > MOST_VARIANTS:
         raise FeatcacheError(f"This sweep has {size:,} variants and the limit is {MOST_VARIANTS:,}; try fewer values.")
 
     variants = []
-    wanting: dict[str, list[str | None]] = defaultdict(list)  # by key: what each variant lacks for it to count
+    lacking: dict[str, list[str | None]] = defaultdict(list)  # by key: what each variant needs for it to matter
     for row, head, grid, own in zip(rows, heads, grids, keys, strict=True):
         for backbones in [row.backbones] if row.backbones else choices:
             family = str(row.name) + (f"@{'+'.join(backbones)}" if len(choices) > 1 and not row.backbones else "")
-            if reason := lacks(head.kind, backbones):
+            if reason := study.lacks(head.kind, backbones):
                 if not row.optional:
                     raise FeatcacheError(f"The head {head.name} {reason}.")
                 progress.note(f"Skipping {family}: it {reason}.")
                 continue
             fixed = {**(head.kind.paper if plan.recipe == "paper" else {}), **row.settings}
-            for values in itertools.product(*grid.values()):
-                variants.append(variant := _variant(family, head, backbones, fixed, grid, values, task))
+            for variant in _grid(family, head, backbones, fixed, grid, task):
+                variants.append(variant)
                 idle = idle_settings(variant.config, task) if head.ours else {}
                 for key, field in own.items():
                     if key in plan.settings:
-                        wanting[key].append(idle.get(field))
-    for key, conditions in wanting.items():
+                        lacking[key].append(idle.get(field))
+    for key, conditions in lacking.items():
         if all(conditions):
-            raise FeatcacheError(f"The setting {key} would change nothing: it counts only with {conditions[0]}.")
+            raise FeatcacheError(f"The setting {key} would change nothing, as it matters only with {conditions[0]}.")
     if repeated := [name for name, count in Counter(variant.name for variant in variants).items() if count > 1]:
         raise FeatcacheError(f"Two variants would both be called {repeated[0]!r}; drop one, or name it in --config.")
     if not variants:
@@ -104,8 +101,8 @@ def _joined(name: str, cached: Sequence[str]) -> tuple[str, ...]:
     return parts
 
 
-def _keys(row: Row, head: Entry, settings: Mapping[str, list[Any]]) -> dict[str, str]:
-    """Each way to name a setting of this row or of its losses, from the most general to the most particular."""
+def _keys(row: Row, head: Entry[Head], settings: Mapping[str, list[Any]]) -> dict[str, str]:
+    """The setting that each valid key names, for this row and its losses. The more specific keys come last."""
     prefixes, fields = ("", f"{head.name}.", f"{row.name}."), list(head.kind.Config.model_fields)
     if "loss" in fields:
         swept = [loss for prefix in prefixes for loss in settings.get(f"{prefix}loss", ())]
@@ -124,26 +121,21 @@ def _refuse_unused(settings: Mapping[str, Any], rows: Sequence[Row], known: set[
         raise unknown("setting of these heads called", key, (k for k in known if ("." in k) == ("." in key)))
 
 
-def _variant(
-    family: str,
-    head: Entry,
-    backbones: tuple[str, ...],
-    fixed: Mapping[str, Any],
-    grid: Mapping[str, list[Any]],
-    values: Sequence[Any],
-    task: Task,
-) -> Variant:
-    chosen = {**fixed, **dict(zip(grid, values, strict=True))}
+def _grid(
+    family: str, head: Entry[Head], backbones: tuple[str, ...], fixed: Settings, grid: Settings, task: Task
+) -> Iterator[Variant]:
+    """A variant for each combination of the lists of values in `grid`."""
     fields = head.kind.Config.model_fields
-    automatic = {
-        key: None for key, value in chosen.items() if value == "auto" and key in fields and fields[key].default is None
-    }
-    read = {*fields, *fixed, *_loss_fields([chosen.get("loss", "ce")])}  # not the settings of other variants' losses
-    config = configured(head.kind.Config, {k: v for k, v in (chosen | automatic).items() if k in read}, task)
-    settled = {**chosen, **dict(config), **getattr(config, "loss_settings", {})}
-    swept = {key: settled[key] for key, options in grid.items() if len(options) > 1}
-    suffix = ",".join(f"{key}={_shown(value)}" for key, value in swept.items())
-    return Variant(f"{family}:{suffix}" if suffix else family, head, config, backbones, family, swept)
+    automatic = {key for key, field in fields.items() if field.default is None}  # "auto" means None for these
+    for values in itertools.product(*grid.values()):
+        chosen = {**fixed, **dict(zip(grid, values, strict=True))}
+        read = {*fields, *fixed, *_loss_fields([chosen.get("loss", "ce")])}  # leaves out other losses' settings
+        given = {k: None if k in automatic and v == "auto" else v for k, v in chosen.items() if k in read}
+        config = configured(head.kind.Config, given, task)
+        settled = {**chosen, **dict(config), **getattr(config, "loss_settings", {})}
+        swept = {key: settled[key] for key, options in grid.items() if len(options) > 1}
+        suffix = ",".join(f"{key}={_shown(value)}" for key, value in swept.items())
+        yield Variant(f"{family}:{suffix}" if suffix else family, head, config, backbones, family, swept)
 
 
 def _shown(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Augmentation of features, which stands in for the augmentation of pixels that a cache rules out."""
+"""Augmentation of features. It takes the place of augmenting the pixels, which a cache does not hold."""
 
 from dataclasses import replace
 
@@ -10,11 +10,11 @@ from ..config import TrainingConfig
 
 SLACK = 1 << 17
 NARROW = 128
-"""Features of a lower width have little redundancy: dropping one of two columns leaves half of the answer."""
+"""Narrower features than this have little redundancy: dropping one of two columns loses half of the information."""
 
 
 def strength(problem: Problem) -> float:
-    """The factor on `noise`, `dropout` and `mixup`, which fade in proportion to a narrow width."""
+    """The factor on `noise`, `dropout` and `mixup`. Below a width of `NARROW`, it falls in proportion to the width."""
     return min(1.0, problem.width / NARROW)
 
 
@@ -45,7 +45,7 @@ class Augmenter:
 
 
 def _mixed(batch: Batch, shares: Tensor) -> Batch:
-    """Each row takes its share of the row before it."""
+    """Mix each row with the row before it, which gets the weight in `shares`."""
 
     def mix(values: Tensor) -> Tensor:
         return values.lerp(values.roll(1, 0), shares.view(-1, *[1] * (values.dim() - 1))) if len(values) else values

@@ -2,7 +2,7 @@
 
 A stage's key covers the data, the settings that it depends on, the seed, the weights that it starts from, the key
 of the stage before it, the source code and the arithmetic (torch version, device, threads). Its random numbers come
-from the seed and its name alone, so they depend on no neighbour in a sweep, and variants are compared on equal draws.
+from the seed and its name alone, so they depend on no other variant in a sweep, and all variants get the same draws.
 """
 
 import time
@@ -34,7 +34,7 @@ from .loop import StageTrainer, batch_size, epochs, mixed_precision
 from .stage_store import Choice, Finished, StageStore
 
 Choices = Mapping[str, Choice]
-"""By stage."""
+"""What was chosen on validation rows, by the name of the stage."""
 NOT_TRAINING = ("explaining", "finetuning", "inference", "reports", "runs", "sweep")
 """The folders of this package that hold no code which a stage runs."""
 
@@ -47,7 +47,7 @@ class Fit:
     seconds: float
     choices: Choices = field(default_factory=dict)
     resolved: Mapping[str, Any] = field(default_factory=dict)
-    """The values that the data and the machine settled."""
+    """The values that were chosen automatically from the data and the machine, such as the batch size."""
     uses: tuple[str, ...] = ()
 
 
@@ -62,7 +62,7 @@ def fit_head(
 ) -> Fit:
     """Fit a head on `data`. With a `store`, `key` must cover the data, and the source of a head that is not ours.
 
-    `choices` come from fits with validation rows, and stand in for those where `data` has none.
+    If `data` has no validation rows, the fit follows `choices`, which come from earlier fits that had some.
     """
     started, store, device = time.perf_counter(), store or StageStore(None), data.train.device
     head, curve, made = unfitted(kind, config, data, seed), list[Point](), dict[str, Choice]()
@@ -149,15 +149,15 @@ def train_stage(head: TrainedHead, stage: Stage, data: Data, seed: int, choice: 
 
 @contextmanager
 def seeded(device: torch.device, seed: int, name: str) -> Iterator[None]:
-    """Seed torch's generators for the CPU and for `device`, and hand the caller's back afterwards."""
+    """Seed torch's generators for the CPU and for `device`, and restore their states afterwards."""
     number = int(digest(seed, name)[:15], 16)
     with TORCH_STATE, torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(number)
-        if device.type != "cpu":
-            with (
-                torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-            ):  # only the current GPU is seeded
-                torch.get_device_module(device).manual_seed(number)
+        if device.type == "cuda":
+            with torch.cuda.device(device):  # only the current GPU is seeded
+                torch.cuda.manual_seed(number)
+        elif device.type != "cpu":
+            torch.get_device_module(device).manual_seed(number)
         yield
 
 

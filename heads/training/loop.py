@@ -32,7 +32,7 @@ def batch_size(config: TrainingConfig, rows: int) -> int:
 
 
 def epochs(config: TrainingConfig, rows: int, effort: float = 1.0) -> int:
-    """Automatic epochs fall with the root of the rows: 32 at a thousand rows, 10 at ten thousand, and never under 2."""
+    """Automatic epochs fall with the square root of the rows: 32 for 1,000 rows, 10 for 10,000, and never under 2."""
     return config.epochs or max(2, round(effort * min(100, 1000 / math.sqrt(rows))))
 
 
@@ -41,7 +41,7 @@ def mixed_precision(config: TrainingConfig, device: torch.device) -> bool:
 
 
 class StageTrainer:
-    """Draws its random numbers from torch's global generator, which the caller seeds."""
+    """Trains one stage. It draws its random numbers from torch's global generator, which the caller seeds."""
 
     Optimizer: Any = Adam
 
@@ -62,9 +62,8 @@ class StageTrainer:
         self.epochs = epochs(self.config, len(data.train), stage.effort)
         self.criterion = Criterion(self.config, data.problem, data.train.labels)
         self.modules = nn.ModuleList(stage.modules)
-        self.optimizer = self.Optimizer(
-            [p for p in self.modules.parameters() if p.requires_grad], self.config, stage.rates
-        )
+        trainable = [p for p in self.modules.parameters() if p.requires_grad]
+        self.optimizer = self.Optimizer(trainable, self.config, stage.rates)
         most_rows = max(min(self.batch_size, len(data.train)), SCORING_ROWS)
         self.augment = Augmenter(self.config, data.problem, most_rows, self.device)
         self.autocast = torch.autocast("cpu", enabled=False)
@@ -79,17 +78,22 @@ class StageTrainer:
     def epochs_done(self) -> int:
         return self.curve[-1].epoch if self.curve else 0
 
+    @property
+    def last_epoch(self) -> int:
+        """The epoch at which training stops. After `run`, it is the epoch whose weights were kept."""
+        return round(self.choice.progress * self.epochs)
+
     def run(self) -> list[Point]:
         """Train the stage's modules in place, from the end of `curve` on, and return the curve."""
         self.head.eval()
         self._take = self._fresh_batch if self.stage.frozen is None else self._frozen_batches()
         if self.choosing and not self.curve:
             self._reached(Point(self.stage.name, 0, None, self._validate()))
-        for epoch in range(self.epochs_done + 1, round(self.choice.progress * self.epochs) + 1):
+        for epoch in range(self.epochs_done + 1, self.last_epoch + 1):
             loss = self._epoch(epoch)
             measured = self.choosing or (self.epochs - epoch) % math.ceil(self.epochs / CURVE_POINTS) == 0
             self._reached(Point(self.stage.name, epoch, loss, self._validate() if measured else None))
-        del self._take  # it refers to the trainer, whose memory would then wait for the collector
+        del self._take  # it refers to the trainer, which only the garbage collector could then free
         if self.best is not None:
             self.modules.load_state_dict(self.best)
             kept = max(reversed(self.curve), key=lambda point: point.val or 0)

@@ -25,12 +25,12 @@ _CURVE = "/curve"
 
 @dataclass(frozen=True)
 class Choice:
-    """What a stage chooses on validation rows. The defaults are for a stage that never had any."""
+    """What a stage chooses on validation rows. The defaults apply if there are none."""
 
     progress: float = 1.0
     """The share of the epochs after which its weights were best."""
     shrinkage: float = 0.1
-    """The factor on its correction."""
+    """The factor by which the stage's `correction` layer is scaled."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ def serialised(weights: Mapping[str, Tensor]) -> bytes:
 
 
 class StageStore:
-    """A file is a hash of its key and content, then safetensors. One that fails the hash is trained again."""
+    """Each file holds a hash of its key and content, then safetensors. If the hash is wrong, the stage trains again."""
 
     def __init__(self, folder: Path | None, progress: Progress | None = Progress()) -> None:
-        """With no `folder`, nothing is kept. It becomes None once a stage cannot be written."""
+        """With no `folder`, nothing is kept. `folder` also becomes None after the first failure to write a stage."""
         self.folder, self._progress = folder, progress
         self.reused = self.trained = 0
 

@@ -18,7 +18,10 @@ SCORING_ROWS = 512
 
 
 class Failed(Exception):
-    """A variant cannot be trained, though others may. The message is the cause, as in "its loss is not finite"."""
+    """One variant cannot be trained, but the sweep goes on.
+
+    The message is the cause, as in "its loss is not finite".
+    """
 
 
 class Diverged(Failed):

@@ -91,3 +91,17 @@ def test_ddp_gives_one_processs_gradients_and_its_run_after_a_death(cache, tmp_p
         torch.testing.assert_close(
             tuned_weights(tmp_path / name), tuned_weights(tmp_path / "one"), atol=1e-4, rtol=1e-2
         )
+
+
+def test_without_validation_rows_two_ranks_make_both_passes_as_one_process_does(cache, tmp_path, tuned_weights):
+    table = featcache.open_cache(cache).table[["image", "label", "split"]].replace({"split": {"val": "train"}})
+    table.to_csv(tmp_path / "table.csv", index=False)
+    settings = TUNING | {"keep": "best", "epochs": 2}
+    for ranks in (1, 2):
+        arguments = "--head", "mlp", "--table", tmp_path / "table.csv", *options(settings | {"accumulate": 3 - ranks})
+        assert launch(ranks, "finetune", cache, *arguments, "--out", tmp_path / f"run-{ranks}") == [0] * ranks
+    record = featcache.open_run(tmp_path / "run-2").record
+    assert (record.validation, record.rows["train"]) == ("hold-out", 32)
+    assert [result.name for result in record.results if "val" in result.scores] == ["mlp-frozen", "mlp-tuned"]
+    assert sorted(path.name for path in (tmp_path / "run-2").iterdir() if path.is_dir()) == ["backbones", "variants"]
+    torch.testing.assert_close(*(tuned_weights(tmp_path / f"run-{n}") for n in (1, 2)), atol=1e-4, rtol=1e-2)

@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score
 from featcache.heads.batch import Batch, Data, Problem, Rows, TextSpace
 from featcache.heads.config import Config, WordsConfig
 from featcache.heads.models.classifiers.auto import Auto, examples, learning, targets
-from featcache.heads.models.classifiers.auto.base_learners import members, within
+from featcache.heads.models.classifiers.auto.base_learners import base_scores, within
 from featcache.heads.models.classifiers.auto.discriminant import discriminant, fit_discriminant
 from featcache.heads.models.classifiers.auto.examples import Examples
 from featcache.heads.models.classifiers.auto.ridge import Ridge, design
@@ -138,9 +138,9 @@ def test_left_out_scores_and_the_penalty_are_those_of_refits_without_the_group(m
         for penalty in penalties:
             known.chunks, known.counts = (rest,), known.labels(rest).sum(0)
             state = fitted(penalty)[0] | {key: chosen[key] for key in {"floor"} & set(chosen)}
-            refitted = members(state, known.first(data.train.image, sample[places]))
+            refitted = base_scores(state, known.first(data.train.image, sample[places]))
             misses = (refitted["ridge"] - known.labels(sample[places])).square().sum(1)
-            errors[penalty] += (misses if task == "single" else misses / known.chance[places]).sum()
+            errors[penalty] += (misses if task == "single" else misses / known.inclusion[places]).sum()
             for member, scores in left_out[penalty][1].items():
                 difference = (scores[places] - refitted[member][:, known.scored])[:, known.counts[known.scored] > 0]
                 if member == "discriminant":  # it is defined up to a term that all classes share
@@ -339,11 +339,11 @@ def test_a_large_vocabulary_is_hashed_and_scores_nearly_the_same(monkeypatch):
     centres = attributes.float() @ torch.randn(600, 96) / 8
     training, new = draw(centres, [3] * 40, 1.5), Batch(draw(centres, [5] * 40, 1.5)[0])
     data = dataset(*training, words=attributes[training[1]])
-    whole = members(within(fit(data).fitted, "0/"), new.image)["words"]
+    whole = base_scores(within(fit(data).fitted, "0/"), new.image)["words"]
     monkeypatch.setattr(targets, "WORD_COLUMNS", 128)
     head = fit(data)
     assert len(head.fitted["0/ridge/words"]) == 256
-    hashed = members(within(head.fitted, "0/"), new.image)["words"]
+    hashed = base_scores(within(head.fitted, "0/"), new.image)["words"]
     assert torch.stack([whole.flatten(), hashed.flatten()]).corrcoef()[0, 1] > 0.9
 
 

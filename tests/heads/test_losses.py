@@ -86,7 +86,7 @@ def test_ldam_logits_are_scaled_cosines():
 def test_the_optimizer_equals_torchs(name, reference):
     ours, theirs = (torch.linspace(-1, 2, 5).requires_grad_() for _ in range(2))
     optimizers = (
-        Adam([ours], TrainingConfig(optimizer=name, weight_decay=0.1)),
+        Adam([ours], TrainingConfig(optimizer=name, weight_decay=0.1), {}),
         reference([theirs], 0.01, weight_decay=0.1),
     )
     for _ in range(5):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -199,8 +200,25 @@ def test_a_setting_needs_to_count_in_only_one_variant_and_a_batch_may_exceed_the
 
 def test_the_igfe_ablation_keeps_to_the_backbones_that_were_named():
     plan = Plan(preset="igfe-ablation", backbones=["a", "c"])
-    variants = expand(plan, TASKS["pairs"], ["a", "b", "c"], lambda *_: None, Progress())
+    cache = SimpleNamespace(backbones=["a", "b", "c"])
+    study = SimpleNamespace(task=TASKS["pairs"], cache=cache, lacks=lambda *_: None)
+    variants = expand(plan, study, Progress())
     assert {variant.backbones for variant in variants} == {("a", "c"), ("a",), ("c",)}
+
+
+def test_only_a_head_with_seeds_is_said_to_be_averaged_over_them(single):
+    assert "seeds" not in repr(train_heads(single, "auto", seeds=3))
+    mixed = train_heads(single, ["auto", "linear"], seeds=2, settings={"epochs": 2})
+    assert "A score with ± is the mean and standard deviation over 2 seeds" in repr(mixed)
+    assert mixed.results["all std"].isna().tolist() == [True, False]
+
+
+def test_balanced_classes_have_no_head_or_tail(single):
+    balanced = single.table.groupby(["label", "split"]).head(2)[["image", "label", "split"]]
+    even, uneven = (repr(train_heads(single, "auto", table=table)) for table in (balanced, None))
+    for word in ("Head classes", "tail classes", "| Head |", "| Medium |", "| Tail |"):
+        assert word in uneven
+        assert word not in even
 
 
 def test_backbones_are_compared_or_joined(single):
@@ -277,6 +295,7 @@ def test_a_config_file_and_a_head_of_ones_own(single, tmp_path, trained):
         ({"settings": {"branch": "align"}, "preset": "controls", "heads": "nope"}, "no classification head 'nope'"),
         ({"settings": {"words": "none"}, "preset": "controls"}, "fixes its value"),
         ({"settings": {"gamma": [1, 2]}}, "gamma would change nothing.*loss=focal"),
+        ({"settings": {"beta": 0.9}}, "beta would change nothing.*loss=ldam-drw or sampler=cb-resample"),
         ({"settings": {"fusion": "add"}, "preset": "cmltnet-ablation"}, "fusion would change nothing"),
         ({"heads": "cmrr"}, "--grid"),
         ({"heads": "missing.py"}, "no file missing.py"),

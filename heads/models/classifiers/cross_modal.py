@@ -85,7 +85,7 @@ class CMFLConfig(TrainingConfig, WordsConfig):
 
 
 class CMFL(CrossModal):
-    """Cross-modal focal loss (George and Marcel 2021): a branch relaxes on rows that the other already gets right."""
+    """Cross-modal focal loss (George and Marcel 2021): a branch's loss shrinks on rows that the other gets right."""
 
     Config = CMFLConfig
 

@@ -15,14 +15,14 @@ from ...losses.criterion import Criterion
 from ...training.augmentation import NARROW, strength
 
 SOLVED_SCORES = 2_000_000
-"""The most rows times classes from which a narrow head's start is solved."""
+"""L-BFGS finds a narrow head's initial weights from a sample whose rows times classes come to about this many."""
 
 
 class Linear(TrainedHead):
     def __init__(self, config: TrainingConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.classify = self.classifier(problem.width)
-        if type(self.classify) is nn.Linear:  # few rows never undo a random start in the directions that they miss
+        if type(self.classify) is nn.Linear:  # a random start would persist in directions that no row spans
             nn.init.zeros_(self.classify.weight)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -35,7 +35,7 @@ class Linear(TrainedHead):
 
     @torch.enable_grad()
     def _solve(self, data: Data) -> None:
-        """Start at the minimum of the loss by L-BFGS. The weights' prior is wider the fewer they are.
+        """Start at the minimum of the loss, found by L-BFGS. The fewer weights there are, the weaker their L2 penalty.
 
         Adam moves each weight by about the learning rate a step. Hundreds of small weights add up to large logits, but
         a few must each be large, and short training never gets them there.

@@ -1,4 +1,4 @@
-"""The aligned cosine, and the controls that show how much of a set of pairs can be answered from one side or none."""
+"""The text tower's cosine, and controls that show how well pairs are answered from one side or from neither."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -9,83 +9,90 @@ from torch import Tensor
 from ...base import ClosedFormHead
 from ...batch import Batch, Data
 from ...config import Config
+from ..group_blocks import sums
 from .pairs import Pairs
-from .regression import Shelf, logistic, ridge, sums
+from .regression import Fitted, logistic, ridge
 
-LEANING_PENALTY = 3.0
+BIAS_PENALTY = 3.0
 
 
 class Matcher(ClosedFormHead):
-    """A closed-form head for pairs, written as one function that learns when the pairs have labels."""
+    """A closed-form head for pairs.
+
+    Its one method, `logits`, fits when the pairs have labels and predicts otherwise.
+    """
 
     tasks = ("pairs",)
 
-    def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
-        """[rows]"""
+    def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
+        """[rows] logits of YES. In training, store what is learned in `fitted`; in prediction, read it from there."""
         raise NotImplementedError
 
     def fit(self, data: Data) -> dict[str, Tensor]:
-        shelf = Shelf({})
-        self.logits(shelf, Pairs.to_learn(data))
-        return shelf.tensors
+        fitted = Fitted({})
+        self.logits(fitted, Pairs.to_learn(data))
+        return fitted.tensors
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.logits(Shelf(self.fitted), Pairs.to_predict(self.problem, batch))[:, None]
+        return self.logits(Fitted(self.fitted), Pairs.to_predict(self.problem, batch))[:, None]
 
 
 class CosineConfig(Config):
     window: Literal["mean", "best"] = "mean"
-    """Which cosine a text has when it is longer than the tower takes."""
+    """A text that is too long for the tower is cut into windows. This picks their mean, or the best-matching one."""
 
 
 class Cosine(Matcher):
-    """The towers' mean cosine. Its scale and shift make it a logit, and never change its order."""
+    """The mean cosine over the text towers.
+
+    A positive scale and a shift make it a logit without changing the ranking.
+    """
 
     Config = CosineConfig
     needs = ("tower",)
 
-    def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
+    def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
         measure = pairs.cosine if self.config.window == "mean" else pairs.best_cosine
         cosines = torch.stack([measure(tower) for tower in self.problem.towers], 1).mean(1, keepdim=True)
-        logistic(shelf, cosines, pairs.labels)
-        return cosines @ shelf["weights"].clamp(min=0.1) + shelf["bias"]
+        logistic(fitted, cosines, pairs.labels)
+        return cosines @ fitted["weights"].clamp(min=0.1) + fitted["bias"]
 
 
 class TextOnly(Matcher):
     needs = ("texts",)
 
-    def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
-        evidence = leanings(shelf, pairs.texts.values(), pairs.text, pairs.text_groups, pairs.labels)
-        return logistic(shelf, evidence, pairs.labels)
+    def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
+        evidence = side_biases(fitted, pairs.texts.values(), pairs.text, pairs.text_groups, pairs.labels)
+        return logistic(fitted, evidence, pairs.labels)
 
 
 class ImageOnly(Matcher):
-    def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
-        evidence = leanings(shelf, [pairs.joined], pairs.picture, pairs.image_groups, pairs.labels)
-        return logistic(shelf, evidence, pairs.labels)
+    def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
+        evidence = side_biases(fitted, [pairs.joined], pairs.image, pairs.image_groups, pairs.labels)
+        return logistic(fitted, evidence, pairs.labels)
 
 
 class AlwaysNo(Matcher):
-    def logits(self, shelf: Shelf, pairs: Pairs) -> Tensor:
+    def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
         return torch.full(pairs.text.shape, -20.0, device=pairs.text.device)
 
 
-def leanings(
-    shelf: Shelf,
+def side_biases(
+    fitted: Fitted,
     spaces: Iterable[Tensor],
     item: Tensor,
     groups: Tensor | None,
     labels: Tensor | None,
     logits: Tensor | None = None,
 ) -> Tensor:
-    """[rows, spaces]: how far each row's `item`, a text or an image, leans to YES beyond what `logits` say.
+    """[rows, spaces] the bias towards YES of each row's `item`, a text or an image, beyond what `logits` explain.
 
-    A training item's leaning is one damped Newton step on a bias of its own. Ridge regression from the items' vectors
-    in each space, [items, width], carries it over to new items, and to the training items of other `groups`.
+    A training item's bias is estimated by one damped Newton step. A ridge regression from the items' vectors in each
+    space, [items, width], then predicts the bias of new items, and of each training item from the other `groups`.
     """
     steps = None
     if labels is not None:
-        chance = labels.mean().expand_as(labels) if logits is None else logits.sigmoid()
-        steps = (sums(labels - chance, item) / (1 + sums(chance * (1 - chance), item)))[:, None]
-    columns = [ridge(shelf / n, vectors, steps, LEANING_PENALTY, groups=groups) for n, vectors in enumerate(spaces)]
+        probability = labels.mean().expand_as(labels) if logits is None else logits.sigmoid()
+        steps = (sums(labels - probability, item) / (1 + sums(probability * (1 - probability), item)))[:, None]
+    columns = [ridge(fitted / n, vectors, steps, BIAS_PENALTY, groups=groups) for n, vectors in enumerate(spaces)]
     return torch.cat(columns, 1)[item]

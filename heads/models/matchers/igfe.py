@@ -130,7 +130,7 @@ class AlignedVote(nn.Module):
     def start(self, pairs: Pairs) -> None:
         assert pairs.labels is not None
         for tower, *stored in self._towers():
-            for bank, sample in zip(stored, banks(pairs.texts[tower], pairs.pictures[tower]), strict=True):
+            for bank, sample in zip(stored, banks(pairs.texts[tower], pairs.images[tower]), strict=True):
                 bank[: len(sample)] = sample
         self.slopes, self.bias = logistic_weights(self._evidence(pairs), pairs.labels)
 
@@ -143,7 +143,7 @@ class AlignedVote(nn.Module):
         for tower, texts, images in self._towers():
             columns += [pairs.cosine(tower), pairs.best_cosine(tower)]
             columns += [hubness(pairs.texts[tower], images)[pairs.text]]
-            columns += [hubness(pairs.pictures[tower], texts)[pairs.picture]]
+            columns += [hubness(pairs.images[tower], texts)[pairs.image]]
         return torch.stack(columns, 1)
 
 

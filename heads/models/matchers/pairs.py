@@ -1,4 +1,4 @@
-"""Pairs as unit vectors, and what can be said of them in a space that an image and a text share."""
+"""Pairs as unit vectors, with their cosines and hubness in a space that images and texts share."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,8 @@ from featcache.accel.matmul import dots
 from featcache.data.groups.linking import linked
 
 from ...batch import Batch, Data, Problem
-from .regression import ROWS_AT_ONCE, pair_dots, sums
+from ..group_blocks import sums
+from .regression import ROWS_AT_ONCE, pair_dots
 
 BANK = 1024
 """The most training images, and the most training texts, that a new one is compared with."""
@@ -21,13 +22,13 @@ BANK = 1024
 
 @dataclass(frozen=True)
 class Pairs:
-    """Training rows hold each distinct image and text once. Rows to predict each have their own."""
+    """For training, each distinct image and text is held once. For prediction, every row has its own copy of both."""
 
-    pictures: dict[str, Tensor]
-    """By backbone: [pictures, width]."""
+    images: dict[str, Tensor]
+    """By backbone: [images, width]."""
     windows: dict[str, Tensor]
     """By text encoder: [texts, windows, width], with zeros after a text's last window."""
-    picture: Tensor
+    image: Tensor
     text: Tensor
     """[rows] each row's place among the images, and among the texts."""
     labels: Tensor | None = None
@@ -36,7 +37,10 @@ class Pairs:
     """[texts] booleans; training rows only."""
     image_groups: Tensor | None = None
     text_groups: Tensor | None = None
-    """[images] and [texts] numbers, equal for those that are left out together; training rows that have groups only."""
+    """[images] and [texts] group numbers; items with equal numbers are left out together.
+
+    Only for training with groups.
+    """
 
     @classmethod
     def to_predict(cls, problem: Problem, batch: Batch) -> Self:
@@ -49,16 +53,13 @@ class Pairs:
         problem, train = data.problem, data.train
         assert train.texts is not None
         assert train.labels is not None
-        image, texts = train.image[_first_rows(train.pictures)], _first_rows(train.texts)
+        images, texts = _first_rows(train.pictures), _first_rows(train.texts)
         image_groups = text_groups = None
         if train.groups is not None:
-            joined = torch.from_numpy(linked([train.pictures.cpu().numpy(), train.groups.cpu().numpy()])).to(
-                train.device
-            )
-            image_groups = joined[_first_rows(train.pictures)]
-            text_groups = _text_groups(train.texts, joined, train.labels[:, 0])
+            joined = torch.from_numpy(linked([train.pictures.cpu().numpy(), train.groups.cpu().numpy()])).to(images)
+            image_groups, text_groups = joined[images], _text_groups(train.texts, joined, train.labels[:, 0])
         return cls(
-            {name: _unit(part) for name, part in problem.by_backbone(image).items()},
+            {name: _unit(part) for name, part in problem.by_backbone(train.image[images]).items()},
             {name: _unit(train.extra[f"text:{name}"][texts]) for name in problem.encoders("text")},
             train.pictures,
             train.texts,
@@ -75,30 +76,28 @@ class Pairs:
 
     @cached_property
     def joined(self) -> Tensor:
-        """[pictures, width] every backbone's vector, side by side."""
-        return torch.cat(list(self.pictures.values()), 1)
+        """[images, width] every backbone's vector, side by side."""
+        return torch.cat(list(self.images.values()), 1)
 
     def cosine(self, tower: str) -> Tensor:
         """[rows] the image's cosine to its text's mean window."""
-        return pair_dots(self.texts[tower], self.text, self.pictures[tower], self.picture)
+        return pair_dots(self.texts[tower], self.text, self.images[tower], self.image)
 
     def best_cosine(self, tower: str) -> Tensor:
         """[rows] the image's cosine to the window of its text that is most like it."""
-        cosines = pair_dots(self.windows[tower], self.text, self.pictures[tower], self.picture)
+        cosines = pair_dots(self.windows[tower], self.text, self.images[tower], self.image)
         return cosines.masked_fill(~self.windows[tower].any(2)[self.text], -1).amax(1)
 
 
-def banks(texts: Tensor, pictures: Tensor) -> tuple[Tensor, Tensor]:
-    """Evenly spaced samples of both, scaled so that their cosines to the other side have unit spread."""
-    texts, pictures = (
-        side[torch.linspace(0, len(side) - 1, min(len(side), BANK)).long()] for side in (texts, pictures)
-    )
-    spread = dots(texts, pictures).std(correction=0).clamp(min=1e-3)
-    return texts / spread, pictures / spread
+def banks(texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Evenly spaced samples of the texts and of the images, scaled so that their dot products have unit variance."""
+    texts, images = (side[torch.linspace(0, len(side) - 1, min(len(side), BANK)).long()] for side in (texts, images))
+    spread = dots(texts, images).std(correction=0).clamp(min=1e-3)
+    return texts / spread, images / spread
 
 
 def hubness(vectors: Tensor, bank: Tensor) -> Tensor:
-    """[items] a soft maximum of each vector's likeness to a bank, whose rows of zeros do not count.
+    """[items] the log-sum-exp of each vector's similarities to a bank. Rows of zeros in the bank are ignored.
 
     A vague caption is close to many images, and a typical image to many captions, so their cosines mean less.
     """
@@ -108,15 +107,15 @@ def hubness(vectors: Tensor, bank: Tensor) -> Tensor:
 
 
 def _text_groups(text: Tensor, group: Tensor, yes: Tensor) -> Tensor:
-    """[texts] from each row's text, group and label. A text goes with the one group that has all of its YES rows.
+    """[texts] group numbers, from each row's text, group and label. A text joins the group that has all its YES rows.
 
-    A text without YES rows goes by its NO rows. One that several groups share stands alone, since joining those groups
-    would chain most tables into one.
+    For a text without YES rows, its NO rows decide. A text that several groups share forms a group of its own, since
+    joining those groups would chain most tables into one group.
     """
-    telling = yes | (sums(yes.float(), text) == 0)[text]
+    deciding = yes | (sums(yes.float(), text) == 0)[text]
     alone = -1 - torch.arange(int(text.max()) + 1)
     lowest, highest = (
-        alone.scatter_reduce(0, text[telling].cpu(), group[telling].cpu(), end, include_self=False)
+        alone.scatter_reduce(0, text[deciding].cpu(), group[deciding].cpu(), end, include_self=False)
         for end in ("amin", "amax")
     )
     return lowest.where(lowest == highest, alone).to(text.device)

@@ -1,8 +1,8 @@
 """The regressions behind the closed-form matchers. Each takes time in proportion to the rows.
 
-One function both fits and predicts. Given targets, it stores its weights in a `Shelf` and returns for each item what a
-fit without its group predicts. That is what a new row would get, so a later regression can learn how far to trust it.
-Given no targets, it predicts from the shelf. Groups are [items] numbers, or None if each item stands alone.
+Each function both fits and predicts. Given targets, it stores its weights in `fitted`, and returns for each item what a
+fit without the item's group predicts. A new row would get such a prediction, so a later regression can learn how far to
+trust it. Given no targets, it predicts from `fitted`. Groups are [items] numbers, or None if each item is its own.
 """
 
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ from torch import Tensor
 from featcache.accel.matmul import dots
 
 from ...evaluation.logistic import fit_logistic
-from ..group_blocks import by_size
+from ..group_blocks import by_size, sums
 
 ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Shelf:
-    """The tensors of a head's `fitted` whose names begin alike. `shelf / name` is a shelf within this one."""
+class Fitted:
+    """A view of those of a head's fitted tensors whose names have a prefix. `fitted / name` extends the prefix."""
 
     tensors: dict[str, Tensor]
     prefix: str = ""
 
-    def __truediv__(self, name: str | int) -> "Shelf":
-        return Shelf(self.tensors, f"{self.prefix}{name}/")
+    def __truediv__(self, name: str | int) -> "Fitted":
+        return Fitted(self.tensors, f"{self.prefix}{name}/")
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[self.prefix + name]
@@ -54,76 +54,79 @@ def logistic_weights(evidence: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return slopes.to(evidence), (weights[-1] - slopes @ mean).to(evidence)
 
 
-def logistic(shelf: Shelf, evidence: Tensor, labels: Tensor | None) -> Tensor:
-    """[rows] logits. With so few columns, leaving a row out would change little, so none is."""
+def logistic(fitted: Fitted, evidence: Tensor, labels: Tensor | None) -> Tensor:
+    """[rows] logits. With so few columns, leaving a row out would change little, so no row is left out."""
     if labels is not None:
-        shelf["weights"], shelf["bias"] = logistic_weights(evidence, labels)
-    return evidence @ shelf["weights"] + shelf["bias"]
+        fitted["weights"], fitted["bias"] = logistic_weights(evidence, labels)
+    return evidence @ fitted["weights"] + fitted["bias"]
 
 
 def ridge(
-    shelf: Shelf,
+    fitted: Fitted,
     vectors: Tensor,
     targets: Tensor | None,
     penalty: float,
     known: Tensor | None = None,
     groups: Tensor | None = None,
 ) -> Tensor:
-    """[items, outputs] from `vectors` [items, width]. `known` marks the items whose `targets` count, if not all do."""
+    """Predictions [items, outputs] from `vectors` [items, width].
+
+    If `known` is given, only the items that it marks are fitted to.
+    """
     if targets is None:
-        return (vectors - shelf["mean"]) @ shelf["weights"] + shelf["offset"]
+        return (vectors - fitted["mean"]) @ fitted["weights"] + fitted["offset"]
     rows = slice(None) if known is None else known
-    shelf["mean"], basis, white = _whitened(vectors[rows], penalty)
-    shelf["offset"] = targets[rows].mean(0)
-    centred = targets[rows] - shelf["offset"]
-    shelf["weights"] = basis @ dots(white.T, centred.T)
-    predicted = (vectors - shelf["mean"]) @ shelf["weights"]
+    fitted["mean"], basis, white = _whitened(vectors[rows], penalty)
+    fitted["offset"] = targets[rows].mean(0)
+    centred = targets[rows] - fitted["offset"]
+    fitted["weights"] = basis @ dots(white.T, centred.T)
+    predicted = (vectors - fitted["mean"]) @ fitted["weights"]
     together = _grouped(white, None if groups is None else groups[rows])
-    # The intercept is refitted too, or centred targets would betray the group's own. Then the offset of all items
+    # The intercept is refitted too, or centred targets would leak the group's own. Then the offset of all items
     # takes the place of the others' mean, which is low just where the group's targets are high.
     errors = _inflated(F.pad(white, (0, 1), value=len(white) ** -0.5), together, centred - predicted[rows])
     others = (len(white) - together.bincount()[together]).clamp(min=1).to(white.device)
     predicted[rows] = centred - errors + sums(centred, together)[together] / others[:, None]
-    return predicted + shelf["offset"]
+    return predicted + fitted["offset"]
 
 
 def two_way_ridge(
-    shelf: Shelf,
+    fitted: Fitted,
     texts: Tensor,
-    pictures: Tensor,
+    images: Tensor,
     text: Tensor,
-    picture: Tensor,
+    image: Tensor,
     labels: Tensor | None,
     penalty: float,
     text_groups: Tensor | None = None,
     image_groups: Tensor | None = None,
 ) -> Tensor:
-    """[rows] scores tᵀWp of the pairs `texts[text]`, `pictures[picture]`, from the matrix Y of YES pairs.
+    """[rows] scores tᵀWp of the pairs `texts[text]`, `images[image]`, from the matrix Y of YES pairs.
 
     With the hat matrices H of the texts and G of the images, the fit is H Y G. Zeroing each group's block B in them,
     and multiplying by (I - B)⁻¹, leaves out every row that shares the group of a pair's text or that of its image.
     """
     if labels is None:
-        return pair_dots((texts - shelf["text"]) @ shelf["weights"], text, pictures - shelf["picture"], picture)
-    shelf["text"], text_basis, u = _whitened(texts, penalty)
-    shelf["picture"], image_basis, v = _whitened(pictures, penalty)
+        return pair_dots((texts - fitted["text"]) @ fitted["weights"], text, images - fitted["picture"], image)
+    fitted["text"], text_basis, u = _whitened(texts, penalty)
+    fitted["picture"], image_basis, v = _whitened(images, penalty)
     # A text or image with many matches counts little more than one with a single match.
-    y = labels * (sums(labels, text)[text] * sums(labels, picture)[picture]).clamp(min=1).rsqrt()
+    y = labels * (sums(labels, text)[text] * sums(labels, image)[image]).clamp(min=1).rsqrt()
     yes = labels > 0
-    by_text = sums(y[yes, None] * v[picture[yes]], text[yes], len(u))
-    by_image_key = sums(y[yes, None] * u[text[yes]], picture[yes], len(v))
+    by_text = sums(y[yes, None] * v[image[yes]], text[yes], len(u))
+    by_image = sums(y[yes, None] * u[text[yes]], image[yes], len(v))
     core = dots(u.T, by_text.T)
-    shelf["weights"] = text_basis @ core @ image_basis.T
+    fitted["weights"] = text_basis @ core @ image_basis.T
 
     of_texts, of_images = _grouped(u, text_groups), _grouped(v, image_groups)
     left, text_part = _inflated(u, of_texts, u, by_text).split([u.shape[1], v.shape[1]], 1)
-    right, image_part = _inflated(v, of_images, v, by_image_key).split([v.shape[1], u.shape[1]], 1)
+    right, image_part = _inflated(v, of_images, v, by_image).split([v.shape[1], u.shape[1]], 1)
     # All YES pairs, less those of the text's group, less those of the image's group, plus those of both.
-    scores = pair_dots(dots(left, core.T) - (text_part - by_text), text, right, picture)
-    scores -= pair_dots(left, text, image_part - by_image_key, picture)
-    cells = of_texts[text.cpu()] * len(v) + of_images[picture.cpu()]
+    scores = pair_dots(dots(left, core.T) - (text_part - by_text), text, right, image)
+    scores -= pair_dots(left, text, image_part - by_image, image)
+    cells = of_texts[text.cpu()] * len(v) + of_images[image.cpu()]
     for rows in by_size(cells.unique(return_inverse=True)[1], ROWS_AT_ONCE):
-        t, p = text[rows], picture[rows]
+        t, p = text[rows], image[rows]
         matches = y[rows][..., None] * v[p]
         scores[rows] += torch.linalg.vecdot(_chained(left[t], u[t], matches), right[p])
     return scores
@@ -133,12 +136,6 @@ def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
     """[rows, ...] the dot products of `left[left_rows]` [rows, ..., width] and `right[right_rows]` [rows, width]."""
     parts = zip(left_rows.split(ROWS_AT_ONCE), right_rows.split(ROWS_AT_ONCE), strict=True)
     return torch.cat([torch.linalg.vecdot(left[a].movedim(0, -2), right[b]).movedim(-1, 0) for a, b in parts])
-
-
-def sums(values: Tensor, groups: Tensor, count: int | None = None) -> Tensor:
-    """[groups, ...] from [rows, ...], added on the CPU, where the order of adding is always the same."""
-    totals = torch.zeros(count or int(groups.max()) + 1, *values.shape[1:])
-    return totals.index_add_(0, groups.cpu(), values.cpu()).to(values.device)
 
 
 def _whitened(vectors: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -155,7 +152,7 @@ def _whitened(vectors: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _grouped(items: Tensor, groups: Tensor | None) -> Tensor:
-    """[items] numbers from 0, on the CPU. Without a lone group nothing could be learned, so its items stand alone."""
+    """[items] group numbers from 0, on the CPU. A single group cannot be left out, so each item then gets its own."""
     if groups is None or (groups == groups[0]).all():
         return torch.arange(len(items))
     return groups.cpu().unique(return_inverse=True)[1]

@@ -1,6 +1,6 @@
 """BERT's encoder layers on tokens without padding. They serve as a small new encoder and as BERT's own later layers.
 
-They are written out because training must not import transformers, and a config from a cache may be a stranger's.
+They are written out because training must not import transformers, and a config from a cache is not trusted.
 """
 
 import math
@@ -55,7 +55,7 @@ class Layer(nn.Module):
         self.attention_norm, self.output_norm = (nn.LayerNorm(width, shape.layer_norm_eps) for _ in range(2))
 
     def forward(self, states: Tensor, masks: list[Tensor], places: Tensor) -> Tensor:
-        """Attention sees the states laid out by `_blocks`."""
+        """Attention works on the states as `_blocks` lays them out, padded; the rest works on them without padding."""
         projected = self.attend(states)
         sizes, blocks = [mask.numel() for mask in masks], []
         padded = projected.new_zeros(sum(sizes) + 1, projected.shape[1]).index_copy_(0, places, projected)[:-1]
@@ -83,7 +83,10 @@ class Transformer(nn.Module):
         return cls(config.width, TextLayers(config.layers, heads, 2 * config.width))
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        """[tokens, width] in and out: sequences end to end, with these `lengths`. None attends to another."""
+        """Encode [tokens, width], which holds sequences of these `lengths` end to end.
+
+        No sequence attends to another.
+        """
         (masks, places), count, states = _blocks(lengths), len(states), _rounded_up(states, states.dtype)
         places = F.pad(places, (0, len(states) - count), value=sum(mask.numel() for mask in masks))  # a spare place
         for layer in self.layers:
@@ -122,14 +125,14 @@ def _rounded_up(states: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _blocks(lengths: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Masks for blocks of sequences of like length, and each token's place in the blocks flattened end to end.
+    """Masks for blocks of sequences of similar length, and each token's place in the blocks flattened end to end.
 
     Attention costs the square of the padded length, so one long passage must not pad a whole batch.
     """
     bands = (2 * lengths.clamp(min=16).log2()).ceil()
-    members = [(bands == band).nonzero()[:, 0] for band in bands.unique()]
-    masks, starts = [filled(lengths[rows]) for rows in members], lengths.cumsum(0) - lengths
-    tokens = [(starts[rows, None] + mask.cumsum(1) - 1)[mask] for rows, mask in zip(members, masks, strict=True)]
+    by_band = [(bands == band).nonzero()[:, 0] for band in bands.unique()]
+    masks, starts = [filled(lengths[rows]) for rows in by_band], lengths.cumsum(0) - lengths
+    tokens = [(starts[rows, None] + mask.cumsum(1) - 1)[mask] for rows, mask in zip(by_band, masks, strict=True)]
     return masks, torch.cat([mask.flatten() for mask in masks]).nonzero()[:, 0][torch.cat(tokens).argsort()]
 
 

@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score
 from featcache.heads.batch import Data, Problem, Rows
 from featcache.heads.evaluation.thresholds import choose_threshold
 from featcache.heads.models.matchers.pairs import Pairs
-from featcache.heads.models.matchers.regression import Shelf, logistic, ridge, two_way_ridge
+from featcache.heads.models.matchers.regression import Fitted, logistic, ridge, two_way_ridge
 from featcache.heads.registry import MATCHERS
 from featcache.heads.training.fitting import fit_head
 from featcache.heads.training.validation import score_rows
@@ -41,13 +41,13 @@ def refitted(vectors, targets, penalty, item, groups, intercept=False):
 @pytest.mark.parametrize("grouping", GROUPS)
 def test_ridge_leaves_each_known_items_group_out(grouping):
     torch.manual_seed(0)
-    vectors, targets, known, shelf = torch.randn(23, 5), torch.randn(23, 2), torch.arange(23) < 20, Shelf({})
+    vectors, targets, known, fitted = torch.randn(23, 5), torch.randn(23, 2), torch.arange(23) < 20, Fitted({})
     groups = GROUPS[grouping](23)
-    predicted = ridge(shelf, vectors, targets, 0.3, known, groups)
+    predicted = ridge(fitted, vectors, targets, 0.3, known, groups)
     groups = None if groups is None else groups[:20]
     expected = [refitted(vectors[:20], targets[:20].numpy(), 0.3, item, groups, intercept=True) for item in range(20)]
     np.testing.assert_allclose(predicted[:20], expected, atol=1e-4)
-    torch.testing.assert_close(ridge(shelf, vectors[20:], None, 0.3), predicted[20:])
+    torch.testing.assert_close(ridge(fitted, vectors[20:], None, 0.3), predicted[20:])
 
 
 @pytest.mark.parametrize("grouping", GROUPS)
@@ -56,7 +56,7 @@ def test_two_way_ridge_leaves_out_the_groups_of_a_pairs_text_and_image(grouping)
     texts, images = torch.randn(11, 4), torch.randn(9, 5)
     text, image, labels = torch.arange(110) % 11, torch.arange(110) % 9, (torch.rand(110) < 0.4).float()
     of_texts, of_images = GROUPS[grouping](11), GROUPS[grouping](9)
-    scores = two_way_ridge(Shelf({}), texts, images, text, image, labels, 1.0, of_texts, of_images)
+    scores = two_way_ridge(Fitted({}), texts, images, text, image, labels, 1.0, of_texts, of_images)
     matrix = np.zeros((11, 9))
     np.add.at(matrix, (text.numpy(), image.numpy()), labels.numpy())
     matrix /= np.sqrt(np.outer(matrix.sum(1), matrix.sum(0)).clip(1))
@@ -116,7 +116,7 @@ def test_logistic_regression_is_scikit_learns():
     labels = (evidence[:, 1] + torch.randn(200) > 6).float()
     standard = ((evidence - evidence.mean(0)) / evidence.std(0, correction=0)).numpy()
     expected = LogisticRegression(tol=1e-8).fit(standard, labels.numpy()).decision_function(standard)
-    np.testing.assert_allclose(logistic(Shelf({}), evidence, labels), expected, atol=2e-3)
+    np.testing.assert_allclose(logistic(Fitted({}), evidence, labels), expected, atol=2e-3)
 
 
 def test_the_threshold_is_near_the_populations_best():
@@ -148,7 +148,7 @@ def test_auto_reads_other_languages_through_a_sentence_encoder(world):
 @pytest.mark.parametrize(("name", "settings"), [("auto", {}), ("igfe", {}), ("cross-encoder", {"epochs": 12})])
 def test_matches_are_learned_without_a_tower(world, name, settings):
     trained = {} if name == "auto" else {"width": 32, "precision": "fp32", "lr": 1e-2, "epochs": 6}
-    assert precision(name, world(tower=False), **trained | settings) > 0.6  # chance is 0.125
+    assert precision(name, world(tower=False), **trained | settings) > 0.6  # probability is 0.125
 
 
 @pytest.mark.parametrize(("name", "other"), [("text-only", "image-only"), ("image-only", "text-only")])

@@ -1,4 +1,4 @@
-"""The default classifier. docs/auto.md tells how it works."""
+"""The default classifier. docs/auto.md explains how it works."""
 
 from .ensemble import Auto
 

@@ -1,7 +1,7 @@
-"""The members: several ways to score the classes from one backbone's features.
+"""The base learners of the ensemble: several ways to score the classes from one backbone's features.
 
-Training examples are scored by the same code as new rows, with their group's part taken out of every sum that
-involves labels or words. A `State` holds what was learned; the keys that it has decide which members there are.
+Training examples are scored by the same code as new rows, but their own group is subtracted from every sum that
+involves labels or words. A `State` holds what was learned, and its keys decide which base learners there are.
 """
 
 from collections.abc import Mapping
@@ -19,8 +19,8 @@ from .space import embed
 
 State = Mapping[str, Tensor]
 
-UNTAUGHT = ("zero-shot", "zero-shot-standard")
-"""The members that need no example of a class."""
+ZERO_SHOT = ("zero-shot", "zero-shot-standard")
+"""The base learners that need no training example of a class."""
 
 
 def within(state: State, prefix: str) -> dict[str, Tensor]:
@@ -35,8 +35,8 @@ def name_shares(state: State, image: Tensor) -> Tensor:
     return (TEMPERATURE * name_cosines(state, image)).softmax(1)
 
 
-def members(state: State, image: Tensor, left_out: LeftOut | None = None) -> dict[str, Tensor]:
-    """[rows, classes] scores by member, from raw features. Their scales are arbitrary."""
+def base_scores(state: State, image: Tensor, left_out: LeftOut | None = None) -> dict[str, Tensor]:
+    """Each base learner's scores [rows, classes], from raw features. Their scales are arbitrary."""
     points = embed(state, image)
     if left_out:
         predicted = left_out.predicted
@@ -79,13 +79,16 @@ def _prototypes(state: State, points: Tensor, left_out: LeftOut | None) -> Tenso
     sums = state["class-sums"] + state.get("anchors", 0)
     cosines = _ClassSums(sums[:, :-1], unlifted, left_out).cosines(unlifted)
     tightness = state["tightness"]
-    # A left-out row's class keeps its n, as it keeps its prior: a smaller one would give the answer away.
+    # A left-out row's class keeps its n, as it keeps its prior: a smaller n would leak the row's label.
     expected = tightness / (tightness + (1 - tightness) / state["group-counts"]).sqrt()
     return (cosines - expected / 2) * expected / tightness
 
 
 class _ClassSums:
-    """The sum of each class's vectors, [classes, width]. A left-out row sees them without its group's `own` vectors."""
+    """The sum of each class's vectors, [classes, width].
+
+    For a left-out row, its group's `own` vectors are subtracted.
+    """
 
     def __init__(self, sums: Tensor, own: Tensor, left_out: LeftOut | None) -> None:
         self.sums, self.own, self.left_out = sums, own, left_out

@@ -7,7 +7,7 @@ from ....base import ClosedFormHead
 from ....batch import Batch, Data
 from ....config import WordsConfig
 from ....runs.charts import Chart, Figure, Series
-from .base_learners import members, within
+from .base_learners import base_scores, within
 from .examples import CHUNK, Examples
 from .learning import Learner
 from .stacking import stack_multi, stack_single
@@ -58,7 +58,7 @@ class Auto(ClosedFormHead):
     def _logits(self, image: Tensor) -> Tensor:
         logits = self.fitted["bias"]
         for backbone, features in enumerate(image.split(list(self.problem.widths), 1)):
-            scores = members(within(self.fitted, f"{backbone}/"), features)
+            scores = base_scores(within(self.fitted, f"{backbone}/"), features)
             for member in sorted(scores):  # a fixed order gives the same sum after saving and loading
                 logits = logits + self.fitted[f"weight/{backbone}/{member}"] * scores[member]
         return logits

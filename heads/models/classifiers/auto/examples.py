@@ -1,7 +1,8 @@
-"""The training rows as distinct images, read a few at a time.
+"""The training rows as distinct examples, which are read in chunks.
 
-Leaving one row out proves nothing while its twin stays in, so rows with equal features become one example that has
-their mean labels and words. Examples that are only alike, such as one patient's, are left out together as a group.
+Leaving out a row proves nothing while a duplicate of it stays in. So rows with equal features become one example, which
+has their mean labels and words. Examples that are only related, such as one patient's, are left out together as a
+group.
 """
 
 import torch
@@ -13,10 +14,10 @@ from ...group_blocks import Groups
 
 CHUNK = 2048
 CHUNK_VALUES = 2**23
-"""A chunk has at most this many examples, and fewer if it would hold more than this many labels or words."""
+"""A chunk has at most `CHUNK` examples, and fewer if it would hold more than `CHUNK_VALUES` labels or words."""
 SAMPLE, LEAST_SAMPLE = 8192, 2048
 SAMPLE_SCORES = 1_500_000
-"""Between these bounds, the sample's examples times the classes come to this many scores."""
+"""The sample is sized so that its examples times the classes come to `SAMPLE_SCORES`, within the two bounds above."""
 
 
 def chunk_rows(width: int) -> int:
@@ -35,10 +36,8 @@ class Examples:
         classes = self._labels.shape[1]
         self.chunk = chunk_rows(classes)
         self.chunks = torch.arange(len(self)).split(self.chunk)
-        groups = data.train.groups
-        self.groups = Groups(
-            torch.repeat_interleave(self._copies), None if groups is None else groups.cpu()[self._rows]
-        )
+        groups = None if data.train.groups is None else data.train.groups.cpu()[self._rows]
+        self.groups = Groups(torch.repeat_interleave(self._copies), groups)
 
         self.counts, found = torch.zeros(classes, device=device), []
         """[classes] examples of each class."""
@@ -50,20 +49,23 @@ class Examples:
         self.group_counts = self.groups.count(example, label, classes).float().to(device)
         """[classes] groups in which each class occurs."""
         self.testable = self.group_counts > 1
-        """[classes] true for those in several groups. Nothing is left of any other class when its group is left out."""
+        """[classes] true for classes that occur in several groups.
+
+        Any other class vanishes when its group is left out.
+        """
 
         rarest = torch.full((len(self),), float(len(self))).scatter_reduce(0, example, self.counts.cpu()[label], "amin")
         self.reference = _draw_reference(rarest)
-        """Example numbers for the statistics of the features. The first of them become the landmarks."""
+        """The examples from which the features' statistics are estimated. The first of them become the landmarks."""
         if data.problem.task.exclusive:
             tests = torch.bincount(example[self.testable.cpu()[label]], minlength=len(self))
-            appeal = _limit_share(1 / rarest, tests == 0)
+            importance = _limit_share(1 / rarest, tests == 0)
         else:  # every example is a negative of most labels, so half of the sample is drawn without regard to them
-            appeal = F.normalize(1 / rarest, p=1, dim=0) + 1 / len(self)
-        self.sample, chance = _draw(appeal, max(min(SAMPLE, SAMPLE_SCORES // classes), LEAST_SAMPLE))
+            importance = F.normalize(1 / rarest, p=1, dim=0) + 1 / len(self)
+        self.sample, inclusion = _draw(importance, max(min(SAMPLE, SAMPLE_SCORES // classes), LEAST_SAMPLE))
         """The numbers of the examples whose left-out scores are used."""
-        self.chance = chance.to(device)
-        """[sample] the chance that each had of being drawn."""
+        self.inclusion = inclusion.to(device)
+        """[sample] each sampled example's inclusion probability."""
         sampled = torch.bincount(label[torch.isin(example, self.sample)], minlength=classes)
         self.scored = sampled.topk(int(sampled.count_nonzero().clamp(1, LEAST_SAMPLE))).indices.sort().values.to(device)
         """The classes whose left-out scores are used: those that the sample has, or the commonest of them."""
@@ -72,11 +74,11 @@ class Examples:
         return len(self._copies)
 
     def first(self, column: Column, index: Tensor) -> Tensor:
-        """The examples' values, as floats, in a column of the training rows on which copies agree."""
+        """Each example's value, as floats, in a column of the training rows that is equal for all of its duplicates."""
         return column[self._rows[self._starts[index]].to(self.data.train.device)].to(self.device).float()
 
     def mean(self, column: Tensor | Flags, index: Tensor) -> Tensor:
-        """The examples' means over their copies, in a [training rows, width] column."""
+        """Each example's mean over its duplicates, in a column of shape [training rows, width]."""
         if isinstance(column, Tensor) and column.dtype == torch.bool:
             column = column.view(torch.uint8)  # converts faster
         copies = self._copies[index]
@@ -95,32 +97,32 @@ class Examples:
         return self.mean(self._labels, index)
 
     def balance(self) -> Tensor:
-        """[sample] weights, summing to 1, under which every class counts about the same. No label is one more class."""
+        """[sample] weights that sum to 1 and balance the classes. Examples without a label count as one more class."""
         labels = self.labels(self.sample)
         labels = torch.cat([labels, ~labels.any(1, keepdim=True)], 1)
         return F.normalize(labels @ (1 / labels.sum(0).clamp(min=1)), p=1, dim=0)
 
 
-def _draw(appeal: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Priority sampling: example numbers, and their chances, which are in proportion to `appeal` until they reach 1."""
-    priority, order = (torch.rand(len(appeal), generator=_generator(1)) / appeal).sort(stable=True)
-    cut = float(priority[size]) if size < len(appeal) else torch.inf
-    return order[:size], (cut * appeal[order[:size]]).clamp(max=1)
+def _draw(importance: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Priority sampling. Returns example numbers and their inclusion probabilities, in proportion to `importance`."""
+    priority, order = (torch.rand(len(importance), generator=_generator(1)) / importance).sort(stable=True)
+    cut = float(priority[size]) if size < len(importance) else torch.inf
+    return order[:size], (cut * importance[order[:size]]).clamp(max=1)
 
 
 def _draw_reference(rarest: Tensor) -> Tensor:
-    """Any first part of it leans mildly to rare classes. `rarest` is the size of each example's smallest class."""
+    """A random order that mildly favours rare classes. `rarest` is the size of each example's smallest class."""
     return (torch.rand(len(rarest), generator=_generator()) * rarest.sqrt()).argsort(stable=True)[:SAMPLE]
 
 
-def _limit_share(appeal: Tensor, untestable: Tensor) -> Tensor:
-    """Examples of classes that have one group say little when left out, so they get at most a quarter of the appeal."""
-    excess = 3 * appeal[untestable].sum() / appeal[~untestable].sum()
-    return appeal.where(~untestable, appeal / excess) if 1 < excess < torch.inf else appeal
+def _limit_share(importance: Tensor, untestable: Tensor) -> Tensor:
+    """Give the classes that have one group at most a quarter of the importance, as left out they say little."""
+    excess = 3 * importance[untestable].sum() / importance[~untestable].sum()
+    return importance.where(~untestable, importance / excess) if 1 < excess < torch.inf else importance
 
 
 def _hashes(image: Tensor) -> Tensor:
-    """[rows] integers, on the CPU. Integer sums are exact, so equal rows get equal hashes wherever they stand."""
+    """A hash of each row, on the CPU. Integer sums are exact, so equal rows get equal hashes at any position."""
     pieces = image.shape[1] * image.element_size() // 2
     factors = torch.randint(2**62, (pieces,), generator=_generator())
     # Filled in place: small results kept between large temporaries would pin gigabytes of the heap.

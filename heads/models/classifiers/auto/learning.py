@@ -1,4 +1,4 @@
-"""Fitting one backbone's members: a single ridge predicts the labels and every description at once."""
+"""Fitting one backbone's base learners. A single ridge regression predicts the labels, words and captions at once."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base_learners import members, name_cosines, name_shares
+from ... import group_blocks
+from .base_learners import base_scores, name_cosines, name_shares
 from .discriminant import fit_discriminant
 from .examples import Examples
 from .ridge import LeftOut, Ridge, add_products
@@ -17,24 +18,27 @@ from .space import embed, embed_directions, fit_space
 from .targets import Descriptions, directions
 
 EXACT_UP_TO = 2000
-"""Examples beyond the features' width. About there, the exact factorisation becomes the dearer one."""
+"""The ridge is exact up to this many examples more than the features' width.
+
+Beyond that, Nyström's method is cheaper.
+"""
 LANDMARKS = 1536
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 SMOOTH_PENALTY = 1.0
 """The discriminant's least penalty: it inverts the residuals' scatter, and an interpolating fit leaves none."""
-TELLING = 0.4
-"""Class names become examples if their own images match them this many standard deviations better than most."""
+INFORMATIVE = 0.4
+"""Class names become examples if their own images are this many standard deviations closer to them than the average."""
 VIEWED = 8192
-"""How many views are enough to see how augmentation moves an image."""
+"""How many augmented views are used to estimate the directions in which augmentation moves an image."""
 REFIT_FROM = 0.6
 """For a group with more examples than this share of the ridge's coordinates, a refit is cheaper than `inflation`."""
 HELD = 12_288
-"""For how many examples the ridge's coordinates are kept between choosing the penalty and scoring."""
+"""The ridge's coordinates of this many examples stay in memory between choosing the penalty and scoring."""
 
 
 @dataclass
 class Block:
-    """Whole groups of one size, one after another."""
+    """A batch of whole groups of equal size, with each group's examples next to each other."""
 
     index: Tensor
     size: int
@@ -61,10 +65,10 @@ class Learner:
         anchors = examples.counts.new_zeros(0, self.image.shape[1] + 1)
         for encoder, text in data.texts.items():
             vectors = text.classes.float().to(examples.device)
-            telling = text.backbone == backbone and vectors.any() and self._align(vectors) > TELLING
+            informative = text.backbone == backbone and vectors.any() and self._align(vectors) > INFORMATIVE
             if (names := directions(vectors)).any():  # a lone name has no direction
                 self.state[f"names/{encoder}"] = names
-                if telling:
+                if informative:
                     anchors = embed_directions(self.state, names)
         self.anchors = anchors
         """Class names in the images' own space, each taken as one more example of its class."""
@@ -74,11 +78,11 @@ class Learner:
         widths = {kind: values.shape[1] for kind, values in self._read(examples.sample[:1])[1].items()}
         ends = list(accumulate(widths.values()))
         self.spans = {kind: slice(end - widths[kind], end) for kind, end in zip(widths, ends, strict=True)}
-        """Each kind's columns among the ridge's targets."""
+        """For each kind of target, such as "labels" or "words", its columns among the ridge's outputs."""
         self.outputs = ends[-1]
 
     def fit(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """What `members` needs for new rows, and its left-out scores, [sample, scored classes]."""
+        """Return the state that `base_scores` needs for new rows, and the left-out scores, [sample, scored classes]."""
         examples, sums = self.examples, {"counts": self.examples.counts}
         chunks = chain(self._chunks(examples.chunks, sums), self._anchor_chunks())
         if len(examples) + len(self.anchors) <= EXACT_UP_TO + self.image.shape[1]:
@@ -93,10 +97,10 @@ class Learner:
         scores: dict[str, Tensor] = {}
         for block in blocks:
             for places, part in self._scores(ridge, sums, penalty, state, block):
-                for member, values in part.items():
-                    if member not in scores:
-                        scores[member] = values.new_empty(len(examples.sample), len(examples.scored))
-                    scores[member][places[places >= 0]] = values[places >= 0][:, examples.scored]
+                for learner, values in part.items():
+                    if learner not in scores:
+                        scores[learner] = values.new_empty(len(examples.sample), len(examples.scored))
+                    scores[learner][places[places >= 0]] = values[places >= 0][:, examples.scored]
         return state, scores
 
     def _state(self, ridge: Ridge, sums: dict[str, Tensor], penalty: float) -> dict[str, Tensor]:
@@ -109,7 +113,7 @@ class Learner:
         return state | fit_discriminant(state["counts"], ridge.explained(smooth, span))
 
     def _blocks(self, ridge: Ridge) -> list[Block]:
-        """Every group that has an example in the sample."""
+        """Every group that has an example in the sample, in blocks."""
         examples, blocks, held = self.examples, [], 0
         places = torch.full((len(examples),), -1)
         places[examples.sample] = torch.arange(len(examples.sample))
@@ -124,15 +128,15 @@ class Learner:
     def _errors(self, ridge: Ridge, block: Block) -> Tensor:
         """[penalties] the squared error of the left-out labels, over the block's part of the sample."""
         examples = self.examples
-        # Single labels are judged with the classes evened out. For several, negatives weigh as they do in all rows.
-        weights = torch.ones_like(examples.chance) if self.single else 1 / examples.chance
+        # Single-label errors use the class-balanced sample as it is. Multi-label ones are reweighted to all rows.
+        weights = torch.ones_like(examples.inclusion) if self.single else 1 / examples.inclusion
         errors = weights.new_zeros(len(PENALTIES))
-        for n, places, misses in self._misses(ridge, block):
-            errors[n] += weights[places[places >= 0]] @ misses.square().sum(1)[places >= 0]
+        for n, places, residuals in self._residuals(ridge, block):
+            errors[n] += weights[places[places >= 0]] @ residuals.square().sum(1)[places >= 0]
         return errors
 
-    def _misses(self, ridge: Ridge, block: Block) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """A penalty's number, places in the sample, and those examples' left-out labels less their true ones."""
+    def _residuals(self, ridge: Ridge, block: Block) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield a penalty's position in `PENALTIES`, places in the sample, and those examples' left-out residuals."""
         examples, span = self.examples, self.spans["labels"]
         if block.refit:
             rest = ridge.without(self._chunks(block.index.split(examples.chunk), {}))
@@ -150,7 +154,7 @@ class Learner:
     def _scores(
         self, ridge: Ridge, sums: dict[str, Tensor], penalty: float, state: dict[str, Tensor], block: Block
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Places in the sample, and the members' scores of those examples without their group."""
+        """Yield places in the sample, and the base learners' scores for those examples with their group left out."""
         examples = self.examples
         if block.refit:
             chunks = block.index.split(examples.chunk)
@@ -158,7 +162,7 @@ class Learner:
             rest = ridge.without(self._chunks(chunks, own))
             state = self._state(rest, {key: total - own[key] for key, total in sums.items()}, penalty)
             for places in block.places[block.places >= 0].split(examples.chunk):
-                yield places, members(state, examples.first(self.image, examples.sample[places]))
+                yield places, base_scores(state, examples.first(self.image, examples.sample[places]))
             return
         coordinates, (image, targets) = self._coordinates(ridge, block), self._read(block.index)
         inflation = ridge.inflation(coordinates, block.size, penalty)
@@ -168,14 +172,12 @@ class Learner:
         }
         predicted["smooth-labels"] = predicted["labels"]
         if self.single and penalty < SMOOTH_PENALTY:
-            inflation = ridge.inflation(coordinates, block.size, SMOOTH_PENALTY)
-            predicted["smooth-labels"] = ridge.left_out(
-                coordinates, targets["labels"], inflation, SMOOTH_PENALTY, self.spans["labels"]
-            )
-        yield block.places, members(state, image, LeftOut(targets, predicted, inflation))
+            inflation, span = ridge.inflation(coordinates, block.size, SMOOTH_PENALTY), self.spans["labels"]
+            predicted["smooth-labels"] = ridge.left_out(coordinates, targets["labels"], inflation, SMOOTH_PENALTY, span)
+        yield block.places, base_scores(state, image, LeftOut(targets, predicted, inflation))
 
     def _align(self, names: Tensor) -> float:
-        """Set up the zero-shot members. Returns how far images stand out for their own class's name, in spreads."""
+        """Set up the zero-shot learners. Returns the mean z-score of an image's cosine to its own class's name."""
         prompts, known = F.normalize(names), names.any(1)
         self.state["prompts"] = prompts.where(known[:, None], prompts[known].mean(0))  # unknown: an average cosine
         cosines = name_cosines(self.state, self.examples.first(self.image, self.examples.sample))
@@ -187,17 +189,12 @@ class Learner:
         return float(labelled @ (labels * (cosines - mean) / spread).sum(1))
 
     def _tightness(self) -> Tensor:
-        """An example's mean cosine to those of its class in other groups, averaged and kept just above zero."""
+        """The mean cosine between two examples of one class and different groups, kept between 0.01 and 0.99."""
         examples, index = self.examples, self.examples.reference
         classes = torch.cat([examples.labels(part).argmax(1) for part in index.split(examples.chunk)]).cpu()
         cells = (classes * len(examples) + examples.groups.of[index]).unique(return_inverse=True)[1]
         points = F.normalize(self._points(index)[:, :-1]).cpu()  # where the order of additions is fixed
-        in_class, in_group = (
-            torch.linalg.vecdot(
-                points, torch.zeros(int(key.max()) + 1, points.shape[1]).index_add_(0, key, points)[key]
-            )
-            for key in (classes, cells)
-        )
+        in_class, in_group = (torch.linalg.vecdot(points, group_blocks.sums(points, k)[k]) for k in (classes, cells))
         others = classes.bincount()[classes] - cells.bincount()[cells]
         cosines = ((in_class - in_group) / others)[others > 0]
         return (cosines.sum() / max(len(cosines), 1)).clamp(0.01, 0.99).to(examples.device)
@@ -215,7 +212,10 @@ class Learner:
         return image, targets | ({"name-shares": name_shares(self.state, image)} if "prompts" in self.state else {})
 
     def _chunks(self, chunks: Iterable[Tensor], sums: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Points and their targets side by side. Adds to each class's `sums`, under their keys in the state."""
+        """Yield embedded points with their targets.
+
+        Meanwhile, add each class's totals to `sums`, under their state keys.
+        """
         for index in chunks:
             image, targets = self._read(index)
             points, labels = embed(self.state, image), targets["labels"]

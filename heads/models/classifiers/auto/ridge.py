@@ -32,7 +32,7 @@ def _curved(cosines: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Whole groups of training examples, one after another: their targets, and what a fit without each predicts."""
+    """The targets of whole groups of training examples, and what a fit without its group predicts for each example."""
 
     targets: Mapping[str, Tensor]
     predicted: Mapping[str, Tensor]
@@ -70,7 +70,7 @@ class Ridge:
 
     @classmethod
     def streamed(cls, landmarks: Tensor, chunks: Iterable[tuple[Tensor, Tensor]], outputs: int) -> Self:
-        """From (points, targets [examples, outputs]), a chunk at a time."""
+        """Fit by Nyström's method, from chunks of (points, targets [examples, outputs])."""
         values, vectors = torch.linalg.eigh(_curved(dots(landmarks, landmarks)))
         whitening = (vectors * values.clamp(min=FLOOR).rsqrt()).T.contiguous()
         linear = math.e**-0.5
@@ -142,7 +142,7 @@ def _diagonalise(lower_gram: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _add_lower_gram(total: Tensor, columns: Tensor) -> None:
-    """Adds columns @ columns.T, but little of what lies above the diagonal: that is nearly half of the work."""
+    """Add columns @ columns.T to `total`, but skip most of the upper triangle, which saves nearly half of the work."""
     for start in range(0, len(total), 512):
         end = start + 512
         total[start:end, :end] += dots(columns[start:end], columns[:end])

@@ -14,13 +14,13 @@ VIEW_DAMPING = 0.25
 
 
 def fit_space(image: Tensor, views: Tensor | None) -> dict[str, Tensor]:
-    """From a sample's raw `image` [rows, width] and `views` [rows, views, width]. Labels play no part."""
+    """Fit the centring and scaling to raw `image` [rows, width] and `views` [rows, views, width], without labels."""
     space = {"rectified": (image >= 0).all()}
-    values = _tempered(space, image)
+    values = _square_rooted(space, image)
     space["centre"] = _shrunk_mean(values)
     centred = values - space["centre"]
     if views is not None and (views != image[:, None]).any():
-        space["damping"] = _damping((_tempered(space, views) - values[:, None]).flatten(0, 1))
+        space["damping"] = _damping((_square_rooted(space, views) - values[:, None]).flatten(0, 1))
         centred = dots(centred, space["damping"])
     length = centred.square().sum(1).mean().sqrt()
     space["length"] = length.where(length > 0, 1)
@@ -29,11 +29,11 @@ def fit_space(image: Tensor, views: Tensor | None) -> dict[str, Tensor]:
 
 def embed(space: Mapping[str, Tensor], image: Tensor) -> Tensor:
     """[rows, width + 1] unit vectors."""
-    return _lifted(_damped(space, _tempered(space, image) - space["centre"]) / space["length"])
+    return _lifted(_damped(space, _square_rooted(space, image) - space["centre"]) / space["length"])
 
 
 def embed_directions(space: Mapping[str, Tensor], directions: Tensor) -> Tensor:
-    """The same for points a typical length from the centre, in these `directions`."""
+    """Like `embed`, for the points that lie a typical length from the centre in these `directions`."""
     return _lifted(F.normalize(_damped(space, directions)))
 
 
@@ -44,7 +44,7 @@ def _shrunk_mean(values: Tensor) -> Tensor:
     return mean * (1 - noise / mean.square().sum().clamp(min=1e-30)).clamp(min=0)
 
 
-def _tempered(space: Mapping[str, Tensor], image: Tensor) -> Tensor:
+def _square_rooted(space: Mapping[str, Tensor], image: Tensor) -> Tensor:
     """Features that come out of a ReLU are skewed, and compare better by their square roots."""
     return image.relu().sqrt() if space["rectified"] else image
 

@@ -1,7 +1,7 @@
-"""Weighing the members by the likelihood of their left-out scores.
+"""Stacking: the base learners' weights are fitted to maximise the likelihood of their left-out scores.
 
-No weight may be negative. A left-out example's class is always one group short, and by subtracting one member from
-a similar one, a free fit would find that trace and read the answer from it.
+No weight may be negative. A left-out example's own class is always one group short. An unconstrained fit would expose
+that trace by subtracting one learner from a similar one, and so would read the label from it.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,54 +10,58 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base_learners import UNTAUGHT
+from .base_learners import ZERO_SHOT
 from .examples import Examples
 
 Loss = Callable[[Tensor], Tensor]
 Derivatives = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-FIRST_GUESS = {"odds": 0.5, "discriminant": 1.0, "prototypes": 0.6}
-"""Weights of standardised members before any evidence; the others start at 0. A few examples outweigh this."""
-FIRMNESS = 4.0
-"""The precision of a softmax's first guess. It decides when classes have one or two examples."""
+PRIOR_MEAN = {"odds": 0.5, "discriminant": 1.0, "prototypes": 0.6}
+"""The prior mean of the standardised learners' weights, or 0 for one not listed. A few examples outweigh the prior."""
+PRIOR_PRECISION = 4.0
+"""The precision of that prior in single-label tasks. It decides the weights when classes have one or two examples."""
 LEAST = {"ridge": 0.01, "prototypes": 0.02}
-"""Lower bounds of weights. When a few left-out scores show nothing, these members still answer better than a tie."""
+"""Lower bounds on weights. When a few left-out scores show nothing, these learners still do better than a tie."""
 EVENED_FROM = 10
-"""For a balanced metric, classes well above this size weigh the same. Smaller ones would only add noise."""
+"""Under a balanced metric, classes well above this size get equal weight.
+
+Upweighting smaller ones would only add noise.
+"""
 
 
 def stack_single(scores: Mapping[str, Tensor], examples: Examples, prior_removal: float) -> tuple[Tensor, Tensor]:
-    """Weights [members] and biases [classes] of a softmax. `scores` are [sample, scored], keyed BACKBONE/MEMBER."""
+    """Weights [learners] and biases [classes] of a softmax. `scores` are [sample, scored], keyed BACKBONE/LEARNER."""
     labels, log_counts = examples.labels(examples.sample)[:, examples.scored], examples.counts.clamp(min=0.5).log()
-    # Members favour common classes, each to its own degree: one more weight, of either sign, evens that out.
+    # Each learner favours common classes to its own degree. A weight of either sign on the log counts corrects that.
     inputs = torch.stack([*scores.values(), log_counts[examples.scored].expand_as(labels)], 2)
     inputs -= inputs.mean(1, keepdim=True)
     scales = F.pad(_scales(inputs[..., :-1]), (0, 1), value=1)
     inputs *= scales
-    taught = torch.tensor([_member(key) not in UNTAUGHT for key in scores] + [True], device=labels.device)
+    learned = torch.tensor([_learner(key) not in ZERO_SHOT for key in scores] + [True], device=labels.device)
     tested = (labels * examples.testable[examples.scored]).any(1, keepdim=True)
-    inputs *= (tested | ~taught)[:, None]  # nothing is left of a class that has one group
+    inputs *= (tested | ~learned)[:, None]  # nothing is left of a class that has one group
     importance = (labels @ (labels.sum(0) + EVENED_FROM) ** -prior_removal)[:, None]
     importance /= importance.mean()
-    # The offsets are the weighted sample's prior, so the weights get none. A class that has one group is never the
-    # answer for a tested example, and as a rival there it would teach that rare classes are always wrong.
+    # The offsets hold the weighted sample's class prior, so the weights need not. A class with one group is never the
+    # label of a tested example. It is masked there, or it would teach that rare classes are always wrong.
     offsets = ((importance * labels * tested).sum(0).where(tested, (importance * labels).sum(0))).clamp(min=1e-6).log()
 
     def loss(weights: Tensor) -> Tensor:
         return F.cross_entropy(inputs @ weights + offsets, importance * labels, reduction="sum")
 
     def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
-        chances = (inputs @ weights + offsets).softmax(1)
-        spread = ((inputs - chances[:, None] @ inputs) * (importance * chances).sqrt()[..., None]).flatten(0, 1)
-        return (importance * (chances - labels)).flatten() @ inputs.flatten(0, 1), spread.T @ spread
+        p = (inputs @ weights + offsets).softmax(1)
+        spread = ((inputs - p[:, None] @ inputs) * (importance * p).sqrt()[..., None]).flatten(0, 1)
+        return (importance * (p - labels)).flatten() @ inputs.flatten(0, 1), spread.T @ spread
 
-    guess = F.pad(_by_member(FIRST_GUESS, scores), (0, 1))
-    weights = _minimise(loss, derivatives, guess, torch.full_like(guess, FIRMNESS), _by_member(LEAST, scores)) * scales
+    guess = F.pad(_by_learner(PRIOR_MEAN, scores), (0, 1))
+    precision = torch.full_like(guess, PRIOR_PRECISION)
+    weights = _minimise(loss, derivatives, guess, precision, _by_learner(LEAST, scores)) * scales
     return weights[:-1], (weights[-1] + 1 - prior_removal) * log_counts
 
 
 def stack_multi(scores: Mapping[str, Tensor], examples: Examples) -> tuple[Tensor, Tensor]:
-    """Weights [members], which all labels share, and biases [classes] of each label's logistic."""
+    """Weights [learners], which all labels share, and biases [classes] of a logistic regression for each label."""
     scored, count = examples.scored, len(scores)
     labels = examples.labels(examples.sample)[:, scored]
     inputs = torch.stack(list(scores.values()), 2)
@@ -65,7 +69,7 @@ def stack_multi(scores: Mapping[str, Tensor], examples: Examples) -> tuple[Tenso
     inputs -= centres
     scales = _scales(inputs)
     inputs *= scales * examples.testable[scored, None]  # nothing is left of a label that has one group
-    importance = (1 / examples.chance / (1 / examples.chance).mean())[:, None]
+    importance = (1 / examples.inclusion / (1 / examples.inclusion).mean())[:, None]
 
     def logits(values: Tensor) -> Tensor:
         return inputs @ values[:count] + values[count:]
@@ -74,17 +78,17 @@ def stack_multi(scores: Mapping[str, Tensor], examples: Examples) -> tuple[Tenso
         return F.binary_cross_entropy_with_logits(logits(values), labels, importance, reduction="sum")
 
     def derivatives(values: Tensor) -> tuple[Tensor, Tensor]:
-        chances = logits(values).sigmoid()
-        errors, curvature = (chances - labels) * importance, chances * (1 - chances) * importance
+        p = logits(values).sigmoid()
+        errors, curvature = (p - labels) * importance, p * (1 - p) * importance
         weighted = inputs * curvature[..., None]
         top = torch.cat([weighted.flatten(0, 1).T @ inputs.flatten(0, 1), weighted.sum(0).T], 1)
         bottom = torch.cat([top[:, count:].T, curvature.sum(0).diag()], 1)
         return torch.cat([errors.flatten() @ inputs.flatten(0, 1), errors.sum(0)]), torch.cat([top, bottom])
 
     priors = _log_odds(examples.counts, len(examples))
-    guess = torch.cat([_by_member(FIRST_GUESS, scores), priors[scored]])
-    firmness = F.pad(torch.ones_like(scales), (0, labels.shape[1]), value=0.01)
-    values = _minimise(loss, derivatives, guess, firmness, _by_member(LEAST, scores))
+    guess = torch.cat([_by_learner(PRIOR_MEAN, scores), priors[scored]])
+    precision = F.pad(torch.ones_like(scales), (0, labels.shape[1]), value=0.01)
+    values = _minimise(loss, derivatives, guess, precision, _by_learner(LEAST, scores))
     weights = values[:count] * scales
     # The sample only estimates how common each label is, and the true rate is known.
     sampled = _log_odds((importance * labels).sum(0) * len(examples) / len(labels), len(examples))
@@ -104,31 +108,31 @@ def _line(x: Tensor, y: Tensor, at: Tensor) -> Tensor:
     return y.mean() + (at - x.mean()) * (centred @ y) / (centred @ centred).clamp(min=1e-3)
 
 
-def _member(key: str) -> str:
+def _learner(key: str) -> str:
     return key.split("/", 1)[1]
 
 
-def _by_member(values: Mapping[str, float], scores: Mapping[str, Tensor]) -> Tensor:
-    return next(iter(scores.values())).new_tensor([values.get(_member(key), 0.0) for key in scores])
+def _by_learner(values: Mapping[str, float], scores: Mapping[str, Tensor]) -> Tensor:
+    return next(iter(scores.values())).new_tensor([values.get(_learner(key), 0.0) for key in scores])
 
 
 def _scales(centred: Tensor) -> Tensor:
-    """[members] factors that standardise them; 0 for one that is constant but for rounding."""
+    """[learners] factors that standardise their scores, or 0 for a learner that is constant but for rounding."""
     spread = centred.square().mean((0, 1)).sqrt()
     return (1 / spread).where(spread > 1e-5, 0)
 
 
-def _minimise(loss: Loss, derivatives: Derivatives, guess: Tensor, firmness: Tensor, least: Tensor) -> Tensor:
-    """Projected Newton on loss + ½ firmness (values - guess)². The first values stay at or above `least`."""
+def _minimise(loss: Loss, derivatives: Derivatives, guess: Tensor, precision: Tensor, least: Tensor) -> Tensor:
+    """Projected Newton on loss + ½ precision (values - guess)². The first values stay at or above `least`."""
     lowest = F.pad(least, (0, len(guess) - len(least)), value=-torch.inf)
 
     def objective(values: Tensor) -> float:
-        return float(loss(values) + firmness @ (values - guess).square() / 2)
+        return float(loss(values) + precision @ (values - guess).square() / 2)
 
     values, current = guess, objective(guess)
     for _ in range(50):
         gradient, hessian = derivatives(values)
-        gradient, hessian = gradient + firmness * (values - guess), hessian + firmness.diag()
+        gradient, hessian = gradient + precision * (values - guess), hessian + precision.diag()
         free = (values > lowest) | (gradient < 0)
         while True:  # hold at its bound whatever the step would push below it
             step = torch.zeros_like(values)

@@ -20,7 +20,10 @@ def directions(vectors: Tensor) -> Tensor:
 
 
 class Descriptions:
-    """By kind, a centred vector for each example. It is zero for an example that has no words, or no caption."""
+    """The extra targets by kind, as a centred vector for each example.
+
+    It is zero where words or a caption are missing.
+    """
 
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
@@ -32,9 +35,7 @@ class Descriptions:
 
     def of(self, index: Tensor) -> dict[str, Tensor]:
         values = self._uncentred(index)
-        return {
-            kind: values[kind] - centre * values[kind].any(1, keepdim=True) for kind, centre in self._centres.items()
-        }
+        return {kind: values[kind] - mean * values[kind].any(1, keepdim=True) for kind, mean in self._centres.items()}
 
     def _uncentred(self, index: Tensor) -> dict[str, Tensor]:
         examples, data = self._examples, self._examples.data

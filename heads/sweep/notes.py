@@ -1,0 +1,82 @@
+"""The notes under a run's table: how it was validated, and whatever a reader should know before trusting it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from featcache.store.index import COPY
+
+from ..data.outliers import WILD
+from ..data.study import Study
+from ..runs import result_tables
+from ..runs.record import Result
+from .scoring import Scorer
+from .variants import Variant
+
+
+def on_variants(study: Study, variants: Sequence[Variant], results: Sequence[Result], chosen: str) -> Iterator[str]:
+    """Which variant is best, which failed, and which best values lie at the edge of their grid."""
+    trained = {result.name: result for result in results if result.failure is None}
+    if len(trained) > 1 and study.folds:
+        if (best := result_tables.best(results).name) == chosen:
+            yield f"Best on validation, and used by predict: {best}."
+        else:
+            yield f"Best on validation: {best}. It is not clearly ahead of {chosen}, which predict uses."
+    yield from (f"{result.name} failed: {result.failure}." for result in results if result.failure)
+    families: dict[str, list[Variant]] = defaultdict(list)
+    for variant in variants if study.folds else ():
+        families[variant.family].append(variant)
+    for family, grid in families.items():
+        scored = [variant for variant in grid if variant.name in trained]
+        winner = max(scored, key=lambda variant: result_tables.on_validation(trained[variant.name]), default=None)
+        for key, value in winner.swept.items() if winner else ():
+            tried = {variant.swept[key] for variant in grid if type(variant.swept[key]) in (int, float)}
+            if value and len(tried) > 1 and value in (min(tried), max(tried)):
+                side = "lower" if value == min(tried) else "higher"
+                yield f"The best {key} for {family}, {value:g}, is at the edge of its grid; try {side} values."
+
+
+def on_scoring(study: Study, scorer: Scorer, results: Sequence[Result]) -> Iterator[str]:
+    """Which rows were validated and scored on, and whether any of them leak from the training rows."""
+    refit = f"the heads were then fitted on all {len(study.training):,} training rows"
+    if study.validated_on == "hold-out":
+        yield f"There are no validation rows, so Val comes from {len(study.validation):,} held-out rows; {refit}."
+    elif study.validated_on == "folds":
+        yield f"Val comes from {len(study.folds)} folds of the train and val rows; {refit}."
+    elif study.validated_on == "none":
+        yield "There are no validation rows, and no training row can be held out, so nothing was chosen."
+    if not len(scorer.frame):
+        yield "No test row has a label either, so nothing was scored."
+    elif not len(study.test):
+        yield "No test row has a label, so these scores come from the validation rows, on which choices were made."
+    if len(scorer.frame) and all(result.scores["all"].low is None for result in results if "all" in result.scores):
+        groups = f"{scorer.group_count:,} in all"
+        yield f"The scored rows form too few independent groups ({groups}, or in some class) for any interval."
+    shared = "a group or a text" if study.task.paired else "an image, a near copy or a subject"
+    if seen := (~scorer.unseen).sum():
+        yield (
+            f"{seen:,} of the {len(scorer.frame):,} scored rows share {shared} with a training or validation row, "
+            "which inflates the scores; the Unseen column leaves them out."
+        )
+    if len(study.test) and (leaked := sum(study.seen(*study.parts(fold)[::-1]).sum() for fold in study.folds)):
+        yield f"Val is inflated by {leaked:,} validation rows that share {shared} with a training row."
+
+
+def on_data(study: Study, scorer: Scorer, held_out: Mapping[str, str]) -> Iterator[str]:
+    """The rows and classes that were altered, left out or never checked."""
+    if study.cache.index.manifest.has_images and COPY not in study.cache.index.rows:
+        yield "This cache was never searched for near copies, which may leak; run `featcache extract` on it again."
+    if study.tamed:
+        yield (
+            f"The features of {len(study.tamed):,} training rows, such as {next(iter(study.tamed))}, are over {WILD} "
+            "times as far from the centre as is usual, and were scaled down for training; check how they were made."
+        )
+    if aside := len(study.cache.failures):
+        yield f"{aside:,} rows were set aside at extraction and are in no score; `featcache inspect` lists them."
+    classes = np.array(scorer.classes, object)
+    if len(untrained := classes[scorer.counts == 0]):
+        yield f"Classes with no training rows are never predicted: {len(untrained):,}, such as {untrained[0]!r}."
+    if len(scorer.frame) and len(unscored := classes[(scorer.counts > 0) & ~scorer.truth.any(0)]):
+        yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {unscored[0]!r}."
+    yield from (f"Rows whose {column} is {value!r} were held out of training." for column, value in held_out.items())
