@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
-from featcache.data.groups.linking import dealt_together
+from featcache.data.groups.linking import linked_by_text
 from featcache.data.groups.splits import SHARE, assign_splits, splits_to_keep
 from featcache.data.groups.subjects import DECLINED, subject_columns
 from featcache.data.tables.table import Table
@@ -51,7 +51,7 @@ def split_index(
         subject_columns(part.frame, table.group, progress)
         _tell_of_copies(part.frame, pictures, images, progress)
     is_open = (part.frame["split"] == "").to_numpy()
-    dealt = dealt_together(groups, part.frame, table.task, [SHARE, SHARE]) if is_open.any() else groups
+    dealt = linked_by_text(groups, part.frame, table.task, [SHARE, SHARE]) if is_open.any() else groups
     part = assign_splits(part, pictures.tolist(), dealt, previous=previous, progress=progress or _Quiet())
     if progress:
         _tell_of_leaks(part, groups, is_open & (stored[usable] != "").to_numpy(), progress)

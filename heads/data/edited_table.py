@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from featcache.data.groups.linking import dealt_together
+from featcache.data.groups.linking import linked_by_text
 from featcache.data.groups.splits import SHARE, assign_splits, splits_to_keep
 from featcache.data.readers.reading import read_table
 from featcache.data.tables.table import Table
@@ -73,7 +73,7 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
     positions = np.asarray(first.index)[pd.Index(first).get_indexer(pd.Index(frame["image"]))]
     table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
     previous = splits_to_keep(cache.table, list(cache.image_keys))
-    groups = dealt_together(
+    groups = linked_by_text(
         row_groups(cache.copies[positions], table.frame, cache.index.manifest.group), table.frame, task, [SHARE, SHARE]
     )
     table = assign_splits(table, list(cache.image_keys[positions]), groups, previous=previous, progress=progress)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import pandas as pd
 
-from featcache.data.groups.linking import dealt_together
+from featcache.data.groups.linking import linked_by_text
 from featcache.data.groups.splits import assign_folds
 from featcache.data.groups.splits import hold_out as hold_out_rows
 from featcache.errors import FeatcacheError, unknown
@@ -81,7 +81,7 @@ class Partition:
 
     def groups(self, rows: pd.DataFrame) -> np.ndarray:
         """[rows] group numbers from 0, for some of `frame`'s rows."""
-        return dealt_together(pd.factorize(rows[_GROUP])[0], rows, self.task)
+        return linked_by_text(pd.factorize(rows[_GROUP])[0], rows, self.task)
 
     def groupings(self, rows: pd.DataFrame) -> list[np.ndarray]:
         """The ways in which scored rows depend on each other: by group, and by text if texts cross the groups."""

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from featcache import FeatcacheError
-from featcache.data.groups.linking import dealt_together, linked
+from featcache.data.groups.linking import linked, linked_by_text
 from featcache.data.groups.subjects import subject_columns, subjects
 from featcache.data.readers.reading import read_table
 from featcache.tasks import TASKS
@@ -78,7 +78,7 @@ def test_a_second_column_may_not_chain_the_patients(column, values, taken):
 
 
 def joined_by_text(images, texts, *pieces):
-    return dealt_together(images, pd.DataFrame({"image": images, "text": texts}), TASKS["pairs"], *pieces)
+    return linked_by_text(images, pd.DataFrame({"image": images, "text": texts}), TASKS["pairs"], *pieces)
 
 
 def test_texts_join_pairs_but_never_chain_the_table():

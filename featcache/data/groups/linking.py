@@ -31,7 +31,7 @@ def linked(keys: Iterable[pd.Series | np.ndarray]) -> np.ndarray:
     return groups
 
 
-def dealt_together(groups: np.ndarray, frame: pd.DataFrame, task: Task, pieces: Sequence[float] = PIECES) -> np.ndarray:
+def linked_by_text(groups: np.ndarray, frame: pd.DataFrame, task: Task, pieces: Sequence[float] = PIECES) -> np.ndarray:
     """Return the groups that a split must keep whole, numbered from 0: `groups`, merged where pairs share a text.
 
     Images and texts that are each used a few times can connect a whole table. Such a component is cut up: `pieces`
