@@ -13,7 +13,7 @@ Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
 class Task(str):
     """A task equals its name, and caches and runs store only that. The defaults here are those of classification.
 
-    `margins` are a head's logits less the threshold, and `truth` is booleans. Both are [rows, classes].
+    `margins` are a head's logits minus the threshold, and `truth` is booleans. Both are [rows, classes].
     """
 
     long_name: ClassVar[str]

@@ -2,11 +2,11 @@
 
 Two things make a score uncertain: which groups happened to be scored, and the seeds. The first is measured by a
 jackknife that leaves out one group at a time. A bootstrap would be too narrow here, since it sees no variance in a
-class with one scored row and only half of it in a class with two. Each of the two variances gets Student's t for the
-few values that it rests on, and the two margins are added in squares (Banerjee's interval).
+class with one scored row and only half of it in a class with two. Each standard error is multiplied by Student's t for
+its degrees of freedom, and the two margins are added in quadrature (Banerjee's interval).
 
 Pairs can share an image with some rows and a text with others. The jackknife is then run in three ways: by image, by
-text and by both. The variance is the first plus the second less the third (two-way clustering).
+text and by both. The variance is the first plus the second minus the third (two-way clustering).
 """
 
 import math
@@ -20,7 +20,7 @@ from .metrics import ClassScores, Jackknife, ratio
 
 FEWEST_GROUPS = 10
 FEWEST_EFFECTIVE = 5
-"""Groups count by their weight in the score: beside one class of 1,000 rows, a class of one row leaves just 4."""
+"""The least effective number of groups, by their weights in the score. Classes of 1,000 rows and of 1 give just 4."""
 PRIOR_GROUPS = 10
 """The weight, in groups, of the prior that a score has binomial variance, against the variance that is observed."""
 
@@ -72,10 +72,11 @@ class Estimate:
         if not self._is_enough():
             return None
         mean, squares = float(np.clip(self.mean, 0, 1)), np.square(min(self._shares, key=_effective))
-        flips = _quantile(1 / squares.sum() - 1) ** 2 * squares.sum()  # each spread is t² / flips
-        seen = self._margin(self.scores, self.effects) ** 2 / (mean * (1 - mean)) if 1e-9 < mean < 1 - 1e-9 else flips
-        doubt = PRIOR_GROUPS / (PRIOR_GROUPS + squares.sum() ** 2 / np.square(squares).sum())
-        spread = seen + doubt * max(flips - seen, 0)
+        binomial = _quantile(1 / squares.sum() - 1) ** 2 * squares.sum()  # each spread is t² / trials
+        margin = self._margin(self.scores, self.effects)
+        observed = margin**2 / (mean * (1 - mean)) if 1e-9 < mean < 1 - 1e-9 else binomial
+        prior_weight = PRIOR_GROUPS / (PRIOR_GROUPS + squares.sum() ** 2 / np.square(squares).sum())
+        spread = observed + prior_weight * max(binomial - observed, 0)
         centre, half = mean + spread / 2, np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
         return _rounded((centre - half) / (1 + spread), (centre + half) / (1 + spread))
 

@@ -63,7 +63,7 @@ class Outcome:
 
     @classmethod
     def of(cls, task: Task, truth: np.ndarray, margins: np.ndarray) -> Self:
-        """`margins` are logits less the threshold."""
+        """`margins` are the logits minus the threshold."""
         return cls(*task.outcome(truth, margins))
 
     def subset(self, rows: np.ndarray) -> Self:

@@ -1,7 +1,4 @@
-"""Choosing which of an encoder's weights train.
-
-It needs only layer names and the autograd graph, so suits any library.
-"""
+"""Choosing which of an encoder's weights train, for any library's model, from layer names and the autograd graph."""
 
 import re
 from collections.abc import Callable

@@ -67,7 +67,7 @@ class Fitter:
                     self.fit(job)
 
     def fit_small(self, advance: Callable[[int], None]) -> None:
-        """Train the heads that use one thread, side by side."""
+        """Train the small heads side by side in forked processes, on one thread each."""
         quiet = StageStore(self.store.folder, None)  # a forked process must not touch the terminal's locks
 
         def work(job: Job) -> tuple[float, int]:

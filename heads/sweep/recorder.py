@@ -42,7 +42,11 @@ FIGURES = TypeAdapter(list[Figure])
 
 
 class Recorder:
-    """Call `add` for each fit of a variant, the final ones last, then `finish` or `fail`; at the end, `write`."""
+    """Scores the fits and writes the run.
+
+    For each variant, call `add` with every fit, the final ones last, and then `finish` or `fail`. At the end, call
+    `write`.
+    """
 
     def __init__(self, study: Study, plan: Plan, variants: Sequence[Variant]) -> None:
         if plan.baseline is not None and plan.baseline not in (names := [variant.name for variant in variants]):

@@ -44,7 +44,7 @@ _Notes = tuple[list[Point], Choice]
 
 
 def serialised(weights: Mapping[str, Tensor]) -> bytes:
-    """safetensors refuses tensors that share memory or are strided, so each is copied."""
+    """The weights as safetensors. Each is copied first, since that format refuses shared or strided tensors."""
     plain = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
     return safetensors.torch.save(plain)
 

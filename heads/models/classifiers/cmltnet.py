@@ -39,18 +39,18 @@ FUSIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 class CMLTNetConfig(TrainingConfig, WordsConfig):
     branch: Literal["fused", "align", "infer"] = "fused"
-    """Which classifier answers. The later stages are then not trained."""
+    """The branch whose classifier makes the prediction. The stages after it are not trained."""
     stages: Literal["split", "three", "one"] = "split"
-    """The paper's three stages, the same with inference split in two, or one stage with equation 11."""
+    """`three` is the paper's stages, `split` divides inference into two, and `one` trains equation 11 at once."""
     width: PositiveInt = 300
     word_encoder: Literal["mlp", "vectors"] = "mlp"
-    """An MLP on the multi-hot words, or on the mean of their cached vectors, which also start the embeddings."""
+    """The word encoder reads multi-hot words, or the mean of their cached vectors, which also seed the embeddings."""
     word_dropout: Fraction = 0.3
     """The share of a row's words hidden from the word encoder in training."""
     top_k: PositiveInt | None = None
     """By default, the mean number of words in a training row."""
     weighted: bool = True
-    """Whether each of the top words counts by its probability."""
+    """Whether the embedding of each top word is weighted by the word's probability."""
     merge: Literal["linear", "mean"] = "linear"
     fusion: Literal["max", "add", "concat", "min"] = "max"
     residual: bool = True
@@ -148,10 +148,10 @@ class CMLTNet(TrainedHead):
                 for parameter in self.classify_fused.parameters():
                     nn.init.zeros_(parameter)
 
-    # What the model computes
+    # The forward computation
 
     def semantic(self, batch: Batch) -> Tensor:
-        """Fs"""
+        """Fs, the semantic features of a row's words."""
         words, dropped = batch.words, self.config.word_dropout
         if dropped and self.encode_words.training:
             words = torch.rand_like(words).ge_(dropped).mul_(words).div_(1 - dropped)
@@ -163,7 +163,7 @@ class CMLTNet(TrainedHead):
         return {"top": top.indices, "probability": top.values.sigmoid()}
 
     def embedding(self, top: Mapping[str, Tensor]) -> Tensor:
-        """Es (6)"""
+        """Es (6), the merged embeddings of the top words."""
         embedded = self.embed(top["top"])
         if self.config.weighted:
             embedded = embedded * top["probability"][..., None]
@@ -176,7 +176,7 @@ class CMLTNet(TrainedHead):
         return {"aligned": aligned, "inferred": inferred, "logits": self.classify_aligned(aligned)}
 
     def fused(self, branches: Mapping[str, Tensor]) -> Tensor:
-        """Faug (9)"""
+        """Faug (9), the fusion of the two branches."""
         left, right = self.fuse_aligned(branches["aligned"]), self.fuse_inferred(branches["inferred"])
         return FUSIONS[self.config.fusion](left, right)
 
@@ -186,6 +186,10 @@ class CMLTNet(TrainedHead):
     def inferred_logits(self, top: Mapping[str, Tensor]) -> Tensor:
         return self.classify_inferred(self.embedding(top))
 
+    def inference_logits(self, batch: Batch) -> Tensor:
+        """The whole inference branch, from the image to the classes."""
+        return self.inferred_logits(self.top_words(batch))
+
     def fused_logits(self, branches: Mapping[str, Tensor]) -> Tensor:
         logits = self.classify_fused(self.fused(branches))
         return logits + branches["logits"] if self.config.residual else logits
@@ -194,10 +198,10 @@ class CMLTNet(TrainedHead):
         if self.config.branch == "align":
             return self.aligned_logits(batch)
         if self.config.branch == "infer":
-            return self.inferred_logits(self.top_words(batch))
+            return self.inference_logits(batch)
         return self.fused_logits(self.branches(batch))
 
-    # What it shows
+    # Explanations and report figures
 
     def explain_branches(self, batch: Batch) -> dict[str, Tensor]:
         """The paper's Figure 5. Topk has no gradient, so each chosen word's embedding is scaled by p / detached p.
@@ -232,18 +236,19 @@ class CMLTNet(TrainedHead):
             spaces["Fused"] = lambda batch: self.fused(self.branches(batch))
         return spaces
 
-    # What it minimises
+    # The losses
 
     def alignment_loss(self, batch: Batch, criterion: Criterion) -> Tensor:
         """γi · L_implicit (3) + β_align · L_explicit (2)"""
-        image, words, worded = self.align_image(batch.image), self.align_words(self.semantic(batch)), has(batch.words)
+        image, words = self.align_image(batch.image), self.align_words(self.semantic(batch))
+        has_words = has(batch.words)
         implicit = criterion(self.classify_aligned(image), batch.labels)
-        implicit = implicit + criterion(self.classify_aligned(words), batch.labels, worded)
-        explicit = masked_mean(divergence(image, words), worded)
+        implicit = implicit + criterion(self.classify_aligned(words), batch.labels, has_words)
+        explicit = masked_mean(divergence(image, words), has_words)
         return self.config.gamma_implicit * implicit + self.config.beta_align * explicit
 
     def transfer_loss(self, batch: Batch, criterion: Criterion) -> Tensor:
-        """L_transfer (5). The word loss is taken per word of a typical row, so the vocabulary's size sets no scale."""
+        """L_transfer (5). The word loss is summed over the vocabulary, and divided by the mean words in a row."""
         transferred = self.transfer(batch.image)
         with torch.no_grad():
             semantic = self.semantic(batch)
@@ -252,7 +257,7 @@ class CMLTNet(TrainedHead):
 
     def inference_loss(self, batch: Batch, criterion: Criterion) -> Tensor:
         """L_infer (8) = L_transfer + L_embed (7)"""
-        embed = criterion(self.inferred_logits(self.top_words(batch)), batch.labels)
+        embed = criterion(self.inference_logits(batch), batch.labels)
         return self.transfer_loss(batch, criterion) + embed
 
     def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
@@ -264,7 +269,7 @@ class CMLTNet(TrainedHead):
             loss = loss + criterion(self(batch), batch.labels)  # L_fusion (10)
         return loss
 
-    # In which order
+    # The stages of training
 
     def stages(self) -> list[Stage]:
         starts = (self._start_alignment, self._start_embedding)
@@ -280,16 +285,8 @@ class CMLTNet(TrainedHead):
         transfer = [self.transfer, self.predict_words]
         embedding = [self.embed, self.merge, self.classify_inferred]
         if self.config.stages == "three":
-            stages.append(
-                Stage(
-                    "infer",
-                    [*transfer, *embedding],
-                    self.inference_loss,
-                    lambda batch: self.inferred_logits(self.top_words(batch)),
-                    ignores=FUSION_SETTINGS,
-                    starts=starts[1:],
-                )
-            )
+            infer = Stage("infer", [*transfer, *embedding], self.inference_loss, self.inference_logits)
+            stages.append(replace(infer, ignores=FUSION_SETTINGS, starts=starts[1:]))
         else:
             stages.append(Stage("transfer", transfer, self.transfer_loss, None, ignores=later))
             embed = Stage.on_frozen("embed", embedding, self.top_words, self.inferred_logits)

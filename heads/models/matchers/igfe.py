@@ -1,6 +1,6 @@
 """IGFE, the image-guided feature extractor (Le, Le and Dinh, MediaEval 2023, section 3).
 
-The depth of the token states decides the text encoder. Where BERT's later layers come with the states, they are the
+The layer of the cached token states decides the text encoder. If BERT has layers after that one, they are the
 encoder, and at layer 0 this is the paper's model. After BERT's last layer a small new encoder takes their place.
 """
 
@@ -20,7 +20,7 @@ from .regression import logistic_weights
 from .transformer import EncoderConfig, TokenLinear, Transformer, mean_of
 
 COSINE_SCALE = 10.0
-"""Cosines span too little to be logits, and short training would not grow the votes' weights enough."""
+"""The factor on the cosines. They span too little to be logits, and short training would not scale them up enough."""
 
 
 class IGFEConfig(EncoderConfig):
@@ -88,7 +88,10 @@ class IGFE(TrainedHead):
         return self.encode(states, spans[spans > 0])
 
     def explain_tokens(self, batch: Batch) -> list[float]:
-        """The comparison is with the average training image, not with no image: the instructor also reads the token."""
+        """The reference is the average training image.
+
+        No image would not do, as the instructor also reads the token.
+        """
         if self.instruct is None:
             return []
         average = replace(batch, image=torch.zeros_like(batch.image))
@@ -107,7 +110,7 @@ class IGFE(TrainedHead):
 
 
 class AlignedVote(nn.Module):
-    """A logit from each tower's mean and best cosine and from the crowding of both sides. Only its weight trains."""
+    """A logit from each tower's mean and best cosine and from the hubness of both sides. Only its weight trains."""
 
     texts: Tensor
     pictures: Tensor

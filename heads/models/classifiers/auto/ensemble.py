@@ -1,4 +1,4 @@
-"""`auto`: closed-form members for each backbone, weighed by their leave-one-group-out scores."""
+"""`auto`: closed-form base learners for each backbone, weighted by their leave-one-group-out scores."""
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from .targets import Descriptions
 
 
 class Auto(ClosedFormHead):
-    """`fitted` holds "bias", and for backbone number N its state as "N/KEY" and its weights as "weight/N/MEMBER".
+    """`fitted` holds "bias", and for backbone number N its state as "N/KEY" and its weights as "weight/N/LEARNER".
 
-    "spread/N/MEMBER" is the standard deviation of that base learner's left-out scores, which only the report reads.
+    "spread/N/LEARNER" is the standard deviation of that base learner's left-out scores, which only the report reads.
     """
 
     Config = WordsConfig
@@ -32,7 +32,7 @@ class Auto(ClosedFormHead):
         for backbone in range(len(self.problem.widths)):
             state, left_out = Learner(examples, descriptions, backbone).fit()
             fitted |= {f"{backbone}/{key}": value for key, value in state.items()}
-            scores |= {f"{backbone}/{member}": value for member, value in left_out.items()}
+            scores |= {f"{backbone}/{learner}": value for learner, value in left_out.items()}
         if self.problem.task.exclusive:
             weights, fitted["bias"] = stack_single(scores, examples, self.problem.prior_removal)
         else:
@@ -59,6 +59,6 @@ class Auto(ClosedFormHead):
         logits = self.fitted["bias"]
         for backbone, features in enumerate(image.split(list(self.problem.widths), 1)):
             scores = base_scores(within(self.fitted, f"{backbone}/"), features)
-            for member in sorted(scores):  # a fixed order gives the same sum after saving and loading
-                logits = logits + self.fitted[f"weight/{backbone}/{member}"] * scores[member]
+            for learner in sorted(scores):  # a fixed order gives the same sum after saving and loading
+                logits = logits + self.fitted[f"weight/{backbone}/{learner}"] * scores[learner]
         return logits
