@@ -13,6 +13,7 @@ from featcache.store import EncoderRecord
 from featcache.store.index import Index, Manifest, strings_of
 from featcache.store.shards import text_keys
 from featcache.store.writer import writing
+from featcache.tasks import TASKS
 
 WORDS, WORDS_PER_ROW, CELLS = 1000, 7, 49
 CAPTION_WORDS = "a the two small brown dog cat child woman man red ball street beach runs sits holds on in with near"
@@ -126,7 +127,7 @@ def class_cache(folder, rows, width, classes, several=False, channels=0):
     """As from a backbone with a text tower, and with a grid if it has `channels`."""
     data = Labelled(rows, width, classes, several)
     frames, features = zip(*data.blocks(), strict=True)
-    table, task = pd.concat(frames, ignore_index=True).assign(text=""), "multi" if several else "single"
+    table, task = pd.concat(frames, ignore_index=True).assign(text=""), TASKS["multi" if several else "single"]
     strings, cache = strings_of(table, task), _Cache(table, task)
     cache.add_backbone("x", np.concatenate(features), channels, has_tower=True)
     names = data.centres[[int(name[1:]) for name in strings["classes"]]]
@@ -145,7 +146,10 @@ def pair_cache(folder, pairs, pictures, texts, tokens, backbones=(512,), channel
     picture = np.where(yes, text % pictures, random.integers(pictures, size=total))
     split = np.repeat(["train", "val", "test"], [pairs, pairs // 10, total - pairs - pairs // 10])
     table = pd.DataFrame({"image": picture, "label": np.where(yes, "YES", "NO"), "text": text, "split": split})
-    cache, strings = _Cache(table.astype(str).assign(words=""), "pairs"), [str(number) for number in range(texts)]
+    cache, strings = (
+        _Cache(table.astype(str).assign(words=""), TASKS["pairs"]),
+        [str(number) for number in range(texts)],
+    )
     vectors = [_normal(pictures, width) for width in backbones]
     for number, own in enumerate(vectors):
         cache.add_backbone(f"x{number}", own[picture], 0 if number else channels, has_tower=not number)

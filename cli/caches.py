@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import featcache
+
 from .options import CachePath, Columns, Device, Encoding, Json, Root, assignments
 
 commands = typer.Typer()
@@ -69,17 +71,15 @@ def extract(
     """Encode images and texts once, into a cache."""
     from .output import first_rank_progress, is_first_rank, print_line
 
-    reading: dict[str, Any] = {"root": root, "columns": assignments("--column", column), "task": task}
-    reading |= {"encoding": encoding, "uncertain": uncertain, "progress": first_rank_progress()}
+    reading: dict[str, Any] = {"root": root, "progress": first_rank_progress()}
+    reading |= _reading(column, task, encoding, uncertain)
     if dry_run:
         from featcache.data.readers.describing import announce
         from featcache.data.readers.reading import read_table
 
         return announce(read_table(data, **reading), data, print_line)
 
-    from featcache import extraction
-
-    result = extraction.extract(
+    result = featcache.extract(
         data,
         cache,
         backbones=backbone or None,
@@ -110,22 +110,11 @@ def import_(
     replace: Replace = False,
 ) -> None:
     """Make a cache of features that were computed elsewhere."""
-    from featcache.extraction import import_features
-
     from .output import RichProgress
 
+    arrays, reading = assignments("--features", features), _reading(column, task, encoding, uncertain)
     _print_overview(
-        import_features(
-            table,
-            assignments("--features", features),
-            cache,
-            columns=assignments("--column", column),
-            task=task,
-            encoding=encoding,
-            uncertain=uncertain,
-            replace=replace,
-            progress=RichProgress(),
-        )
+        featcache.import_features(table, arrays, cache, replace=replace, progress=RichProgress(), **reading)
     )
 
 
@@ -136,8 +125,6 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a cache's rows, classes, encoders and failures, and verify it."""
-    from featcache.data.tables.table import SPLITS
-    from featcache.store import open_cache
     from featcache.store.checksummed import Damaged
     from featcache.store.summary import summary
 
@@ -151,7 +138,7 @@ def inspect(
             print_line("")
             print_table(header, rows, left=left)
 
-    facts = summary(open_cache(cache))
+    facts = summary(featcache.open_cache(cache))
     if as_json:
         print_json(facts)
     else:
@@ -168,7 +155,8 @@ def inspect(
             for e in facts["backbones"] + facts["text_encoders"]
         ]
         section(["Encoder", "Width", "Stored", "Precision", "Size"], encoders, (0, 2, 3))
-        section(["Class", *SPLITS], [[c["name"], *(f"{c[split]:,}" for split in SPLITS)] for c in facts["classes"]])
+        classes = [[c["name"], *(f"{c[split]:,}" for split in facts["splits"])] for c in facts["classes"]]
+        section(["Class", *facts["splits"]], classes)
         section(["Set aside", "Reason"], [[f["image"], f["reason"]] for f in facts["failures"]], (0, 1))
     if damaged := facts["damaged"]:
         raise Damaged(cache, f"has {len(damaged)} bad shards ({damaged[0]['shard']} {damaged[0]['problem']})")
@@ -182,11 +170,11 @@ def export(
     ],
 ) -> None:
     """Write a cache as one HDF5 file, or its table with the stored split."""
-    from featcache.store import exporting, open_cache
+    from featcache.store import exporting
 
     from .output import print_line
 
-    opened = open_cache(cache)
+    opened = featcache.open_cache(cache)
     exporting.export(opened, out)
     print_line(f"{out}: {len(opened.table):,} rows, {_size(out.stat().st_size)}")
 
@@ -224,6 +212,11 @@ def gc(cache: CachePath) -> None:
     print_line(f"{cache}: freed {_size(reclaim(cache, RichProgress()))}")
 
 
+def _reading(column: list[str] | None, task: Any, encoding: str | None, uncertain: Any) -> dict[str, Any]:
+    """The options that say how to read a table."""
+    return {"columns": assignments("--column", column), "task": task, "encoding": encoding, "uncertain": uncertain}
+
+
 def _print_overview(cache: Any) -> None:
     from featcache.store.summary import overview
 
@@ -241,7 +234,9 @@ def _print_overview(cache: Any) -> None:
 def _stored(encoder: dict[str, Any]) -> str:
     from featcache.kinds import feature_kind
 
-    names = {kind: feature_kind(kind).plural(encoder.get(kind, True)) for kind in encoder["stored"]} | {
+    names = {
+        kind: feature_kind(kind).plural.format(name=kind, setting=encoder.get(kind)) for kind in encoder["stored"]
+    } | {
         "classes": "class names",
         "tokens": f"texts' token states at layer {encoder.get('text_layer')}",
         "layers": "tensors of later layers",

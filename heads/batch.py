@@ -159,7 +159,7 @@ class Rows:
 
     image: Tensor
     """[rows, width], raw."""
-    pictures: Tensor
+    image_ids: Tensor
     """[rows] numbers, equal where rows show the same image."""
     labels: Tensor | None = None
     """[rows, classes]. A validation row of a class that training lacks is all false."""
@@ -174,11 +174,11 @@ class Rows:
     """[rows] numbers from 0, equal where rows must be left out together, as one patient's are; training rows only."""
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.image_ids)
 
     @property
     def device(self) -> torch.device:
-        return self.pictures.device
+        return self.image_ids.device
 
     def take(self, index: Tensor, *, augment: bool = False, as_stored: Collection[str] = ()) -> Batch:
         """The rows at `index`. With `augment`, each shows its image or one of its views, at random.

@@ -1,4 +1,4 @@
-"""How a user hands over a backbone of their own. Needs no torch."""
+"""How a user passes in a backbone of their own. This module does not import torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

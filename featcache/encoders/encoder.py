@@ -25,7 +25,7 @@ from featcache.errors import FeatcacheError
 class Encoder:
     name: str
     source: str
-    identity: str  # of the weights and all that decides how input reaches them; the same on any machine
+    identity: str  # a hash of the weights and the preprocessing, which is the same on any machine
     files: tuple[Stamp, ...]  # while these are unchanged, so is the identity
     module: nn.Module
 
@@ -33,9 +33,10 @@ class Encoder:
     def of(
         cls, source: Source, files: Sequence[Path], settings: dict[str, Any], read: Sequence[Path] = (), **fields: Any
     ) -> Self:
-        """`settings` holds whatever changes the features and is neither in `files` nor in `fields`.
+        """Build an encoder and work out its identity from `files`, `settings` and its preprocessing.
 
-        `read` are the other files from which settings came. They are stamped, but not hashed.
+        `settings` holds anything else that changes the features. `read` lists the files that those settings came from.
+        They are watched for changes, but their content is not hashed.
         """
         if "preprocessing" in fields:
             settings = settings | {"preprocessing": fields["preprocessing"].settings}
@@ -60,7 +61,7 @@ class Backbone(Encoder):
     forward: Callable[[Any, Tensor, bool], tuple[Tensor, Tensor | None]]
     preprocessing: Preprocessing
     has_tower: bool = False
-    resized: "Callable[[int], Backbone] | None" = None  # the same module on another side of input, if it takes any
+    resized: "Callable[[int], Backbone] | None" = None  # gives it another input size, if the model allows that
 
     @property
     def int8(self) -> bool:
@@ -106,12 +107,11 @@ class TextEncoder(Encoder):
 
 
 def tokens_to_map(tokens: Tensor, pixels: Tensor) -> Tensor:
-    """[n, tokens, channels] to [n, channels, rows, columns], without the class and register tokens that lead."""
+    """Reshape tokens [n, tokens, channels] to a map [n, channels, rows, columns].
+
+    The class and register tokens, which come first, are dropped.
+    """
     height, width = pixels.shape[-2:]
     rows = math.isqrt(tokens.shape[1] * height // width)
     columns = rows * width // height
     return torch.unflatten(tokens[:, -rows * columns :], 1, (rows, columns)).permute(0, 3, 1, 2)
-
-
-def no_tower(source: Source) -> FeatcacheError:
-    return FeatcacheError(f"The encoder {source.name!r} reads images only; for text use mbert, minilm or clip-b32.")

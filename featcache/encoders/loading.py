@@ -8,9 +8,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from featcache.encoders.names import Name, Source, folder_family, in_float, parse_name
+from featcache.encoders.names import Name, Source, folder_family, in_float, no_tower, parse_name
 from featcache.encoders.weight_files import identify
 from featcache.errors import FeatcacheError, cause_of
+from featcache.torch_lock import TORCH_STATE
 
 if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, TextEncoder
@@ -33,13 +34,20 @@ def load_backbone(name: Name) -> "Backbone":
 def load_text_encoder(name: Name) -> "TextEncoder":
     """The text model called `name`, or the text tower of the backbone called so."""
     with family_of(name) as (family, source):
+        if not hasattr(family, "load_text_encoder"):
+            raise no_tower(source)
         return family.load_text_encoder(source)
 
 
 @contextmanager
 def family_of(name: Name) -> Iterator[tuple[ModuleType, Source]]:
+    """The backend module that loads `name`, and its source. A failure within the context becomes one sentence.
+
+    The context holds `TORCH_STATE`, because building a model draws random numbers, which would change the result of a
+    training in another thread.
+    """
     source = parse_name(name)
-    with _failures_explained(source), nullcontext() if source.download else _without_downloads(source):
+    with TORCH_STATE, _failures_explained(source), nullcontext() if source.download else _without_downloads(source):
         if source.family == "hf" and isinstance(source.location, str):
             from featcache.encoders.backends.hub import hub_folder
 

@@ -1,4 +1,4 @@
-"""What an encoder's name stands for. Needs neither torch nor the network."""
+"""What an encoder's name stands for. This module needs neither torch nor the network."""
 
 import json
 import os
@@ -15,8 +15,8 @@ HUB_FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
 CUSTOM = "custom:"  # before the name of a user's own module, which cannot be loaded from its source alone
 TORCHVISION_CONFIG = "torchvision_config.json"
 
-BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # where a run keeps those that it fine-tuned
-LEARNED = "training-pictures.keys"  # in a fine-tuned encoder's folder: the keys of those that it learned from
+BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # the folders of a run's fine-tuned encoders
+LEARNED = "training-pictures.keys"  # lists the keys of a fine-tuned encoder's training images, in its folder
 INT8 = "int8:"  # before a backbone's source, so that whoever loads it again gets the same arithmetic
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 DEFAULT_BACKBONE = "clip-b32"
@@ -60,11 +60,14 @@ class Source:
         return replace(self, source=INT8 * int8 + in_float(self.source))
 
     def at(self, commit: str) -> "Source":
-        """A tag or a branch can move, so its commit is what gets recorded."""
+        """This source, pinned to `commit`. A tag or a branch can move, so a cache records its commit instead."""
         return replace(self, source=f"{self.source.partition('@')[0]}@{commit}", revision=commit)
 
     def may_stand_for(self, recorded: str) -> bool:
-        """Whether `recorded` only adds what loading settles: a revision's commit, or torchvision's default weights."""
+        """Whether `recorded` is this source after loading.
+
+        Loading adds the commit of a revision, or the name of torchvision's default weights.
+        """
         if self.revision:
             return recorded.startswith(self.at("").source)
         return self.family == "torchvision" and recorded.startswith(f"{self.source}/")
@@ -78,7 +81,7 @@ def is_int8(source: str | None) -> bool:
 
 
 def in_float(source: str) -> str:
-    """The source of the weights alone."""
+    """The source without its int8 prefix, so that it names only the weights."""
     return source.removeprefix(INT8)
 
 
@@ -87,7 +90,10 @@ def is_custom(source: str | None) -> bool:
 
 
 def is_built_in(source: str | None) -> bool:
-    """Whether a short name stands for these very weights. Anyone can put a revision on the Hub, as a pull request."""
+    """Whether one of the short names stands for exactly these weights.
+
+    A revision does not count, because anyone can add one to a repository on the Hub by opening a pull request.
+    """
     return source is not None and in_float(source) in (*SHORT_NAMES, *SHORT_NAMES.values())
 
 
@@ -128,7 +134,7 @@ def parse_name(name: Name) -> Source:
 
 
 def in_run(name: str, home: str) -> list[str]:
-    """If `name` is a run's folder, the folders of the encoders in its `home`; else `name` alone."""
+    """The folders of the encoders below `home` if `name` is the folder of a run, and otherwise just `name`."""
     if name in SHORT_NAMES or not _is_run(run := Path(name).expanduser()):
         return [name]
     if folders := sorted(str(folder) for folder in (run / home).glob("*") if folder.is_dir()):
@@ -150,7 +156,10 @@ def _is_run(folder: Path) -> bool:
 
 
 def _folder_name(folder: Path) -> str:
-    """An encoder in a run is called after the run, so that it can share a cache with the one that it came from."""
+    """The name of the encoder in `folder`.
+
+    A fine-tuned encoder is named after its run, so that it can share a cache with the encoder that it started from.
+    """
     home, run = folder.parent, folder.parent.parent
     if home.name not in (BACKBONES, TEXT_ENCODERS) or not _is_run(run):
         return folder.name
@@ -171,3 +180,7 @@ def folder_family(folder: Path) -> Family:
             "timm, transformers or open_clip saved a model."
         ) from None
     return "timm" if "architecture" in config else "hf"
+
+
+def no_tower(source: Source) -> FeatcacheError:
+    return FeatcacheError(f"The encoder {source.name!r} reads images only; for text use mbert, minilm or clip-b32.")

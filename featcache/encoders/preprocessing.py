@@ -38,16 +38,16 @@ class Preprocessing:
     def settings(self) -> dict[str, Any]:
         return asdict(self)
 
-    def centre(self, picture: Image.Image) -> Image.Image:
+    def centre(self, image: Image.Image) -> Image.Image:
         """The input-sized image, exactly as the upstream transform makes it."""
         height, width = self.size
-        wide, high, left, top = self._geometry(*picture.size)
+        wide, high, left, top = self._geometry(*image.size)
         if wide * high > SLIVER * width * height:
-            x, y = picture.width / wide, picture.height / high
-            right, bottom = min((left + width) * x, picture.width), min((top + height) * y, picture.height)
-            return picture.resize((width, height), self._filter, (left * x, top * y, right, bottom))
+            x, y = image.width / wide, image.height / high
+            right, bottom = min((left + width) * x, image.width), min((top + height) * y, image.height)
+            return image.resize((width, height), self._filter, (left * x, top * y, right, bottom))
         canvas = Image.new("RGB", (width, height), self.fill)
-        canvas.paste(picture.resize((wide, high), self._filter), (-left, -top))
+        canvas.paste(image.resize((wide, high), self._filter), (-left, -top))
         return canvas
 
     def box(self, wide: int, high: int) -> tuple[float, float, float, float]:
@@ -81,9 +81,9 @@ class Preprocessing:
             scaled[:, channel].sub_(mean).div_(std)  # with scalars, nothing is copied to the device
         return scaled
 
-    def __call__(self, picture: Image.Image) -> torch.Tensor:
+    def __call__(self, image: Image.Image) -> torch.Tensor:
         """The upstream transform: an RGB image to float32 [3, height, width]."""
-        return self.normalise(torch.from_numpy(np.array(self.centre(picture)))[None])[0]
+        return self.normalise(torch.from_numpy(np.array(self.centre(image)))[None])[0]
 
     @property
     def _filter(self) -> Image.Resampling:
@@ -112,7 +112,10 @@ class Preprocessing:
 
 @dataclass(frozen=True, kw_only=True)
 class CustomTransform(Preprocessing):
-    """A user's function in place of every step. Between the engine's steps go its floats [height, width, channels]."""
+    """A user's transform, which replaces resizing, cropping and normalising.
+
+    The engine then passes around its floats [height, width, channels] instead of bytes.
+    """
 
     function: Callable[[Image.Image], torch.Tensor]
 
@@ -127,8 +130,8 @@ class CustomTransform(Preprocessing):
     def settings(self) -> dict[str, Any]:
         return {"size": self.size, "transform": "custom"}
 
-    def centre(self, picture: Image.Image) -> Any:
-        return self.function(picture).permute(1, 2, 0).numpy()
+    def centre(self, image: Image.Image) -> Any:
+        return self.function(image).permute(1, 2, 0).numpy()
 
     def quick_centre(self, pixels: np.ndarray) -> np.ndarray:
         return self.centre(Image.fromarray(pixels))
@@ -138,7 +141,7 @@ class CustomTransform(Preprocessing):
 
 
 def sample_image(seed: int, width: int = 333, height: int = 250) -> Image.Image:
-    """A stand-in for a photo, with flat areas, edges and grain, on which to compare two ways of encoding."""
+    """A synthetic image with flat areas, edges and grain, on which two ways of encoding can be compared."""
     generator = np.random.default_rng(seed)
     layers = [
         Image.fromarray(generator.integers(256, size=(cells, cells, 3), dtype=np.uint8)).resize((width, height), how)

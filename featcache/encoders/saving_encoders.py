@@ -23,7 +23,7 @@ def save_backbone(backbone: Backbone, folder: Path) -> None:
         save_file(packed(module["slices"]), folder / wiser.FILE)
     else:
         _save(backbone.source, module, folder)
-    with torch.no_grad():  # each architecture loads by code of its own, so see that this one comes back
+    with torch.no_grad():  # each architecture loads by code of its own, so check that this one loads correctly
         ours, again = (
             each.forward(each.module, each.preprocessing(sample_image(0))[None], False)[0].numpy()
             for each in (backbone, load_backbone(str(folder)))

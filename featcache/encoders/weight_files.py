@@ -4,24 +4,19 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
 from featcache.errors import FeatcacheError
 
-
-class Stamp(NamedTuple):
-    """What `stat` says of a file."""
-
-    path: str
-    size: int
-    mtime_ns: int
+Stamp = tuple[str, int, int]
+"""A file's path, size and modification time in nanoseconds."""
 
 
 def stamp(path: Path) -> Stamp:
     status = path.stat()
-    return Stamp(str(path), status.st_size, status.st_mtime_ns)
+    return str(path), status.st_size, status.st_mtime_ns
 
 
 def unchanged(stamps: Iterable[Sequence[Any]]) -> bool:
@@ -34,9 +29,10 @@ def unchanged(stamps: Iterable[Sequence[Any]]) -> bool:
 
 
 def identify(files: Sequence[Path], settings: dict[str, Any]) -> tuple[str, tuple[Stamp, ...]]:
-    """A hash of the files' contents and the settings, in which no path or time takes part; and the stamps.
+    """Return a hash of the files' contents and the settings, and the files' stamps.
 
-    The files' folders are stamped too, since a file added there can take precedence.
+    No path or time affects the hash. The files' folders are stamped too, because a file that is added there could be
+    loaded instead.
     """
     stamps = tuple(stamp(path) for path in (*files, *sorted({file.parent for file in files})))
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
@@ -52,7 +48,7 @@ def commit_of(file: Path) -> str:
 
 
 def weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    """The files that match the first of `patterns` to match any."""
+    """The files in `folder` that match a pattern. The patterns are tried in order until one matches."""
     for pattern in patterns:
         if found := sorted(folder.glob(pattern)):
             return found

@@ -10,7 +10,7 @@ Tokenize = Callable[[Sequence[str]], list[list[int]]]
 
 @dataclass(frozen=True)
 class Windows:
-    tokenize: Tokenize  # whole texts, without special tokens
+    tokenize: Tokenize  # gives the ids of whole texts, without special tokens
     prefix: list[int]
     suffix: list[int]
     pad: int
@@ -20,7 +20,10 @@ class Windows:
 
     @classmethod
     def like(cls, upstream: Callable[[str], list[int]], tokenize: Tokenize, pad_fully: bool) -> Self:
-        """Learn the special tokens from `upstream`, which frames a text and cuts or pads it to the full length."""
+        """Find the special tokens by calling `upstream`.
+
+        That is the library's own tokenizer, which adds them to a text and cuts or pads it to the full length.
+        """
         long = "a " * 10_000
         full, short, [body] = upstream(long), upstream("a"), tokenize([long])
         start = full.index(body[0])
@@ -36,7 +39,10 @@ class Windows:
         return {name: value for name, value in vars(self).items() if name not in ("tokenize", "prompt")}
 
     def split(self, texts: Sequence[str]) -> list[list[list[int]]]:
-        """For each text its windows, unpadded. They are equally long, so that their mean weighs tokens alike."""
+        """The token ids of each text's windows, without padding.
+
+        The windows of a text are equally long, so that the mean of their vectors gives every token the same weight.
+        """
         [prompt], split = self.tokenize([self.prompt]), []
         for whole in self.tokenize([self.prompt + text for text in texts]):  # a prompt's end can merge with the text
             lead = _shared(whole, prompt)
@@ -47,7 +53,10 @@ class Windows:
         return split
 
     def padded_length(self, tokens: int) -> int:
-        """Depends on the window alone, not on its batch. Long ones are rounded up so that they find company."""
+        """The length to which a window is padded, which does not depend on its batch.
+
+        Long windows are rounded up, so that more of them have the same length and can run together.
+        """
         if self.pad_fully:
             return self.length
         return tokens if tokens <= 32 else min(math.ceil(tokens / 8) * 8, self.length)

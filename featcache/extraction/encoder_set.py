@@ -1,4 +1,4 @@
-"""Which encoders a cache is to hold. A model is loaded only to learn its identity, or when it has work to do."""
+"""Deciding which encoders a cache holds. A model is loaded only to learn its identity or to encode something."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from featcache import encoders
 from featcache.data.images.ranges import PixelRange
 from featcache.data.tables.table import Table
-from featcache.encoders import Source
-from featcache.encoders.names import in_float, is_built_in, is_custom, is_int8, learned_images
+from featcache.encoders import Source, parse_name
+from featcache.encoders.names import DEFAULT_BACKBONE, in_float, is_built_in, is_custom, is_int8, learned_images
+from featcache.encoders.weight_files import unchanged
 from featcache.errors import FeatcacheError
 from featcache.extraction.languages import beyond_english
 from featcache.extraction.request import Request
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, Encoder, TextEncoder
 
 LOADERS = 2
-"""Goes up when a release reads unchanged files differently, so that a named encoder's identity is worked out again."""
+"""Increase this when a release loads unchanged files differently, so that identities are worked out again."""
 
 
 class EncoderSet:
@@ -41,8 +42,8 @@ class EncoderSet:
         self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
         extracted = [name for name, record in self.backbones.items() if record.source]
-        backbones = request.backbones or ([] if extracted else [encoders.parse_name(encoders.DEFAULT_BACKBONE)])
-        if request.precision == "fp32":  # its rows are not exact, so it will be loaded and get its float identity
+        backbones = request.backbones or ([] if extracted else [parse_name(DEFAULT_BACKBONE)])
+        if request.precision == "fp32":  # int8 features are not exact, so such a backbone is loaded again in float
             self.backbones |= {name: _in_float(self.backbones[name]) for name in extracted}
         if request.precision == "int8" and not backbones:
             for name in extracted:
@@ -78,24 +79,25 @@ class EncoderSet:
         return any(feature_kind(kind).training_only for record in self.backbones.values() for kind in record.extras)
 
     def warn_of_changed_weights(self) -> None:
-        """An encoder that is neither named nor needed is not loaded, so its features are those of its old weights."""
+        """Warn about encoders whose files have changed.
+
+        An encoder that is neither named nor needed is not loaded, so the cache keeps the features of its old weights.
+        """
         for name, record in (self.text_encoders | self.backbones).items():
-            if record.files and Path(record.files[0][0]).exists() and not encoders.unchanged(record.files):
+            if record.files and Path(record.files[0][0]).exists() and not unchanged(record.files):
                 self._progress.warn(
                     f"The files of {name} have changed; name it in this command to bring it up to date."
                 )
 
     def backbone(self, name: str) -> "Backbone":
-        """The loaded backbone. Its record is brought up to date, so look at the shelves again afterwards."""
+        """Load a backbone and update its record. Its identity may change, and with it the names of its shelves."""
         record = self.backbones[name]
         model = self._load(record, text=False)
-        self.backbones[name] = replace(
-            _identified(record, model),
-            has_tower=model.has_tower,
-            preprocessing=model.preprocessing.settings,
+        self.backbones[name] = _identified(
+            record, model, has_tower=model.has_tower, preprocessing=model.preprocessing.settings
         )
-        # A tower follows its backbone's weights.
-        if name in self.text_encoders and self.backbones[name].sighting != record.sighting:
+        # If a backbone's weights have changed, its text tower must be loaded again too.
+        if name in self.text_encoders and self.backbones[name].file_fingerprint != record.file_fingerprint:
             if model.has_tower:
                 self._load_tower(self.backbones[name])
             elif self.text_encoders[name].is_tower:
@@ -103,20 +105,18 @@ class EncoderSet:
         return model
 
     def text_encoder(self, name: str) -> "TextEncoder":
-        """The loaded text encoder. As with `backbone`, its record may change."""
+        """Load a text encoder and update its record. Its identity may change, and with it the names of its shelves."""
         record = self.text_encoders[name]
         model = self._load(record, text=True)
-        self.text_encoders[name] = replace(
-            _identified(record, model),
-            width=model.width,
-            is_tower=model.is_tower,
-            multilingual=model.multilingual,
-            layers=model.layers,
-        )
+        facts = {fact: getattr(model, fact) for fact in ("width", "is_tower", "multilingual", "layers")}
+        self.text_encoders[name] = _identified(record, model, **facts)
         return model
 
     def _at_precision(self, source: Source) -> Source:
-        """A backbone that the cache holds in int8 stays so, until fp32 is asked for."""
+        """`source` in int8 or in floating point.
+
+        A backbone that the cache holds in int8 stays in int8 until fp32 is asked for.
+        """
         asked, held = self._request.precision, self.backbones.get(source.name)
         int8 = asked == "int8" or (asked == "auto" and source.int8)
         if held and int8:
@@ -131,10 +131,8 @@ class EncoderSet:
             )
 
     def _load_tower(self, backbone: EncoderRecord) -> None:
-        name = backbone.name
-        self.text_encoders[name] = EncoderRecord(
-            name, _in_float(backbone).source, "", 0, backbone.files, backbone.sighting
-        )
+        name, source = backbone.name, _in_float(backbone).source
+        self.text_encoders[name] = EncoderRecord(name, source, "", 0, backbone.files, backbone.file_fingerprint)
         self.text_encoder(name)
 
     def _is_new(self, records: dict[str, EncoderRecord], source: Source) -> bool:
@@ -144,7 +142,7 @@ class EncoderSet:
             record = replace(record, source=source.source)
         records[source.name] = record
         self._named[in_float(str(record.source))] = source
-        return not (is_here(record) and record.sighting.endswith(f"/{LOADERS}"))
+        return not (is_here(record) and record.file_fingerprint.endswith(f"/{LOADERS}"))
 
     def _load(self, record: EncoderRecord, *, text: bool) -> Any:
         assert record.source
@@ -164,7 +162,7 @@ class EncoderSet:
             load = encoders.load_text_encoder if text else encoders.load_backbone
             source: str | Source = record.source
             if named and (named.custom or not named.download):
-                source = replace(encoders.parse_name(source), custom=named.custom, download=named.download)
+                source = replace(parse_name(source), custom=named.custom, download=named.download)
             model = load(source)
             if named and named.may_stand_for(model.source):
                 self._named[in_float(model.source)] = named
@@ -172,7 +170,7 @@ class EncoderSet:
             self._models[record.source, text] = model
             if record.identity not in ("", model.identity):
                 what = "precision" if is_here(record) and self._request.exact else "weights or the preprocessing"
-                self._progress.note(f"The {what} of {record.name} changed: computing it anew.")
+                self._progress.note(f"The {what} of {record.name} changed, so its features are computed again.")
         return replace(self._models[record.source, text], name=record.name)  # a source may have gained a commit
 
     def _default_text(self) -> list[Source]:
@@ -189,7 +187,7 @@ class EncoderSet:
         for name, reason in names:
             if (name, True) not in self._models:
                 self._progress.note(f"Adding the text encoder {name}, as {reason}; --text chooses others.")
-        return [encoders.parse_name(name) for name, _ in names]
+        return [parse_name(name) for name, _ in names]
 
     def _set_text_layer(self, name: str) -> None:
         record, layer = self.text_encoders[name], self._request.text_layer
@@ -209,12 +207,12 @@ class EncoderSet:
             self.text_encoders[name] = replace(record, text_layer=layer, layer_config=config, layer_shapes=shapes)
 
 
-def _identified(record: EncoderRecord, model: "Encoder") -> EncoderRecord:
-    source = model.source if encoders.parse_name(str(record.source)).may_stand_for(model.source) else record.source
-    sighting, learned = f"{_sighting(source, model.files)}/{LOADERS}", tuple(sorted(learned_images(source)))
-    return replace(
-        record, source=source, identity=model.identity, files=model.files, sighting=sighting, learned=learned
-    )
+def _identified(record: EncoderRecord, model: "Encoder", **facts: Any) -> EncoderRecord:
+    """`record` with the identity and the files of the loaded `model`, and with other `facts` about it."""
+    source = model.source if parse_name(str(record.source)).may_stand_for(model.source) else record.source
+    facts["file_fingerprint"] = f"{_file_fingerprint(source, model.files)}/{LOADERS}"
+    learned = tuple(sorted(learned_images(source)))
+    return replace(record, source=source, identity=model.identity, files=model.files, learned=learned, **facts)
 
 
 def _in_float(record: EncoderRecord) -> EncoderRecord:
@@ -222,16 +220,24 @@ def _in_float(record: EncoderRecord) -> EncoderRecord:
 
 
 def may_load(record: EncoderRecord) -> bool:
-    """Without the user naming it: a cache from someone else must not make us download or open whatever it names."""
+    """Whether an encoder may be loaded although the user has not named it.
+
+    A cache from someone else must not make featcache download or open whatever it names.
+    """
     return is_built_in(record.source) or is_here(record)
 
 
 def is_here(record: EncoderRecord) -> bool:
     """Whether this machine has loaded this source from these files, and they have not changed since."""
-    return encoders.unchanged(record.files) and record.sighting.startswith(_sighting(record.source, record.files))
+    return unchanged(record.files) and record.file_fingerprint.startswith(
+        _file_fingerprint(record.source, record.files)
+    )
 
 
-def _sighting(source: str | None, files: Iterable[tuple[str, int, int]]) -> str:
-    """Inodes and change times cannot be set or guessed, as sizes and modification times can."""
+def _file_fingerprint(source: str | None, files: Iterable[tuple[str, int, int]]) -> str:
+    """A hash of the source and of its files' inodes and change times.
+
+    Unlike sizes and modification times, those cannot be set or guessed, so the hash matches only on this machine.
+    """
     marks = [(status.st_ino, status.st_ctime_ns) for status in (Path(path).stat() for path, _, _ in files)]
     return key_of(repr((source and in_float(source), marks)).encode())

@@ -1,7 +1,7 @@
 """Running the encoders on what a cache lacks. The only module of extraction that imports torch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from itertools import compress
@@ -21,24 +21,24 @@ from featcache.store.index import thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys
 from featcache.store.writer import Writer, stored_bytes
 
-_STRINGS_A_STEP = 256  # of words or class names, between chances to publish
-_BYTES_A_TOKEN = 3  # of UTF-8: a Chinese character, or a short piece of a word
+_STRINGS_A_STEP = 256  # words or class names that are encoded before the writer may publish them
+_BYTES_A_TOKEN = 3  # a token is about a Chinese character or a short piece of a word, in UTF-8
 
 
 class Encoding:
     def __init__(
-        self, roster: EncoderSet, device: str, exact: bool, seconds: dict[str, float], progress: Progress
+        self, encoders: EncoderSet, device: str, exact: bool, seconds: dict[str, float], progress: Progress
     ) -> None:
-        self._encoders, self._exact, self._seconds, self._progress = roster, exact, seconds, progress
+        self._encoders, self._exact, self._seconds, self._progress = encoders, exact, seconds, progress
         self._device, reason = choose_device(device)
         self._engines: dict[tuple[str, ...], ImageEngine] = {}
         progress.note(f"Computing on {self._device}: {reason}.")
 
-    def size(self, pictures: list[ImageWork], texts: dict[str, dict[str, list[str]]]) -> int:
+    def size(self, images: list[ImageWork], texts: dict[str, dict[str, list[str]]]) -> int:
         """About how many bytes the work will add."""
         size = 0
-        for wants, files in pictures:
-            size += len(files) * sum(stored_bytes(1, k * width) for k, width in self._engine(pictures).shapes(wants))
+        for wants, files in images:
+            size += len(files) * sum(stored_bytes(1, k * width) for k, width in self._engine(images).shapes(wants))
         for name, lacking in texts.items():
             record = self._encoders.text_encoders[name]
             for kind, strings in lacking.items():
@@ -51,24 +51,17 @@ class Encoding:
                 size += stored_bytes(len(strings), count)
         return size
 
-    def pictures(
-        self,
-        writer: Writer,
-        todo: list[ImageWork],
-        root: Path,
-        pixel_range: PixelRange,
-        failed: Callable[[dict[str, str]], None],
-    ) -> None:
-        """Encode and store images. `failed` hears the reasons for those that cannot be read, and may raise."""
+    def images(
+        self, writer: Writer, todo: list[ImageWork], root: Path, pixel_range: PixelRange
+    ) -> Generator[dict[str, str], None, None]:
+        """Encode and store images. For each batch, yield the reasons why any of its images could not be read."""
         engine = self._engine(todo)
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
-        with self._progress.bar("Pictures", sum(len(work.files) for work in todo)) as advance:
+        with self._progress.bar("Images", sum(len(work.files) for work in todo)) as advance:
             for lacking, files in todo:
-                pictures = (
-                    ImageSource(key, partial(read_image, root / file, key), pixel_range) for key, file in files.items()
-                )
+                images = (ImageSource(key, partial(read_image, root / files[key], key), pixel_range) for key in files)
                 new = set(compress(files, thumbnails.lacks(list(files))))
-                with closing(engine.encode(pictures, lacking)) as batches:
+                with closing(engine.encode(images, lacking)) as batches:
                     for batch in batches:
                         wanted = [key in new for key in batch.keys]
                         small = [pixels[None] for pixels in compress(batch.thumbnails, wanted)]
@@ -76,8 +69,7 @@ class Encoding:
                         for (name, kind), items in batch.features.items():
                             shelf = self._encoders.backbones[name].shelf(kind)
                             writer.add(shelf, engine.runners[name].precision, batch.keys, items)
-                        if batch.failures:
-                            failed(batch.failures)
+                        yield batch.failures
                         advance(len(batch.keys) + len(batch.failures))
         for part in before:
             self._seconds[part] += engine.seconds[part] - before[part]

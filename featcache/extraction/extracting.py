@@ -1,18 +1,19 @@
 """`extract`: bring a cache up to date with a table, computing only what it lacks.
 
-Under `torchrun` each rank first stores its share of the items. Then each in turn does what a lone process does: waits
-to be the only writer, computes whatever is still lacking (a dead rank's share, say) and commits. Ranks never talk.
+Under `torchrun` each rank first stores its share of the items. Then each in turn does what a single process does: it
+waits to be the only writer, computes whatever is still lacking (such as the share of a rank that died), and commits.
+The ranks never communicate.
 """
 
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from featcache.data.images.ranges import PixelRange
@@ -126,9 +127,13 @@ class _Extraction:
         self._rows = pd.DataFrame()
         self._earlier: Index | None = None
         self._encoded: Counter = Counter()
+        self._thumbnails = 0
 
     def prepare(self, earlier: Index | None) -> None:
-        """Settle the rows and the encoders. Called again under the lock, as another writer may have come between."""
+        """Decide on the rows and the encoders.
+
+        This is called again under the lock, because another writer may have changed the cache in the meantime.
+        """
         if self._rows.empty:
             start = time.perf_counter()
             self._rows = scan(self._table, earlier, self._progress)
@@ -147,31 +152,30 @@ class _Extraction:
         self._encoders.gather(earlier.manifest if earlier else None, self._range)
 
     def fill(self, writer: Writer, share: Share) -> None:
-        """Compute and publish what is lacking."""
-        pictures, texts = self._work(writer, share)
-        if not pictures and not texts:
+        """Compute and store this rank's share of the features that the cache lacks."""
+        images, texts = self._work(writer, share)
+        if not images and not texts:
             return
-        for name in {name for work in pictures for name in work.lacking}:
+        for name in {name for work in images for name in work.lacking}:
             self._encoders.backbone(name)
         for name in texts.keys() & self._encoders.text_encoders.keys():
             self._encoders.text_encoder(name)
-        pictures, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
-        writer.require_room(self._encoding.size(pictures, texts) * share.ranks)
-        self._encode_images(writer, pictures)
+        images, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
+        writer.require_room(self._encoding.size(images, texts) * share.ranks)
+        if images:
+            self._encode_images(writer, images)
         for name, lacking in texts.items():
             self._encoding.texts(writer, name, lacking)
-            self._encoded["strings"] += len(
-                {string for kind in lacking if kind != "layers" for string in lacking[kind]}
-            )
+            self._encoded["strings"] += len({text for kind in lacking.keys() - {"layers"} for text in lacking[kind]})
         writer.publish()
 
     def mark_copies(self, writer: Writer) -> None:
-        """Find the near copies, which settles the split."""
-        store_thumbnails(writer, self._rows, self._table.root, self._range, self._progress)
+        """Find the near copies. The split depends on them, so it is final only after this step."""
+        self._thumbnails = store_thumbnails(writer, self._rows, self._table.root, self._range, self._progress)
         if COPY not in self._rows:
             self._rows[COPY] = found_copies(writer, self._rows, self._range)
         if self._encoders.need_splits:
-            self.fill(writer, Share())  # copies and rows set aside can move others into training, where they need views
+            self.fill(writer, Share())  # the final split may have moved rows into training, which gets more features
 
     def commit(self, writer: Writer) -> None:
         backbones = tuple(
@@ -200,12 +204,13 @@ class _Extraction:
                 f"({failures['reason'].iloc[0]}); `featcache inspect` lists them, and the next extract retries them."
             )
         if not self._encoded.total():
-            self._progress.note(f"Nothing to compute: the cache had it all ({total:.1f} s).")
+            made = f"Made only {self._thumbnails:,} thumbnails" if self._thumbnails else "Nothing to compute"
+            self._progress.note(f"{made}: the cache had the features of every usable row ({total:.1f} s).")
             return
         parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in self.seconds.items())
         rest = max(0, total - sum(self.seconds.values()))
         self._progress.note(
-            f"Encoded {self._encoded['pictures']:,} images and {self._encoded['strings']:,} strings in "
+            f"Encoded {self._encoded['images']:,} images and {self._encoded['strings']:,} strings in "
             f"{total:.1f} s: {parts}, loading and the rest {rest:.1f} s."
         )
 
@@ -217,32 +222,26 @@ class _Extraction:
 
     def _work(self, writer: Writer, share: Share) -> tuple[list[ImageWork], dict[str, dict[str, list[str]]]]:
         exact, backbones = self._exact, self._encoders.backbones.values()
-        training = np.zeros(len(self._rows), bool)
-        if self._encoders.need_splits:
-            training = (self._index(backbones, None).table["split"] == "train").to_numpy()
+        trains = self._encoders.need_splits and (self._index(backbones, None).table["split"] == "train").to_numpy()
+        rows = self._rows[["picture", "file"]].assign(trains=trains)[self._rows["reason"] == ""]
         texts = {
             name: text_work(writer, record, self._strings, exact, share)
             for name, record in self._encoders.text_encoders.items()
         }
-        pictures = image_work(writer, backbones, self._rows, training, exact, share)
-        return pictures, {name: lacking for name, lacking in texts.items() if lacking}
+        images = image_work(writer, backbones, rows, exact, share)
+        return images, {name: lacking for name, lacking in texts.items() if lacking}
 
     def _encode_images(self, writer: Writer, todo: list[ImageWork]) -> None:
-        if not todo:
-            return
-        rows, reasons = self._rows, {}
+        rows, reasons = self._rows, dict[str, str]()
         counts = rows["picture"][rows["reason"] == ""].value_counts()
         usable = counts.sum()
-
-        def failed(new: dict[str, str]) -> None:
-            nonlocal usable
-            reasons.update(new)
-            usable -= sum(counts[key] for key in new)
-            if 2 * usable < len(rows):
-                set_aside(rows, reasons)
-                refuse_mostly_failed(rows, self._table.root)
-
-        self._encoding.pictures(writer, todo, self._table.root, self._range, failed)
+        with closing(self._encoding.images(writer, todo, self._table.root, self._range)) as batches:
+            for failures in batches:
+                reasons |= failures
+                usable -= sum(counts[key] for key in failures)
+                if 2 * usable < len(rows):
+                    set_aside(rows, reasons)
+                    refuse_mostly_failed(rows, self._table.root)
         writer.publish()
         set_aside(rows, reasons)
-        self._encoded["pictures"] += sum(len(work.files) for work in todo) - len(reasons)
+        self._encoded["images"] += sum(len(work.files) for work in todo) - len(reasons)

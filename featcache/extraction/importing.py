@@ -18,7 +18,7 @@ from featcache.extraction.takeover import by_image, cache_folder, imported_keys,
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord
 from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest
-from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, text_keys, widened
+from featcache.store.shards import SHARD_BYTES, STEP_VALUES, among, key_of, narrowed, text_keys, widened
 from featcache.store.writer import Writer, stored_bytes, writing
 
 
@@ -46,18 +46,15 @@ def import_features(
     )
     announce(read, table, progress.note)
     arrays = [_Array.checked(name, source, len(read.frame)) for name, source in features.items()]
-    keys = {array.name: array.keys(progress) for array in arrays}
+    keys = {array: array.keys(progress) for array in arrays}
 
     with writing(path, progress) as writer:
-        index = _new_index(path, read, arrays, keys, None if replace else writer.earlier, progress)
-        wanted = {
-            array: writer.shelf(array.record.shelf("vectors")).lacks(keys[array.name]) & ~keys[array.name].duplicated()
-            for array in arrays
-        }
+        index = _new_index(path, read, keys, None if replace else writer.earlier, progress)
+        wanted = {array: writer.shelf(array.shelf).lacks(keys[array]) & ~keys[array].duplicated() for array in arrays}
         writer.require_room(sum(stored_bytes(new.sum(), new.sum() * array.width) for array, new in wanted.items()))
         for array, new in wanted.items():
-            array.store(writer, keys[array.name], new.to_numpy(), progress)
-        return Cache(path, writer.commit(index, [array.record.shelf("vectors") for array in arrays]))
+            array.store(writer, keys[array], new.to_numpy(), progress)
+        return Cache(path, writer.commit(index, [array.shelf for array in arrays]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,14 +83,25 @@ class _Array:
     def record(self) -> EncoderRecord:
         return EncoderRecord(self.name, None, key_of(f"{IMPORTED}{self.name}/{self.width}".encode()), self.width)
 
+    @property
+    def shelf(self) -> str:
+        return self.record.shelf("vectors")
+
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """In the array's own type. A file is mapped anew for each, so that its pages do not pile up in this process."""
+        """Yield blocks of rows in the array's own type.
+
+        A file is mapped again for each block, so that its pages do not pile up in this process's memory.
+        """
         step = max(1, SHARD_BYTES // stored_bytes(1, self.width))
         for start in range(0, self.length, step):
             yield slice(start, start + step), np.asarray(_opened(self.source)[start : start + step])
 
     def keys(self, progress: Progress) -> pd.Series:
-        """A row is known by its own values, since rows with one `image` may differ, as augmentations do."""
+        """A key for each row, which is the hash of its values.
+
+        The `image` cannot be the key, because rows with the same `image` may have different vectors, as augmentations
+        do.
+        """
         parts, step = [], max(1, STEP_VALUES // self.width)
         with progress.bar(f"Checking {self.name}", self.length) as advance:
             for rows, block in self.blocks():
@@ -120,16 +128,19 @@ class _Array:
             progress.note(f"Storing {self.name} as float32, as float16 would lose some of its columns.")
         with progress.bar(f"Storing {self.name}", self.length) as advance:
             for rows, block in self.blocks():
-                new = wanted[rows]
-                if new.any():
+                if (new := wanted[rows]).any():
                     values = block if new.all() else block[new]
-                    shelf, offsets = self.record.shelf("vectors"), np.arange(len(values) + 1)
-                    values = values if halves else widened(values)
-                    writer.write(shelf, "imported", keys.iloc[rows][new].tolist(), offsets, values, narrow=narrow)
+                    values = values if halves else narrowed(widened(values)) if narrow else widened(values)
+                    writer.write(
+                        self.shelf, "imported", keys.iloc[rows][new].tolist(), np.arange(new.sum() + 1), values
+                    )
                 advance(len(block))
 
     def _fits_float16(self) -> bool:
-        """Whether rounding is small beside every column's spread. Hand-made features come in any scale and offset."""
+        """Whether the rounding error of float16 is small compared with the spread of every column.
+
+        Hand-made features can have any scale and offset.
+        """
         step = max(1, self.length // 500)
         sample = np.concatenate([widened(block[::step]).astype(np.float64) for _, block in self.blocks()])
         with np.errstate(over="ignore"):
@@ -149,17 +160,13 @@ def _opened(source: Path | np.ndarray) -> np.ndarray:
 
 
 def _new_index(
-    cache: Path,
-    table: Table,
-    arrays: list[_Array],
-    keys: dict[str, pd.Series],
-    earlier: Index | None,
-    progress: Progress,
+    cache: Path, table: Table, arrays: dict[_Array, pd.Series], earlier: Index | None, progress: Progress
 ) -> Index:
-    """The index after this import, naming the shards of the encoders that it leaves alone."""
+    """The index after this import. It still names the shards of the encoders that the import leaves alone."""
     images = table.frame["image"]
     rows = pd.DataFrame({"file": table.files, "picture": text_keys(images.tolist()), "stamp": "", "reason": ""})
     backbones = {array.name: array.record for array in arrays}
+    keys = {array.name: of_array for array, of_array in arrays.items()}
     manifest = Manifest(table.task, str(table.root), table.bounds, (), ())
     if earlier:
         before = earlier.manifest

@@ -1,4 +1,4 @@
-"""A fine-tuned encoder knows its training images' labels, so they must not be scored as if they were new."""
+"""A fine-tuned encoder has seen the labels of its training images, so they must not be scored as new images."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,10 @@ from featcache.store.index import EncoderRecord
 
 
 def learned_by(record: EncoderRecord) -> set[str]:
-    """The images' keys. A cache from 0.1 lacks them, and then only the encoder's folder can tell."""
+    """The keys of the images on which an encoder was fine-tuned.
+
+    A cache from featcache 0.1 does not record them, so they are then read from the encoder's folder.
+    """
     if record.is_tower:  # it shares a tuned backbone's folder, but never trains
         return set()
     return set(record.learned) or learned_images(record.source)
@@ -19,7 +22,11 @@ def learned_by(record: EncoderRecord) -> set[str]:
 def refuse_learned_images(
     records: Iterable[EncoderRecord], keys: pd.Series, trains: pd.Series, scored: pd.Series
 ) -> None:
-    """For rows with these image `keys`. An image that also `trains` is let through: a run scores it apart, as seen."""
+    """Refuse to score rows whose images an encoder was fine-tuned on.
+
+    `keys` has each row's image key, and `trains` and `scored` mark rows. An image that is also in a training row is
+    allowed, because a run reports such rows separately.
+    """
     for record in records:
         if (learned := learned_by(record)) and (leaked := (scored & keys.isin(learned - set(keys[trains]))).sum()):
             raise FeatcacheError(

@@ -23,39 +23,23 @@ class ImageWork(NamedTuple):
 
 
 def image_work(
-    writer: Writer,
-    records: Iterable[EncoderRecord],
-    rows: pd.DataFrame,
-    training: np.ndarray,
-    exact: bool,
-    share: Share,
+    writer: Writer, records: Iterable[EncoderRecord], rows: pd.DataFrame, exact: bool, share: Share
 ) -> list[ImageWork]:
-    usable = (rows["reason"] == "").to_numpy()
-    pictures = rows[usable].drop_duplicates("picture")
-    pictures = pictures[np.broadcast_to(share.of(pictures["picture"]), len(pictures))]
-    keys = pictures["picture"]
-    wants, lacks = [], []
+    """What this rank has yet to compute. `rows` are the usable ones, and their column `trains` marks training rows."""
+    images = rows.drop_duplicates("picture")
+    images = images[np.broadcast_to(share.of(images["picture"]), len(images))]
+    keys, lacks = images["picture"], {}
     for record in records:
         for kind, setting in record.image_kinds.items() if record.source else ():
-            lacking = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact)
-            if feature_kind(kind).training_only:
-                lacking &= among(keys, rows["picture"][usable & training])
-            wants.append((record.name, kind, setting))
-            lacks.append(lacking)
+            due = among(keys, rows["picture"][rows["trains"]]) if feature_kind(kind).training_only else True
+            lacks[record.name, kind, setting] = writer.shelf(record.shelf(kind)).lacks(keys, exact=exact) & due
 
-    matrix = np.stack(lacks, axis=1)
-    todo = np.flatnonzero(matrix.any(axis=1))
-    groups: dict[bytes, dict[str, str]] = defaultdict(dict)
-    for key, file, row in zip(
-        keys.iloc[todo].tolist(), pictures["file"].iloc[todo].tolist(), matrix[todo], strict=True
-    ):
-        groups[row.tobytes()][key] = file
-    work = []
-    for pattern, files in groups.items():
-        by_backbone: dict[str, dict[str, Setting]] = defaultdict(dict)
-        for name, kind, setting in compress(wants, pattern):
-            by_backbone[name][kind] = setting
-        work.append(ImageWork(dict(by_backbone), files))
+    work, todo = [], np.any(list(lacks.values()), axis=0)
+    for lacked, group in images[todo].groupby([lacking[todo] for lacking in lacks.values()], sort=False):
+        wants: dict[str, dict[str, Setting]] = defaultdict(dict)
+        for name, kind, setting in compress(lacks, lacked):
+            wants[name][kind] = setting
+        work.append(ImageWork(dict(wants), dict(zip(group["picture"].tolist(), group["file"].tolist(), strict=True))))
     return work
 
 

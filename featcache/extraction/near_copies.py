@@ -18,11 +18,11 @@ from featcache.store.shards import EXACT, among
 from featcache.store.writer import Writer
 
 DECODED_SIDE = 448
-"""As for a backbone of the usual size, whose decoded images give the other thumbnails."""
+"""The size at which images are decoded for a typical backbone, so that these thumbnails match the others."""
 
 
 def known_copies(rows: pd.DataFrame, earlier: Index | None, pixel_range: PixelRange) -> pd.Series | None:
-    """Each row's `COPY` as the cache has it, unless there is a new image to compare."""
+    """Each row's `COPY` value from the cache, or None if the near copies must be looked for again."""
     if earlier is None or COPY not in earlier.rows:
         return None
     if thumbnail_shelf(pixel_range) != thumbnail_shelf(earlier.manifest.pixel_range):
@@ -38,12 +38,15 @@ def known_copies(rows: pd.DataFrame, earlier: Index | None, pixel_range: PixelRa
 
 def store_thumbnails(
     writer: Writer, rows: pd.DataFrame, root: Path, pixel_range: PixelRange, progress: Progress
-) -> None:
-    """Make those that did not come with an image's features: after damage, or for a cache of format 1."""
-    usable = rows[rows["reason"] == ""].drop_duplicates("picture")
+) -> int:
+    """Make the thumbnails that the cache lacks, and return their number.
+
+    They usually come with an image's features, so this is needed only after damage or for a cache of format 1.
+    """
+    usable, count = rows[rows["reason"] == ""].drop_duplicates("picture"), 0
     lacking = usable[writer.shelf(thumbnail_shelf(pixel_range)).lacks(usable["picture"])]
     if lacking.empty:
-        return
+        return 0
 
     def made(key: str, file: str) -> np.ndarray | None:
         with suppress(BadImage, OSError):  # it changed just now, which the next extraction will see
@@ -56,8 +59,10 @@ def store_thumbnails(
             for key, pixels in zip(keys, pool.map(made, keys, files), strict=True):
                 if pixels is not None:
                     writer.add(thumbnail_shelf(pixel_range), EXACT, [key], [pixels[None]])
+                    count += 1
             advance(len(keys))
     writer.publish()
+    return count
 
 
 def found_copies(writer: Writer, rows: pd.DataFrame, pixel_range: PixelRange) -> pd.Series:

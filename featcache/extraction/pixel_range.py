@@ -19,14 +19,18 @@ from featcache.store.index import DEPTH, Index
 from featcache.store.shards import among
 
 MEASURED = 200
-"""This many deep images tell a data set's range."""
+"""The number of deep images that are measured to find a data set's range."""
 FEWEST_LEVELS = 8
 FAR = 0.25
 """An image lies far outside a range if it goes beyond it by this share of the range's width."""
 
 
 class Ranging:
-    """It remembers what it has measured and said, since an extraction settles its range again under the lock."""
+    """Chooses the pixel range of one extraction.
+
+    It remembers what it has measured and printed, because an extraction asks for the range again once it holds the
+    lock.
+    """
 
     def __init__(self, asked: Asked, root: Path, progress: Progress) -> None:
         self._asked, self._root, self._progress = asked, root, progress
@@ -67,7 +71,7 @@ class Ranging:
         return span
 
     def _measured(self, deep: pd.DataFrame, rows: pd.DataFrame) -> dict[str, Extent]:
-        """The extents of the first readable images by key, by file."""
+        """Measure the readable images with the lowest keys, and return their extents by file."""
         reasons: dict[str, str] = {}
 
         def measure(key: str, file: str) -> Extent | None:

@@ -15,7 +15,7 @@ PRECISIONS = ("auto", "fp32", "int8")
 
 Names = Name | Sequence[Name] | None
 Asked = Range | Literal["auto"] | None
-"""A pixel range. None asks for the reading of format 1, which its runs need in order to predict."""
+"""The pixel range that is asked for. None reads images as format 1 did, which older runs need to predict."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,7 @@ class Request:
 
     @classmethod
     def parse(
-        cls,
-        backbones: Names,
-        text: Names,
-        precision: str,
-        extras: Mapping[str, Any],
-        text_layer: int | None,
-        pixel_range: str | Sequence[float] | None,
+        cls, backbones: Names, text: Names, precision: str, extras: Mapping, text_layer: int | None, pixel_range: Any
     ) -> Self:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)

@@ -19,9 +19,9 @@ from featcache.store.index import DEPTH, Index
 from featcache.store.shards import among, key_of
 
 SETTLED_NS = 2 * 10**9
-"""File times tick this coarsely at worst (FAT). A file younger than a tick may change again and keep its time."""
+"""The coarsest resolution of file times (FAT's). A file younger than this may change again and keep its time."""
 _BATCH = 64
-"""Few enough that the threads stay within the rows of a Parquet file that `archives` keeps decoded."""
+"""Files in one task. It is small, so that the threads stay within the Parquet rows that `archives` has decoded."""
 _MISSING = "the file is missing"
 
 
@@ -47,7 +47,10 @@ def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFram
 
 
 def read_image(path: Path, key: str) -> bytes:
-    """The bytes that `key` stands for. Features of any others must not be stored under it."""
+    """Read an image's file, and check that its content still has this key.
+
+    Otherwise features of other content would be stored under the key.
+    """
     content = read_file(path)
     if key_of(content) != key:
         raise BadImage("the file changed while it was being read")
@@ -68,7 +71,7 @@ def refuse_mostly_failed(rows: pd.DataFrame, root: Path) -> None:
 
 
 def _look(root: Path, file: str, known: dict[str, tuple[str, str]]) -> tuple[str, str, str, str]:
-    """A file's key, depth, stamp and reason. pathlib would take longer than the system call."""
+    """A file's key, depth, stamp and reason for failure. It avoids pathlib, which is slower than the system call."""
     path = os.path.join(root, file)  # noqa: PTH118
     try:
         now, status = time.time_ns(), file_status(path)
@@ -87,7 +90,11 @@ def _look(root: Path, file: str, known: dict[str, tuple[str, str]]) -> tuple[str
 
 
 def _compare(rows: pd.DataFrame, earlier: Index, root: Path, progress: Progress) -> None:
-    """Tell of changed files, remember what absent ones held, and retry earlier failures without loading a model."""
+    """Compare `rows` with the cache's.
+
+    Report the files that have changed, keep the keys of the files that are now absent, and try earlier failures again
+    without loading a model.
+    """
     was = earlier.rows.drop_duplicates("file").set_index("file")["picture"]
     before = rows["file"].map(was).fillna("")
     rows["picture"] = rows["picture"].where(rows["picture"] != "", before)

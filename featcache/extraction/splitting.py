@@ -1,4 +1,7 @@
-"""The split of a table that enters a cache: what the cache remembers, and what the user should know of the result."""
+"""Splitting a table as it enters a cache.
+
+Rows keep the splits that the cache remembers, and the user is told about copies and leaks.
+"""
 
 from dataclasses import replace
 from itertools import compress
@@ -18,7 +21,7 @@ from featcache.store.shards import among
 
 
 def with_remembered_group(table: Table, earlier: Index | None) -> Table:
-    """A cache goes on grouping by the column that it was once given."""
+    """`table` with its group column. If none is given, a cache keeps the one that it was given before."""
     stated = table.group or (earlier.manifest.group if earlier else None)
     if stated not in (None, DECLINED, *table.frame.columns):
         raise FeatcacheError(
@@ -46,13 +49,13 @@ def split_index(
     part = replace(table, frame=frame[usable].reset_index(drop=True), files=list(compress(table.files, usable)))
     images = image_groups(manifest, rows[usable])
     groups = row_groups(images, part.frame, table.group)
-    pictures = rows["picture"][usable].reset_index(drop=True)
+    image_keys = rows["picture"][usable].reset_index(drop=True)
     if progress:
         subject_columns(part.frame, table.group, progress)
-        _tell_of_copies(part.frame, pictures, images, progress)
+        _tell_of_copies(part.frame, image_keys, images, progress)
     is_open = (part.frame["split"] == "").to_numpy()
     dealt = linked_by_text(groups, part.frame, table.task, [SHARE, SHARE]) if is_open.any() else groups
-    part = assign_splits(part, pictures.tolist(), dealt, previous=previous, progress=progress or _Quiet())
+    part = assign_splits(part, image_keys.tolist(), dealt, previous=previous, progress=progress or _Quiet())
     if progress:
         _tell_of_leaks(part, groups, is_open & (stored[usable] != "").to_numpy(), progress)
 
@@ -75,7 +78,7 @@ def _placed(index: Index) -> pd.DataFrame:
 
 
 def _stored_splits(table: Table, rows: pd.DataFrame, earlier: Index | None) -> dict[str, str]:
-    """By the key of the image's content, which for a changed file is the new content's."""
+    """The stored split for each image key. A file whose content has changed keeps its split under its new key."""
     if earlier is None:
         return {}
     placed, previous = _placed(earlier).assign(label="known"), {}
@@ -96,10 +99,10 @@ def _former(frame: pd.DataFrame, rows: pd.DataFrame, earlier: Index | None) -> p
     return gone[["picture", "image", "split"]].drop_duplicates().reset_index(drop=True)
 
 
-def _tell_of_copies(frame: pd.DataFrame, pictures: pd.Series, images: np.ndarray, progress: Progress) -> None:
+def _tell_of_copies(frame: pd.DataFrame, image_keys: pd.Series, images: np.ndarray, progress: Progress) -> None:
     if images.max() + 1 == len(images):
         return
-    rows = frame[["image", "label"]].assign(group=images, picture=pictures)
+    rows = frame[["image", "label"]].assign(group=images, picture=image_keys)
     files = rows.drop_duplicates("image")
     if len(copies := files[files["group"].duplicated(keep=False)]):
         first, second = copies["image"][copies["group"] == copies["group"].iloc[0]].iloc[:2]

@@ -24,7 +24,10 @@ def cache_folder(cache: str | Path | None, data: str | Path | pd.DataFrame | Tab
 
 
 def overlap(rows: pd.DataFrame, root: Path, earlier: Index) -> tuple[np.ndarray, np.ndarray]:
-    """Which new rows the cache has, and which of its rows are still there: by content, or else by place."""
+    """Which new rows the cache has, and which of the cache's rows are in the new table.
+
+    Rows are matched by the content of their images, or else by their paths.
+    """
     old = earlier.rows
     known, before = among(rows["picture"], old["picture"]), among(old["picture"], rows["picture"])
     if not earlier.manifest.has_images or earlier.manifest.root == str(root):
@@ -53,7 +56,10 @@ def by_image(earlier: Index, column: str, images: pd.Series) -> pd.Series:
 
 
 def imported_keys(cache: Path, earlier: Index, name: str, images: pd.Series) -> pd.Series:
-    """The keys of features imported earlier, for a new table. They cannot be computed, so none may be lacking."""
+    """For each row of a new table, the key of its vector among features that were imported earlier.
+
+    Imported features cannot be computed, so every row must have one.
+    """
     keys = by_image(earlier, IMPORTED + name, images)
     if keys.isna().any():
         raise FeatcacheError(

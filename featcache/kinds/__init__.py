@@ -1,17 +1,14 @@
 """The kinds of feature that a cache can hold for an image, by name. Importing them does not import torch."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
-from featcache.kinds.built_in import Grid, Vectors, Views
+from featcache.kinds.built_in import GRID, VECTORS, VIEWS
 from featcache.kinds.feature_kind import Activations, FeatureKind, Setting
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 __all__ = ["FEATURE_KINDS", "Activations", "FeatureKind", "Setting", "compute_extras", "feature_kind"]
 
-FEATURE_KINDS: dict[str, FeatureKind] = {kind.name: kind for kind in (Vectors("vectors"), Grid("grid"), Views("views"))}
+FEATURE_KINDS: dict[str, FeatureKind] = {kind.name: kind for kind in (VECTORS, GRID, VIEWS)}
 
 
 def feature_kind(name: str) -> FeatureKind:
@@ -19,6 +16,6 @@ def feature_kind(name: str) -> FeatureKind:
     return FEATURE_KINDS.get(name) or FeatureKind(name)
 
 
-def compute_extras(extras: Mapping[str, Setting], activations: Activations) -> "dict[str, Tensor]":
-    """The float32 features [n, k, width] of these kinds. Extraction, fine-tuning and explanations all use this."""
+def compute_extras(extras: Mapping[str, Setting], activations: Activations) -> dict[str, Any]:
+    """The float32 tensors [n, k, width] of these kinds. Extraction, fine-tuning and explanations all use this."""
     return {name: feature_kind(name).compute(activations, setting).float() for name, setting in extras.items()}

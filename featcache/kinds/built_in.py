@@ -11,12 +11,6 @@ if TYPE_CHECKING:
 GRID_SIDE = 7
 
 
-class Vectors(FeatureKind):
-    """[1, width]: the backbone's pooled output. Every backbone in a cache has these."""
-
-    pooled = True
-
-
 class Grid(FeatureKind):
     """[cells, channels]: the last feature map, row by row, averaged down to at most `GRID_SIDE` cells a side."""
 
@@ -30,17 +24,9 @@ class Grid(FeatureKind):
         shares = torch.nn.functional.adaptive_avg_pool2d(one_hot, (min(rows, GRID_SIDE), min(columns, GRID_SIDE)))
         return shares.flatten(1).t().to(maps.device) @ maps.float().flatten(2).transpose(1, 2)
 
-    def option(self, setting: Setting) -> str:
-        return "--grid"
-
-    def plural(self, setting: Setting) -> str:
-        return "grids"
-
 
 class Views(FeatureKind):
     """[N, width]: the pooled vectors of N augmented views of a training image. The setting is N."""
-
-    pooled = training_only = True
 
     def inputs(self, setting: Setting) -> range:
         return range(int(setting))
@@ -50,8 +36,8 @@ class Views(FeatureKind):
             raise FeatcacheError(f"Cannot make {given} views; give --views 0 or more.")
         return int(given)
 
-    def option(self, setting: Setting) -> str:
-        return "--views N"
 
-    def plural(self, setting: Setting) -> str:
-        return f"sets of {setting} views"
+VECTORS = FeatureKind("vectors", pooled=True)
+"""[1, width]: the backbone's pooled output. Every backbone in a cache has these."""
+GRID = Grid("grid", "--grid", "grids")
+VIEWS = Views("views", "--views N", "sets of {setting} views", pooled=True, training_only=True)

@@ -28,10 +28,13 @@ class FeatureKind:
 
     name: str
     """Lower-case letters only, because it starts the file names of the kind's shards."""
-
-    pooled = False
+    option: str = "--extra {name}"
+    """The option of `featcache extract` that asks for these features."""
+    plural: str = "{name}"
+    """What `featcache inspect` prints after the number of stored items. It may also contain {setting}."""
+    pooled: bool = False
     """Whether the features are just the pooled vectors of its `inputs`, so that `compute` is not called."""
-    training_only = False
+    training_only: bool = False
     """Whether only the training rows get these features. The other rows are read as zeros."""
 
     def compute(self, activations: Activations, setting: Setting) -> "Tensor":
@@ -48,11 +51,3 @@ class FeatureKind:
     def parse(self, given: Any) -> Setting:
         """The setting for what a user passed to `extract`. A false setting does not ask for the kind."""
         return bool(given)
-
-    def option(self, setting: Setting) -> str:
-        """The option of `featcache extract` that asks for these features."""
-        return f"--extra {self.name}"
-
-    def plural(self, setting: Setting) -> str:
-        """What `featcache inspect` prints after the number of stored items."""
-        return self.name

@@ -1,4 +1,4 @@
-"""Reading a cache. Needs no images, weights or torch, takes no lock and writes nothing."""
+"""Reading a cache. This needs no images, weights or torch, takes no lock and writes nothing."""
 
 import html
 from collections.abc import Callable, Sequence
@@ -96,7 +96,7 @@ class Cache:
         return self.index.manifest.text_encoders[self.text_encoders.index(name)]
 
     def fingerprint(self) -> str:
-        """Changes whenever a feature of some row could have; editing labels does not change it."""
+        """A hash that changes whenever a feature of some row could have changed. Editing labels does not change it."""
         manifest = self.index.manifest
         digest = xxhash.xxh3_128(repr(manifest.shards).encode())
         for record in (*manifest.backbones, *manifest.text_encoders):
@@ -126,7 +126,7 @@ class Cache:
         """A backbone's features of any kind as [rows, k, width], and which rows have them. The others get zeros."""
         record, partial = self._backbone(name), feature_kind(kind).training_only
         if kind not in record.image_kinds:
-            fix = f"extract with {feature_kind(kind).option(True)}"
+            fix = f"extract with {feature_kind(kind).option.format(name=kind)}"
             raise FeatcacheError(f"The cache {self.path} has no {kind} for {record.name!r}; {fix}.")
         if (shelf := record.shelf(kind)) not in self._image_items:
             self._image_items[shelf] = self._items(shelf, self.index.keys(record)[self._usable])

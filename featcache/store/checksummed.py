@@ -1,9 +1,9 @@
 """HDF5 files that carry their own checksum.
 
-A sealed file is ordinary HDF5: a flat set of contiguous datasets, one of which, `meta`, holds JSON. Its user block,
-which HDF5 ignores, starts with the XXH3-128 of everything after the block. The checksum is tested before the HDF5
-library sees a byte, because damaged metadata can crash it, and the library is only asked where each dataset lies, so
-no link, filter or external storage in a stranger's file is ever followed.
+Such a file is ordinary HDF5: a flat set of contiguous datasets, of which `meta` holds JSON. Its user block, which HDF5
+ignores, starts with the XXH3-128 of everything after the block. The checksum is tested before the HDF5 library reads
+anything, because damaged metadata can crash the library. The library is then only asked where each dataset lies, so no
+link, filter or external storage in someone else's file is ever followed.
 """
 
 import io
@@ -50,8 +50,8 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sealed:
-    """A file whose checksum held."""
+class VerifiedFile:
+    """A file whose checksum is correct."""
 
     checksum: str
     meta: dict[str, Any]
@@ -63,8 +63,11 @@ class Sealed:
         return self.extents[name].within(self.content)
 
 
-def seal(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[str, memoryview]:
-    """The checksum and the bytes of a sealed file. Built in memory, as HDF5 does not recover from a full disk."""
+def with_checksum(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[str, memoryview]:
+    """The checksum and the bytes of a new file.
+
+    It is built in memory, because HDF5 does not recover from a full disk.
+    """
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", userblock_size=USER_BLOCK) as file:
         for name, array in {"meta": np.frombuffer(json.dumps(meta).encode(), np.uint8), **arrays}.items():
@@ -76,8 +79,8 @@ def seal(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[str
 
 
 @contextmanager
-def unsealed(path: Path, *, mapped: bool) -> Iterator[Sealed]:
-    """Verify and open a file. What the block cannot make sense of counts as damage too."""
+def open_verified(path: Path, *, mapped: bool) -> Iterator[VerifiedFile]:
+    """Verify and open a file. A lookup or value error in the caller's `with` block is also reported as damage."""
     refuse_link(path)
     if not path.is_file():
         raise Damaged(path, "is missing")
@@ -88,7 +91,7 @@ def unsealed(path: Path, *, mapped: bool) -> Iterator[Sealed]:
             if content[:USER_BLOCK] != _user_block(checksum):
                 raise Damaged(path, "fails its checksum")
             extents = _extents(file)
-        yield Sealed(checksum, json.loads(extents["meta"].within(content).tobytes()), extents, content)
+        yield VerifiedFile(checksum, json.loads(extents["meta"].within(content).tobytes()), extents, content)
     except FileNotFoundError:
         raise Damaged(path, "is missing") from None
     except OSError as error:  # says nothing about the content, so it must not lead to a repair

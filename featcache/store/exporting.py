@@ -13,6 +13,7 @@ from featcache.errors import FeatcacheError
 from featcache.kinds import feature_kind
 from featcache.store.cache import Cache
 from featcache.store.index import strings_of
+from featcache.store.shards import offsets_of
 
 _VALUES_A_STEP = 1 << 24
 _TEXTS_A_STEP = 1000
@@ -65,15 +66,12 @@ def _text_encoder(cache: Cache, name: str, group: h5py.Group) -> None:
 
 
 def _token_states(cache: Cache, name: str, texts: list[str], group: h5py.Group) -> None:
-    first, offsets = cache.token_states(name, texts[:1])[0], [0]
-    width = first.shape[1]
-    dataset = group.create_dataset("token_states", (0, width), first.dtype, maxshape=(None, width), chunks=(256, width))
+    states = cache.text_items(name, "tokens", texts)
+    group["token_offsets"] = offsets = offsets_of(states.shelf.sizes[states.positions])
+    dataset = group.create_dataset("token_states", (offsets[-1], states.shelf.width), states.read([0])[0].dtype)
     for start in range(0, len(texts), _TEXTS_A_STEP):
-        states, ends = cache.token_states(name, texts[start : start + _TEXTS_A_STEP])
-        dataset.resize(offsets[-1] + len(states), axis=0)
-        dataset[offsets[-1] :] = states
-        offsets += (offsets[-1] + ends[1:]).tolist()
-    group["token_offsets"] = offsets
+        values = states.read(slice(start, start + _TEXTS_A_STEP))[0]
+        dataset[offsets[start] : offsets[start] + len(values)] = values
 
 
 def _strings(group: h5py.Group, name: str, strings: pd.Series) -> None:

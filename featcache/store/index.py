@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xxhash
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from featcache.data.images.ranges import PixelRange, changes_reading
 from featcache.data.tables.name_lists import count_names
 from featcache.errors import FeatcacheError
 from featcache.kinds import Setting
-from featcache.store.checksummed import Damaged, Sealed, refuse_link, seal, unsealed
+from featcache.store.checksummed import Damaged, VerifiedFile, open_verified, refuse_link, with_checksum
 from featcache.store.shards import SHARD_NAME, Strings, arrow_strings
 from featcache.tasks import StoredTask, Task
 
@@ -38,8 +38,8 @@ class EncoderRecord:
     width: int = 0
     files: tuple[tuple[str, int, int], ...] = ()
     """Path, size and time of the weight files when `identity` was worked out."""
-    sighting: str = ""
-    """Ties `source` to those files as the machine that loaded them saw them; it matches on no other."""
+    file_fingerprint: Annotated[str, Field(alias="sighting")] = ""
+    """Ties `source` to those files on the machine that loaded them. It does not match on any other machine."""
     learned: tuple[str, ...] = ()
     """The keys of the images on which it was fine-tuned."""
 
@@ -85,7 +85,7 @@ def thumbnail_shelf(pixel_range: PixelRange) -> str:
 
 
 def _shelf(kind: str, maker: str, pixel_range: PixelRange) -> str:
-    """The range is part of the name, so what was made under one range is never found under another."""
+    """A shelf's name. It depends on the pixel range, so features from one range are never used for another."""
     maker += f"/{pixel_range}" if changes_reading(pixel_range) else ""
     return f"{kind}-{xxhash.xxh3_64_hexdigest(maker.encode())}"
 
@@ -117,9 +117,10 @@ class Manifest:
         return next((record.pixel_range for record in self.backbones if record.source), "plain")
 
     def shelves(self) -> set[str]:
-        pictures = {record.shelf(kind) for record in self.backbones for kind in record.image_kinds}
-        pictures |= {thumbnail_shelf(self.pixel_range)} if self.has_images else set()
-        return pictures | {record.shelf(kind) for record in self.text_encoders for kind in record.text_items({})}
+        """The names of all the shelves that the cache's encoders and thumbnails use."""
+        shelves = {record.shelf(kind) for record in self.backbones for kind in record.image_kinds}
+        shelves |= {thumbnail_shelf(self.pixel_range)} if self.has_images else set()
+        return shelves | {record.shelf(kind) for record in self.text_encoders for kind in record.text_items({})}
 
     def shards_of(self, shelf: str) -> list[str]:
         return [name for name in self.shards if name.startswith(shelf)]
@@ -143,19 +144,19 @@ class Index:
     table: pd.DataFrame
     rows: pd.DataFrame
     former: pd.DataFrame = field(default_factory=no_former)
-    """The `picture`, `image` and `split` of labelled rows that have left the table, for the day that they return."""
+    """The `picture`, `image` and `split` of labelled rows that have left the table, in case they come back."""
 
     def keys(self, record: EncoderRecord) -> pd.Series:
         """Each row's key on a backbone's shelves."""
         return self.rows["picture" if record.source else IMPORTED + record.name]
 
-    def sealed(self) -> tuple[str, memoryview]:
-        meta, arrays = asdict(self.manifest), {}
+    def serialised(self) -> tuple[str, memoryview]:
+        meta, arrays = TypeAdapter(Manifest).dump_python(self.manifest, by_alias=True), {}
         for part, frame in (("table", self.table), ("rows", self.rows), ("former", self.former)):
             meta[part] = list(frame.columns)
             for number, column in enumerate(frame.columns):
                 arrays[f"{part}.{number}.offsets"], arrays[f"{part}.{number}.utf8"] = packed(frame[column])
-        return seal(meta, arrays)
+        return with_checksum(meta, arrays)
 
 
 def strings_of(table: pd.DataFrame, task: Task) -> dict[str, list[str]]:
@@ -175,7 +176,7 @@ def read_index(cache: Path) -> Index | None:
     check_format(cache)
     if not (cache / INDEX).exists():
         return None
-    with unsealed(cache / INDEX, mapped=False) as file:  # a mapped file could not be replaced on Windows
+    with open_verified(cache / INDEX, mapped=False) as file:  # a mapped file could not be replaced on Windows
         for record in file.meta["backbones"]:  # format 1 has a key of its own for each of its two extras
             if "extras" not in record:
                 record["extras"] = {kind: record[kind] for kind in ("grid", "views") if record.get(kind)}
@@ -233,7 +234,7 @@ def packed(strings: Strings) -> tuple[np.ndarray, np.ndarray]:
     return offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
-def _frame(file: Sealed, part: str) -> pd.DataFrame:
+def _frame(file: VerifiedFile, part: str) -> pd.DataFrame:
     columns = {}
     for number, name in enumerate(file.meta[part]):
         offsets, data = file[f"{part}.{number}.offsets"].copy(), file[f"{part}.{number}.utf8"]

@@ -1,6 +1,7 @@
 """Reading chosen items of a shelf, in any parts and at any time, even while a writer merges its shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,9 @@ from featcache.store.shards import Shard, Shelf, Strings
 class Shelves:
     """The shelves of one cache folder that have been opened, so that each is verified only once."""
 
-    def __init__(self, cache: Path) -> None:
-        self.cache = cache
-        self._opened: dict[tuple[str, ...], Shelf] = {}
-
-    def open(self, files: Sequence[str]) -> Shelf:
-        if tuple(files) not in self._opened:
-            self._opened[tuple(files)] = Shelf(Shard.open(self.cache / SHARDS / file) for file in files)
-        return self._opened[tuple(files)]
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.open = cache(lambda *files: Shelf(Shard.open(folder / SHARDS / file) for file in files))
 
 
 class Items:
@@ -52,7 +48,7 @@ class Items:
     def _locate(self, files: list[str]) -> None:
         self._files = files
         try:
-            self.shelf = self._shelves.open(files)
+            self.shelf = self._shelves.open(*files)
         except Damaged as damage:
             return self._follow_merge(damage)
         self.positions = self.shelf.find(self._keys)
@@ -61,10 +57,10 @@ class Items:
 
     def _follow_merge(self, damage: Damaged) -> None:
         """A writer may have moved the same items to new shards since the index was read. If not, it is damage."""
-        cache = self._shelves.cache
-        latest = finished_index(cache).manifest.shards_of(self._name)
+        folder = self._shelves.folder
+        latest = finished_index(folder).manifest.shards_of(self._name)
         if latest == self._files:
             raise damage
         if not latest:
-            raise FeatcacheError(f"These features were removed from {cache} after it was opened; open it again.")
+            raise FeatcacheError(f"These features were removed from {folder} after it was opened; open it again.")
         self._locate(latest)

@@ -10,7 +10,10 @@ from featcache.store.writer import writing
 
 
 def reclaim(cache: str | Path, progress: Progress = Progress()) -> int:
-    """Keep what the cache's table and encoders use, rows set aside included; return the bytes freed."""
+    """Delete all but what the cache's table and encoders use, and return the number of bytes freed.
+
+    The features of rows that are set aside are kept.
+    """
     cache = Path(cache).expanduser()
     finished_index(cache)
     with writing(cache, progress) as writer:

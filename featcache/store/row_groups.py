@@ -8,13 +8,14 @@ from featcache.data.groups.subjects import subject_columns, subjects
 from featcache.store.index import COPY, IMPORTED, Manifest
 
 FEWEST_VECTORS = 10
-"""Imported features with fewer different vectors than this are categories, and equal ones are no copies."""
+"""Imported features with fewer different vectors than this are categories, so equal vectors are not copies."""
 
 
 def image_groups(manifest: Manifest, rows: pd.DataFrame) -> np.ndarray:
-    """[rows] numbers, equal for one image and its near copies. Without images, rows with equal features are copies.
+    """A number for each row, equal for an image and its near copies.
 
-    One of several imported sets may be mere metadata, so it counts alone only if its vectors are seldom repeated.
+    In a cache without images, rows with equal features count as copies. One of several imported feature sets may be
+    only metadata, so a match in that set alone counts only if its vectors are seldom repeated.
     """
     keys = [rows[COPY if COPY in rows else "picture"]]
     if names := [IMPORTED + record.name for record in manifest.backbones if not manifest.has_images]:

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from featcache.atomic_files import published
-from featcache.store.checksummed import Damaged, Extent, seal, unsealed
+from featcache.store.checksummed import Damaged, Extent, open_verified, with_checksum
 
 SHARD_NAME = re.compile(r"([a-z]+-[0-9a-f]{16})\.([0-9a-f]{32})\.h5")
 SHARD_BYTES = 32 << 20
@@ -87,7 +87,7 @@ class Shard:
 
     @classmethod
     def open(cls, path: Path) -> "Shard":
-        with unsealed(path, mapped=True) as file:
+        with open_verified(path, mapped=True) as file:
             if path.name != f"{file.meta['shelf']}.{file.checksum}.h5":
                 raise Damaged(path, "holds another shard than its name says")
             keys, offsets, (length, _) = file["keys"], file["offsets"].astype(np.int64), file["values"].shape
@@ -102,7 +102,7 @@ class Shard:
         cls, folder: Path, shelf: str, precision: str, keys: Sequence[str], offsets: np.ndarray, values: np.ndarray
     ) -> "Shard":
         arrays = {"keys": np.array(keys, "S32"), "offsets": offsets, "values": values}
-        checksum, content = seal({"shelf": shelf, "precision": precision}, arrays)
+        checksum, content = with_checksum({"shelf": shelf, "precision": precision}, arrays)
         path = folder / f"{shelf}.{checksum}.h5"
         with published(path) as file:
             file.write(content)
@@ -113,7 +113,10 @@ class Shard:
         return self.stamp[0]
 
     def values(self) -> np.ndarray:
-        """[total, width], mapped only while the result lives: a large cache costs neither memory nor descriptors."""
+        """The values [total, width].
+
+        The file is mapped only while the result exists, so a large cache uses up neither memory nor file descriptors.
+        """
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             if _stamp(self.path) == self.stamp:
                 return self.extent.within(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

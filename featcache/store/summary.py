@@ -16,7 +16,7 @@ from featcache.store.shards import Shard
 
 
 def overview(cache: Cache) -> dict[str, Any]:
-    """What the index alone tells."""
+    """The main facts about a cache. No shard is read for them."""
     return {
         "path": str(cache.path),
         "task": cache.task,

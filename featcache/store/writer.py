@@ -1,8 +1,8 @@
-"""Changing a cache: locks, publishing shards, merging them, and committing the index.
+"""Changing a cache: taking locks, publishing shards, merging them, and committing the index.
 
-The order of steps is the safety argument. Shards are only ever added, until an index that no longer names them is on
-the disk; so whenever a process dies, the index names files that exist, and whatever else was published is found by the
-next writer, which looks at the folder and not at the index.
+The order of the steps keeps the cache safe. A shard that the index names is deleted only after an index that no longer
+names it is on the disk. So whenever a process dies, the index names files that exist. The next writer finds any other
+published shards, because it looks at the folder and not only at the index.
 """
 
 import json
@@ -36,15 +36,15 @@ def earlier_index(cache: Path, progress: Progress | None = None) -> Index | None
     except Damaged as damage:
         if progress:
             progress.warn(
-                f"The index of {cache} {damage.cause}: making it anew, with only the encoders named now, "
-                "and with splits that may differ."
+                f"The index of {cache} {damage.cause}, so it is made again. It will have only the encoders that are "
+                "named now, and its splits may differ."
             )
         return None
 
 
 @contextmanager
 def writing(cache: Path, progress: Progress, *, rank: int | None = None) -> Iterator["Writer"]:
-    """Wait to be the only writer; or, with `rank`, to be one of several that only add shards."""
+    """Wait until this is the only writer. With `rank`, it is one of several writers that only add shards."""
     _refuse_other_folder(cache)
     with suppress(Damaged):
         check_format(cache)
@@ -126,24 +126,13 @@ class Writer:
         while self._pending:
             (shelf, precision), pending = self._pending.popitem()
             keys, items = zip(*pending, strict=True)
-            self.write(shelf, precision, keys, offsets_of([len(item) for item in items]), np.concatenate(items))
+            self.write(shelf, precision, keys, offsets_of(list(map(len, items))), narrowed(np.concatenate(items)))
         self._pending_bytes, self._published_at = 0, time.monotonic()
 
-    def write(
-        self,
-        shelf: str,
-        precision: str,
-        keys: Sequence[str],
-        offsets: np.ndarray,
-        values: np.ndarray,
-        *,
-        narrow: bool = True,
-    ) -> None:
-        """Publish one shard now; with `narrow`, as float16 if the values fit it."""
+    def write(self, shelf: str, precision: str, keys: Sequence[str], offsets: np.ndarray, values: np.ndarray) -> None:
+        """Publish one shard now, with the values in the type that they have."""
         start, shards = time.monotonic(), self._published(shelf)
-        shard = Shard.write(
-            self.cache / SHARDS, shelf, precision, keys, offsets, narrowed(values) if narrow else values
-        )
+        shard = Shard.write(self.cache / SHARDS, shelf, precision, keys, offsets, values)
         shards[shard.path] = shard
         self.seconds += time.monotonic() - start
 
@@ -159,7 +148,7 @@ class Writer:
         for shelf in sorted(shelves):
             names |= merge(self.shelf(shelf), in_use, keep[shelf] if keep else None)
         index = replace(index, manifest=replace(index.manifest, shards=tuple(sorted(names))))
-        self._replace_index(index.sealed()[1])
+        self._replace_index(index.serialised()[1])
         for shelf in shelves:
             for path in self._shards.pop(shelf):
                 if path.name not in names:
@@ -171,7 +160,7 @@ class Writer:
 
     def _replace_index(self, content: memoryview) -> None:
         path = self.cache / INDEX
-        if self.earlier:  # then the old file's checksum held, and stands for the rest of it
+        if self.earlier:  # the old file was verified, so equal checksums mean equal files
             with path.open("rb") as old:
                 if old.read(64) == content[:64]:
                     return
@@ -188,7 +177,7 @@ def stored_bytes(items: int, values: int) -> int:
 
 @contextmanager
 def _lock(path: Path, progress: Progress) -> Iterator[None]:
-    """The system's own lock, which ends with the process that holds it."""
+    """Hold a lock of the operating system, which is released if this process dies."""
     refuse_link(path)
     lock = FileLock(path)
     try:

@@ -81,10 +81,10 @@ def edited_rows(cache: Cache, source: str | Path | pd.DataFrame, progress: Progr
 
 
 def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -> Table:
-    """A table may have the user's own headers, as at extraction, or ours, as `export` writes them.
+    """Read an edited table, which may have the user's own headers or the ones that `export` writes.
 
-    Its labels may change a classification task, as when a row gains a second one. Where they have two readings, the
-    cache's task settles it, since there is no --task here.
+    Its labels may change a classification task, as when a row gains a second label. If the labels can be read in two
+    ways, the cache's task decides, because there is no --task here.
     """
     stored = {key: cache.index.manifest.reading.get(key) for key in ("columns", "uncertain")}
     for options, task in product((stored, stored | {"columns": None}), (None, cache.task)[cache.task.paired :]):
@@ -96,7 +96,10 @@ def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -
 
 
 def _partners(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:
-    """Each row's position in `others`, or -1. An image's nth row goes with its nth there, or else with its first."""
+    """Each row's position in `others`, or -1.
+
+    The nth row of an image is matched with that image's nth row in `others`, or with its first if there are fewer.
+    """
 
     def numbered(frame: pd.DataFrame, step: int = 1) -> pd.MultiIndex:
         return pd.MultiIndex.from_frame(frame[keys].assign(turn=step * frame.groupby(keys).cumcount()))

@@ -24,11 +24,11 @@ def read_rows(
     vectors = [cache.features(name, rows=positions, dtype=None) for name in backbones]
     image = torch.from_numpy(vectors[0] if len(vectors) == 1 else np.concatenate(vectors, 1)).to(device)
     del vectors
-    pictures = pd.factorize(cache.image_keys[positions])[0]
-    index = torch.from_numpy(pictures).to(device)
+    image_ids = pd.factorize(cache.image_keys[positions])[0]
+    index = torch.from_numpy(image_ids).to(device)
     columns: dict[str, Column] = {}
     for kind in (key for key in extra if ":" not in key):
-        first_rows = positions[np.unique(pictures, return_index=True)[1]]
+        first_rows = positions[np.unique(image_ids, return_index=True)[1]]
         columns[kind] = Shared(_read_kind(cache, kind, backbones[0], first_rows, device), index)
     if not cache.task.paired:
         return Rows(image, index, extra=columns)
@@ -62,10 +62,10 @@ def read_views(cache: Cache, positions: np.ndarray, backbones: Sequence[str], im
 
 
 def with_words(data: Data, frame: pd.DataFrame, control: str, size: int, seed: int) -> tuple[Data, pd.DataFrame]:
-    """`data` with the `size` commonest `words` of its training rows, and `frame` as the `control` leaves it.
+    """Add the `size` commonest words of the training rows to `data`. Also return `frame` after the `control`.
 
-    "shuffled" deals the rows of `frame` out at random, and "none" takes the words away but keeps the vocabulary.
-    Captions carry the same knowledge as words, so they go the same way.
+    The control "shuffled" permutes the rows of `frame`, and "none" removes the words but keeps the vocabulary. Captions
+    carry the same knowledge as words, so they are treated in the same way.
     """
     frame = frame.iloc[np.random.default_rng(seed).permutation(len(frame))] if control == "shuffled" else frame
     words = frame["words"]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from featcache.data.tables.name_lists import count_names
 from featcache.errors import unknown
-from featcache.kinds import Setting, feature_kind
+from featcache.kinds import feature_kind
 from featcache.store import Cache
 
 from ..batch import TEXT_NEEDS, Need
@@ -16,7 +16,7 @@ def unmet(need: Need, rows: Partition, backbones: Sequence[str]) -> str | None:
     """What is lacking and how to get it, in words that follow "needs". It is None if the need is met."""
     cache = rows.cache
     if need not in TEXT_NEEDS and need not in cache.encoder(backbones[0]).extras:
-        return absent_kind(need, True, backbones[0])
+        return absent_kind(need, backbones[0])
     if need == "words":
         if (rows.training["words"] == "").all():
             return "words, which no training row has; add a `words` or `text` column to the table"
@@ -36,9 +36,10 @@ def unmet(need: Need, rows: Partition, backbones: Sequence[str]) -> str | None:
     return None
 
 
-def absent_kind(kind: str, setting: Setting, backbone: str) -> str:
+def absent_kind(kind: str, backbone: str) -> str:
     """The words that follow "needs" when a cache lacks a feature kind. A head always reads its first backbone's."""
-    return f"the {kind} of {backbone!r}, which the cache lacks; extract again with {feature_kind(kind).option(setting)}"
+    option = feature_kind(kind).option.format(name=kind)
+    return f"the {kind} of {backbone!r}, which the cache lacks; extract again with {option}"
 
 
 def text_inputs(cache: Cache, backbones: Sequence[str], needs: Collection[Need], config: Config) -> list[str]:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 WILD = 20
-"""A row is wild beyond this many times the distance from the centre that three rows in four stay within."""
+"""A row is an outlier beyond this many times the third quartile of the rows' distances from their median."""
 SAMPLE = 512
 
 
 def tame(image: Tensor, labels: Tensor) -> np.ndarray:
-    """Draw the wild rows of `image` [rows, width] in to the usual distance, in place, and return their positions.
+    """Move the outliers of `image` [rows, width] in to the usual distance, in place, and return their positions.
 
-    A rare class may truly lie far out. So a row is spared if it is like the others of a class of three rows or more.
+    A rare class may really lie far out. So a row is left alone if it is close to the other rows of its class, and that
+    class has at least three rows.
     """
     centre, distances = _distances(image)
     usual = distances.kthvalue(max(1, int(0.75 * len(image)))).values

@@ -35,17 +35,17 @@ class Partition:
         cache: Cache,
         frame: pd.DataFrame,
         task: Task,
-        folds: int | None,
-        hold_out: Mapping[str, str],
-        edited: bool,
-        learned: Collection[str],
+        folds: int | None = None,
+        hold_out: Mapping[str, str] | None = None,
+        edited: bool = False,
+        learned: Collection[str] = (),
     ) -> None:
         """`learned` holds the keys of the images on which an encoder was fine-tuned. No hold-out includes them."""
         self.cache, self.task, self.edited = cache, task, edited
         self.frame = frame.assign(**{_GROUP: row_groups(cache.copies[frame.index], frame, cache.index.manifest.group)})
         labelled = self.frame[frame["label"] != ""]
         self.test = labelled[labelled["split"] == "test"]
-        self.development = _without(labelled[labelled["split"] != "test"], hold_out)
+        self.development = _without(labelled[labelled["split"] != "test"], hold_out or {})
         if not (folds and len(self.development)) and not (self.development["split"] == "train").any():
             raise FeatcacheError(
                 f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
@@ -76,7 +76,7 @@ class Partition:
 
     @staticmethod
     def as_given(rows: pd.DataFrame) -> pd.DataFrame:
-        """Some of `frame`'s rows with the table's columns only."""
+        """Some rows of `frame`, without the column of group numbers."""
         return rows.drop(columns=_GROUP)
 
     def groups(self, rows: pd.DataFrame) -> np.ndarray:
@@ -84,7 +84,10 @@ class Partition:
         return linked_by_text(pd.factorize(rows[_GROUP])[0], rows, self.task)
 
     def groupings(self, rows: pd.DataFrame) -> list[np.ndarray]:
-        """The ways in which scored rows depend on each other: by group, and by text if texts cross the groups."""
+        """The group numbers by which scored rows depend on each other.
+
+        Pairs whose texts cross the groups also depend on each other by text, and by the combination of group and text.
+        """
         groups = rows[_GROUP].to_numpy()
         if not self.task.paired or rows.drop_duplicates([_GROUP, "text"])["text"].is_unique:
             return [groups]

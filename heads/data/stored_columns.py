@@ -58,7 +58,7 @@ class Packed:
 
 
 class Padded(Packed):
-    """The same as [rows, most values, ...], filled up with zeros."""
+    """Like `Packed`, but it gives [rows, most values, ...], padded with zeros."""
 
     def __getitem__(self, index: Tensor) -> Tensor:
         counts = self._extents(index)[1]

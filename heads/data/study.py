@@ -3,8 +3,9 @@
 The classes, the vocabulary and every statistic come from training rows. Test rows are only read without their labels.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,19 +35,13 @@ HELD_TEST_BYTES = 2**29
 
 
 class Study(Partition):
+    """A partition whose rows can be read as tensors on a device. It keeps the latest that it has read."""
+
     def __init__(
-        self,
-        cache: Cache,
-        frame: pd.DataFrame,
-        task: Task,
-        metric: Metric | None,
-        device: torch.device,
-        folds: int | None = None,
-        hold_out: Mapping[str, str] | None = None,
-        edited: bool = False,
-        learned: Collection[str] = (),
+        self, cache: Cache, frame: pd.DataFrame, task: Task, metric: Metric | None, device: torch.device, **options: Any
     ) -> None:
-        super().__init__(cache, frame, task, folds, hold_out or {}, edited, learned)
+        """`options` are those of `Partition`."""
+        super().__init__(cache, frame, task, **options)
         self.classes = list(task.outputs or count_names(frame["label"][frame["label"] != ""]).index)
         """The classes that are scored, whether or not the training rows have them."""
         self.metric, self.device = task.metric(len(self.classes), metric), device
@@ -78,16 +73,17 @@ class Study(Partition):
         return [*map(self.cache.encoder, backbones), *(self.cache.text_encoder(key.partition(":")[2]) for key in texts)]
 
     def test_rows(self, problem: Problem) -> Rows:
-        rows = self._remember("test", (problem.backbones, tuple(problem.sizes)), self._test_rows)
+        read = partial(read_rows, self.cache, self.test, device=self.device)
+        rows = self._remember("test", (problem.backbones, tuple(problem.sizes)), read)
         if rows.image.nbytes > HELD_TEST_BYTES:
             del self._latest["test"]
         return rows
 
-    def _test_rows(self, backbones: tuple[str, ...], extra: tuple[str, ...]) -> Rows:
-        return read_rows(self.cache, self.test, backbones, extra, self.device)
-
     def _remember(self, slot: str, arguments: tuple[Any, ...], make: Callable[..., T]) -> T:
-        """Keep one result for each slot. The last is let go before the next is made, as they can be large."""
+        """Return `make(*arguments)`, and keep the latest result for each slot.
+
+        Results can be large, so the old one is released before the new one is made.
+        """
         if slot not in self._latest or self._latest[slot][0] != arguments:
             self._latest.pop(slot, None)
             self._latest[slot] = arguments, make(*arguments)
@@ -168,7 +164,7 @@ class Study(Partition):
             settings={kind: setting for kind, setting in stored.items() if setting is not True},
         )
         contents = [
-            (rows.image, rows.pictures, rows.labels, rows.views, {name: vars(c) for name, c in rows.extra.items()})
+            (rows.image, rows.image_ids, rows.labels, rows.views, {name: vars(c) for name, c in rows.extra.items()})
             for rows in (train, *val)
         ]
         return Data(problem, train, val[0] if val else None), digest(contents, train.groups)

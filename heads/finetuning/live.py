@@ -21,7 +21,7 @@ from .settings import TuningConfig
 
 @dataclass(frozen=True)
 class Raw:
-    """Some rows before any encoder."""
+    """The images and texts of some rows, before they are encoded."""
 
     index: Tensor
     pixels: list[Tensor]
@@ -59,7 +59,7 @@ class LiveText(nn.Module):
 
 
 class LiveEncoders(nn.Module):
-    """The modules are the encoders' own, and train in place. Their dropout stays off."""
+    """The encoders that are being fine-tuned. Their own modules train in place, with dropout off."""
 
     def __init__(self, problem: Problem, backbones: Sequence[Backbone], tuning: TuningConfig) -> None:
         super().__init__()
@@ -78,7 +78,11 @@ class LiveEncoders(nn.Module):
                 self.rates[backbone.module["slices"].requires_grad_(True)] = tuning.lr
 
     def add_text(self, stage: Stage, load: Callable[[], TextEncoder], layer: int) -> None:
-        """Count the text encoder's blocks through the pretrained layers that the head holds, and on below `layer`."""
+        """Unfreeze the text encoder's last blocks.
+
+        The count starts with the pretrained layers that the head holds. If more are wanted, the encoder is loaded and
+        its layers below `layer` train too.
+        """
         held = [block for module in stage.rates for block in blocks(module)]
         for place, block in enumerate(reversed(held)):
             block.requires_grad_(place < self._count)
@@ -99,8 +103,11 @@ class LiveEncoders(nn.Module):
 
     @cached_property
     def layout(self) -> torch.memory_format:
-        """Channels last is faster, but on several threads oneDNN then crashes in the gradient of a strided 1 x 1
-        convolution on under 16 channels."""
+        """The memory format of the inputs and the weights.
+
+        Channels-last is faster, but with several threads oneDNN then crashes in the gradient of a strided 1 x 1
+        convolution with fewer than 16 input channels.
+        """
         layers = (layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
         fragile = any(c.kernel_size == (1, 1) and c.stride != (1, 1) and c.in_channels < 16 for c in layers)
         return torch.contiguous_format if fragile else torch.channels_last
@@ -133,9 +140,10 @@ def _batch_norms(module: nn.Module) -> list[nn.Module]:
 
 
 def _rate(module: nn.Module) -> float:
-    """Adam's steps are as long as its rate, and one pretrained net's weights can be twenty times another's.
+    """The default learning rate of a pretrained module, as a share of its typical weight.
 
-    So the rate is a share of the typical weight: a hundredth with batch norm, which steadies a net, else a thousandth.
+    Adam's steps are about as long as its rate, and one pretrained net's weights can be twenty times as large as
+    another's. The share is a hundredth with batch norm, which steadies a net, and otherwise a thousandth.
     """
     sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in module.parameters() if weight.ndim > 1])
     return float(sizes.median()) * (1e-2 if _batch_norms(module) else 1e-3)

@@ -59,13 +59,10 @@ def extract_for(
         progress=progress,
     )
     weakref.finalize(cache.shelves, folder.cleanup)
-    found = [{name: parse_name(source).name for name, source in sources.items()} for sources in (backbones, texts)]
-    found[1] |= {name: found[0][name] for name in problem.towers}  # a tower comes with its backbone
-    return renamed(
-        cache,
-        {name: cache.encoder(there) for name, there in found[0].items()},
-        {name: cache.text_encoder(there) for name, there in found[1].items()},
-    )
+    images = {name: cache.encoder(parse_name(source).name) for name, source in backbones.items()}
+    # A tower is stored under its backbone's name.
+    stored = {name: images[name].name if name in problem.towers else parse_name(texts[name]).name for name in texts}
+    return renamed(cache, images, {name: cache.text_encoder(stored[name]) for name in texts})
 
 
 def renamed(cache: Cache, backbones: Mapping[str, EncoderRecord], texts: Mapping[str, EncoderRecord]) -> Cache:

@@ -34,7 +34,7 @@ Loaded = TypeVar("Loaded", "Backbone", "TextEncoder")
 
 @dataclass(frozen=True)
 class RunEncoders:
-    """Those of one variant. Features from any other weights are refused."""
+    """The encoders of one variant of a run. Features that come from any other weights are refused."""
 
     run: Run
     variant: Result
@@ -52,7 +52,7 @@ class RunEncoders:
         return read_rows(cache, frame, self.problem.backbones, self.problem.sizes, self.device)
 
     def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
-        """The same for the rows of a table whose images are all readable, encoded now."""
+        """What the head reads for the rows of a table, whose images must all be readable. They are encoded now."""
         cache = self.extract(table, None, progress)
         return self.inputs(cache, cache.table)
 
@@ -83,7 +83,7 @@ class RunEncoders:
         return loaded
 
     def _source(self, encoder: Encoder) -> Source:
-        """A run may come from anyone, so what it names is not downloaded unasked."""
+        """Where to load an encoder from. A run may come from anyone, so only built-in models are downloaded unasked."""
         source = parse_name(str(encoder.source))
         custom = self._custom.get(source.name) if source.family == "custom" else None
         return replace(source, custom=custom, download=self.download or is_built_in(encoder.source))
@@ -109,9 +109,7 @@ class RunEncoders:
         problem, record, tuning = self.problem, self.run.record, self._tuning
 
         def read(cached: list[Encoder], tuned: list[Encoder], names: Collection[str]) -> list[Encoder]:
-            held = {
-                encoder.name: replace(encoder, source=str(self.run.path / str(encoder.source))) for encoder in tuned
-            }
+            held = {each.name: replace(each, source=str(self.run.path / str(each.source))) for each in tuned}
             return [held.get(encoder.name, encoder) for encoder in cached if encoder.name in names]
 
         return (
@@ -180,20 +178,25 @@ class RunEncoders:
                         f"reads; extract with --text-layer {encoder.text_layer}."
                     )
                 if is_int8(encoder.source) != is_int8(found.source):
+                    ours, theirs = ("int8" if is_int8(each.source) else "floating point" for each in (encoder, found))
                     raise FeatcacheError(
-                        f"One of this head and the cache {cache.path} has {encoder.name!r} in int8 and the other does "
-                        "not; predict for the images themselves, or train the head on this cache."
+                        f"This head learned from {encoder.name!r} in {ours}, but the cache {cache.path} has it in "
+                        f"{theirs}; predict for the images themselves, or train the head on this cache."
                     )
                 _refuse_other_weights(encoder, found.identity)
         if any(encoder.source for encoder in backbones):
             _refuse_other_range(self.pixel_range, cache)
         for kind, setting in problem.extras.items():
             if cache.encoder(problem.backbones[0]).extras.get(kind) != setting:
-                raise FeatcacheError(f"This head needs {absent_kind(kind, setting, problem.backbones[0])}.")
+                learned = "" if setting is True else f", at the setting {setting!r}"
+                raise FeatcacheError(f"This head needs {absent_kind(kind, problem.backbones[0])}{learned}.")
 
 
 def _refuse_other_range(learned: PixelRange, cache: Cache) -> None:
-    """A side without deep images agrees with any range, but format 1 does not say whether it had any."""
+    """Refuse a cache whose images were not read in the same way as those that the head learned from.
+
+    A head or a cache without deep images agrees with any range, but format 1 does not say whether there were any.
+    """
     found = cache.index.manifest.pixel_range
     if learned is None and changes_reading(found):
         raise FeatcacheError(

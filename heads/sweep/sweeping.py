@@ -100,7 +100,8 @@ def open_study(
     named = {part for name in plan.backbones for part in (name, *name.split("+"))} or set(cache.backbones)
     read = [record for record in manifest.backbones if record.name in named]
     learned = set().union(*map(learned_by, [*read, *(manifest.text_encoders if task.paired else ())]))
-    study = Study(cache, frame, task, plan.metric, chosen, plan.folds, plan.hold_out, table is not None, learned)
+    options = {"folds": plan.folds, "hold_out": plan.hold_out, "edited": table is not None, "learned": learned}
+    study = Study(cache, frame, task, plan.metric, chosen, **options)
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
     if not task.exclusive and study.folds:

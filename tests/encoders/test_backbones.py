@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from featcache.encoders import load_backbone, unchanged
+from featcache.encoders import load_backbone
 from featcache.encoders.runtime.image_engine import ImageEngine
 from featcache.encoders.runtime.precision import lowest_cosine
+from featcache.encoders.weight_files import unchanged
 
 
 def timm_upstream(folder, images):

@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 
 import featcache
 from featcache import FeatcacheError
-from featcache.encoders import SHORT_NAMES, load_backbone, load_text_encoder, parse_name
+from featcache.encoders import load_backbone, load_text_encoder, parse_name
+from featcache.encoders.names import SHORT_NAMES
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -103,7 +104,7 @@ def test_every_kind_of_name_takes_a_revision(hub, name, request, monkeypatch, tm
     hub.refs["v2"] = SECOND
     backbone = load_backbone(f"{name}@v2")
     assert (backbone.name, backbone.source) == (f"{name}@v2", f"{name}@{SECOND}")
-    assert SECOND in backbone.files[0].path
+    assert SECOND in backbone.files[0][0]
     hub.calls = 0
     assert load_backbone(backbone.source).identity == backbone.identity
     assert hub.calls == 0

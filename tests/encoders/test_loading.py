@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,25 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from featcache.devices import choose_device
-from featcache.encoders import SHORT_NAMES, load_backbone, load_text_encoder, parse_name
+from featcache.encoders import load_backbone, load_text_encoder, parse_name
+from featcache.encoders.names import SHORT_NAMES
 from featcache.errors import FeatcacheError
+from featcache.torch_lock import TORCH_STATE
 
 
 def edit_config(path, change):
     config = json.loads(path.read_text())
     change(config)
     path.write_text(json.dumps(config))
+
+
+def test_loading_waits_for_a_training_in_another_thread(tiny_timm):
+    load_backbone(tiny_timm)  # so that the second load is quick
+    with ThreadPoolExecutor(1) as pool:
+        with TORCH_STATE:
+            loading = pool.submit(load_backbone, tiny_timm)
+            assert not wait([loading], timeout=0.5).done
+        assert loading.result().name == "tiny_timm"
 
 
 def test_names_need_no_torch():

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import featcache
-from featcache.encoders import load_text_encoder, unchanged
+from featcache.encoders import load_text_encoder
 from featcache.encoders.runtime.text_engine import TextEngine
+from featcache.encoders.weight_files import unchanged
 from featcache.errors import FeatcacheError
 from featcache.extraction import encoder_set
 

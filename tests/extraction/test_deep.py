@@ -106,7 +106,7 @@ def test_a_run_reads_new_images_under_its_own_range(album, tiny_timm, plain, tmp
     Image.fromarray(np.full((40, 40), 30, np.uint8)).save(flat := tmp_path / "flat.png")
     Image.fromarray(np.full((40, 40), 120, np.uint16)).save(deep := tmp_path / "deep.png")
     np.testing.assert_allclose(probabilities(run, [deep]), probabilities(run, [flat]), atol=1e-3)
-    assert np.unique(featcache.explain(run, deep)[0].image).tolist() == [30]
+    assert np.unique(featcache.explain(run, deep)[0].picture).tolist() == [30]
     assert len(probabilities(run, cache)) == len(files)
     with pytest.raises(FeatcacheError, match="extract it again with --pixel-range 0,1020"):
         probabilities(run, album.extract(pixel_range=(0, 4095)))

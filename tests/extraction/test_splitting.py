@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image
 
 from featcache import import_features, train_heads
-from featcache.store.checksummed import seal, unsealed
+from featcache.store.checksummed import open_verified, with_checksum
 from featcache.store.index import INDEX, read_index
 
 
@@ -32,12 +32,12 @@ def bursts(album):
 
 def as_format_1(cache):
     """Take away what format 2 added."""
-    with unsealed(cache / INDEX, mapped=False) as file:
+    with open_verified(cache / INDEX, mapped=False) as file:
         meta = {key: value for key, value in file.meta.items() if key not in ("former", "val_from_train", "group")}
         arrays = {name: file[name] for name in file.extents if name != "meta"}
     meta["rows"] = [column for column in meta["rows"] if column != "copy"]
     meta["shards"] = [name for name in meta["shards"] if not name.startswith("thumbnails")]
-    (cache / INDEX).write_bytes(seal(meta, arrays)[1])
+    (cache / INDEX).write_bytes(with_checksum(meta, arrays)[1])
     (cache / "featcache.json").write_text('{"format": 1}')
     for shard in cache.glob("shards/thumbnails-*"):
         shard.unlink()
@@ -51,6 +51,14 @@ def test_near_copies_and_only_they_are_kept_together(album, tiny_timm):
     assert cache.table["split"].value_counts().to_dict() == {"train": 66, "val": 12, "test": 12}
     assert cache.views()[1][cache.table["split"] == "train"].all()
     assert album.said("90 images are copies or near copies")
+
+
+def test_making_only_thumbnails_is_not_called_nothing(album, tiny_timm):
+    cache = album.extract(tiny_timm)
+    as_format_1(cache.path)
+    album.extract(tiny_timm)
+    assert album.said(f"Made only {len(cache.table)} thumbnails")
+    assert not album.said("Nothing to compute")
 
 
 def test_a_later_copy_of_a_test_image_goes_to_test(album, tiny_timm):
@@ -85,7 +93,7 @@ def test_the_negatives_of_a_cache_of_format_1_count(tmp_path):
         table.replace("", "a"), {"x": np.random.default_rng(0).normal(size=(60, 4))}, tmp_path / "c"
     )
     index = replace(cache.index, table=cache.index.table.assign(label=table["label"]))
-    (cache.path / INDEX).write_bytes(index.sealed()[1])
+    (cache.path / INDEX).write_bytes(index.serialised()[1])
     as_format_1(cache.path)
     assert train_heads(cache.path, "auto", out=tmp_path / "run").record.rows["test"] == 20
 

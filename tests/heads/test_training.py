@@ -34,7 +34,7 @@ def make_data(make_cache):
         study = open_study(make_cache(task), None, Plan(), "auto", Progress())
         data, _ = study.data(CMLTNet, CMLTNet.Config(), ("x",), 0, 0)
         train, val = (
-            replace(rows, extra={"grid": Shared(rows.image.view(-1, 2, 8), rows.pictures)})
+            replace(rows, extra={"grid": Shared(rows.image.view(-1, 2, 8), rows.image_ids)})
             for rows in (data.train, data.val)
         )
         whole = next(train.batches(len(train)))

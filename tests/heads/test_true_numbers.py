@@ -331,7 +331,9 @@ def test_two_classes_get_roc_auc_and_can_be_chosen_by_it(imported):
 
 
 def test_the_drafts_of_killed_runs_are_cleared_and_those_of_living_ones_are_not(single):
-    code = "from featcache.heads.sweep.writing import drafting\nwith drafting(None, 'x'):\n print(flush=True); input()"
+    code = (
+        "from featcache.heads.sweep.run_folder import drafting\nwith drafting(None, 'x'):\n print(flush=True); input()"
+    )
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         train_heads(single, "auto")

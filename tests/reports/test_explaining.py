@@ -134,5 +134,5 @@ def test_a_head_on_int8_features_is_explained_with_the_answer_that_it_gives(pict
     [one], scores = explain(run, files[0]), load_model(run).predict(files[0], scores=True)
     assert one.probability == pytest.approx(scores[f"score:{one.label}"].item(), abs=1e-5)
     assert np.nanmax(one.maps["prediction"]) == 1
-    with pytest.raises(FeatcacheError, match="in int8 and the other does not"):
+    with pytest.raises(FeatcacheError, match=r"in (int8|floating point), but the cache"):
         load_model(run).predict(cache=plain)

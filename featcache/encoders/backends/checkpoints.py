@@ -1,4 +1,4 @@
-"""Building a model whose weights are about to be loaded, without paying for random ones first."""
+"""Building a model without the cost of random initialisation, when its weights are about to be loaded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +12,10 @@ RESHAPINGS = {"erfinv_", "mul_", "add_", "clamp_"}  # how timm turns a uniform f
 
 
 class SkipInitialisation(TorchFunctionMode):
-    """Within this context, parameters get no random values, and loading adopts the file's mapped pages.
+    """Within this context, parameters get no random values, and loading uses the file's mapped memory directly.
 
-    Memory that is never touched costs nothing, so neither does a tower that goes unused. A skipped
-    parameter starts with a NaN, by which `loaded` knows it if no weights ever replaced it.
+    Memory that is never touched costs nothing, so a tower that is not used costs nothing either. The first value of a
+    skipped parameter is set to NaN, so that `loaded` can tell if no weights ever replaced it.
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -144,7 +144,7 @@ def _is_patch(method: FunctionType) -> bool:
 
 
 def _open_code(value: Any) -> tuple[str, Parts] | None:
-    """For the kinds of object that are code, or that only point to something else."""
+    """Describe an object that is code, or that only points to another object. Any other object gives None."""
     match value:
         case FunctionType():
             return _open_function(value)
@@ -201,7 +201,10 @@ def _loads_global(step: dis.Instruction) -> bool:
 
 
 def _used_parts(name: str, value: Any, used: list[str], within: tuple[ModuleType, ...]) -> Parts:
-    """Of one of the user's own Python modules, only the attributes that the code names."""
+    """The values that a global name leads to.
+
+    For a user's own Python module, these are only the attributes that the code mentions.
+    """
     if not isinstance(value, ModuleType) or _library(value.__name__):
         return [(name, value)]
     inside = [] if value in within else [attribute for attribute in used if attribute in vars(value)]
@@ -211,7 +214,7 @@ def _used_parts(name: str, value: Any, used: list[str], within: tuple[ModuleType
 
 
 def _open_instance(value: Any) -> tuple[str, Parts]:
-    """Any other object says what it consists of in the way that it tells `pickle`."""
+    """Describe any other object through the pieces that it would give to `pickle`."""
     kind = type(value)
     if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):  # functools.cache
         return "cached", [("<function>", value.__wrapped__)]

@@ -1,10 +1,10 @@
-"""A user's own module and transform, once it is clear that an image's features depend on that image alone."""
+"""Loading a user's own module and transform, after checking that an image's features depend only on that image."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from threading import Lock
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from featcache.accel.module_internals import uncompiled
 from featcache.devices import CPU
 from featcache.encoders.backends.fingerprint import Opaque, changes, describe, digest
-from featcache.encoders.encoder import Backbone, no_tower
+from featcache.encoders.encoder import Backbone
 from featcache.encoders.names import Source
 from featcache.encoders.preprocessing import CustomTransform, sample_image
 from featcache.encoders.runtime.precision import converted, not_finite
 from featcache.errors import FeatcacheError, cause_of
 
 SAMPLE_SIZES = ((333, 250), (280, 415), (640, 480))
-REPEATS = 16  # of the transform, which may be random only now and then
+REPEATS = 16  # calls of the transform, because it may be random only now and then
 TOLERANCE = 1e-3  # of the features' largest value; rounding stays far below it
 DIRECTIONS, STEP = 8, 0.05  # of the outputs' summary
 
@@ -64,10 +64,6 @@ def load_backbone(source: Source) -> Backbone:
     )
 
 
-def load_text_encoder(source: Source) -> NoReturn:
-    raise no_tower(source)
-
-
 def _copy(name: str, module: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise FeatcacheError(
@@ -90,7 +86,7 @@ def _copy(name: str, module: Any) -> nn.Module:
 
 
 class _Detaching(TorchFunctionMode):
-    """A module that was just trained may still hold an output, which torch would refuse to copy."""
+    """Lets a module be copied even if it still holds an output from training, which torch would refuse to copy."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -120,7 +116,11 @@ def _refuse_unsteady(name: str, alone: Tensor, together: Tensor) -> None:
 
 
 def _summary(vectors: Tensor) -> list[int]:
-    """A few coarse numbers that rounding is most unlikely to move. They notice what no object shows, such as a file."""
+    """A few coarsely rounded projections of the outputs, for the backbone's identity.
+
+    They are too coarse for rounding errors to change, but they reveal a change that no Python object shows, such as one
+    in a file that the module reads.
+    """
     values = vectors.double().numpy().ravel()
     length = float(np.linalg.norm(values)) or 1.0
     directions = np.sin(np.arange(1, DIRECTIONS + 1)[:, None] * np.arange(1.0, len(values) + 1) ** 2)

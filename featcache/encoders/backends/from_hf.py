@@ -16,8 +16,8 @@ from torch import Tensor
 from featcache.encoders.backends.checkpoints import packed
 from featcache.encoders.backends.hub import SMALL_FILES
 from featcache.encoders.backends.sentence_folder import SentenceModel, read_sentence_model, refuse_additions_to_towers
-from featcache.encoders.encoder import Backbone, TextEncoder, no_tower, tokens_to_map
-from featcache.encoders.names import Source
+from featcache.encoders.encoder import Backbone, TextEncoder, tokens_to_map
+from featcache.encoders.names import Source, no_tower
 from featcache.encoders.preprocessing import Fit, Preprocessing, sample_image
 from featcache.encoders.weight_files import read_config, weight_files
 from featcache.encoders.windows import Windows
@@ -38,15 +38,8 @@ def load_backbone(source: Source) -> Backbone:
     if model.config.model_type == "vit_mae":  # as saved, it hides three quarters of each image at random
         model.config.mask_ratio = 0.0
     files += sorted(folder.glob("*processor_config.json"))
-    return Backbone.of(
-        source,
-        files,
-        {},
-        module=model,
-        forward=_encode_image,
-        preprocessing=_preprocessing(folder),
-        has_tower=has_tower,
-    )
+    steps = _preprocessing(folder)
+    return Backbone.of(source, files, {}, module=model, forward=_encode_image, preprocessing=steps, has_tower=has_tower)
 
 
 def load_text_encoder(source: Source) -> TextEncoder:
@@ -152,10 +145,10 @@ def _preprocessing(folder: Path) -> Preprocessing:
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0.0,) * 3, (1.0,) * 3)
     interpolation = Image.Resampling(processor.resample).name.lower()
     ours = Preprocessing(size, resize, fit, interpolation, tuple(mean), tuple(std), round_crop=False)
-    # Each processor is code of its own, so see that these settings say all that it does.
-    picture = sample_image(0)
-    theirs = processor(picture, return_tensors="pt")["pixel_values"][0]
-    if theirs.shape[1:] != size or not torch.allclose(ours(picture), theirs.float(), atol=1e-4):
+    # Each processor is code of its own, so check that these settings reproduce it.
+    image = sample_image(0)
+    theirs = processor(image, return_tensors="pt")["pixel_values"][0]
+    if theirs.shape[1:] != size or not torch.allclose(ours(image), theirs.float(), atol=1e-4):
         raise FeatcacheError(
             f"The model in {folder} prepares images in another way than by resizing, cropping and normalising; "
             "choose another, or its timm version."
@@ -200,13 +193,11 @@ def _encode_image(model: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, T
     else:
         output = model(pixel_values=pixels)
     states, vectors = output.last_hidden_state, output.get("pooler_output")
-    if vectors is None:  # the class token, if the model has one
-        cells = states if states.ndim == 4 else tokens_to_map(states, pixels)
-        has_class_token = states.ndim == 3 and states.shape[1] > cells.shape[2] * cells.shape[3]
-        vectors = states[:, 0] if has_class_token else cells.mean((2, 3))
-    if not with_map:
-        return vectors.flatten(1), None
-    return vectors.flatten(1), states if states.ndim == 4 else tokens_to_map(states, pixels)
+    maps = states if states.ndim == 4 or not (with_map or vectors is None) else tokens_to_map(states, pixels)
+    if vectors is None:  # take the class token if the model has one, and otherwise the mean of the map
+        has_class_token = states.ndim == 3 and states.shape[1] > maps.shape[2] * maps.shape[3]
+        vectors = states[:, 0] if has_class_token else maps.mean((2, 3))
+    return vectors.flatten(1), maps if with_map else None
 
 
 def _read(model: Any, ids: Tensor, mask: Tensor, layer: int | None) -> tuple[Tensor, Tensor | None]:

@@ -44,7 +44,7 @@ def load_text_encoder(source: Source) -> TextEncoder:
         cleaned = [tokenizer.clean_fn(text) for text in texts]
         return tokenizer.tokenizer(cleaned, add_special_tokens=False, verbose=False).input_ids
 
-    # Nothing after the end token reaches a causal tower's reading of it.
+    # A causal tower's vector does not depend on anything after the end token, so it needs no padding.
     tower = getattr(clip, "text", None)
     causal = getattr(tower, "attn_mask", None) is not None and getattr(tower, "cls_emb", None) is None
     cut = causal and getattr(tower, "pool_type", None) in ("argmax", "eos")

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import timm
 from safetensors.torch import save_file
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from featcache.encoders.backends.checkpoints import SkipInitialisation, loaded, packed
 from featcache.encoders.backends.hub import hub_file
-from featcache.encoders.encoder import Backbone, no_tower, tokens_to_map
+from featcache.encoders.encoder import Backbone, tokens_to_map
 from featcache.encoders.names import Source
 from featcache.encoders.preprocessing import Fit, Preprocessing
 from featcache.encoders.weight_files import read_config, weight_files
@@ -67,10 +67,6 @@ def save(source: Source, model: Any, folder: Path) -> None:
     config |= {"architecture": architecture, "num_classes": 0, "pretrained_cfg": kept | {"num_classes": 0}}
     (folder / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
     save_file(packed(model), folder / WEIGHTS[0])
-
-
-def load_text_encoder(source: Source) -> NoReturn:
-    raise no_tower(source)
 
 
 def _published(name: str) -> Any:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import urlparse
 
 import torch
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torchvision import models
 
 from featcache.encoders.backends.checkpoints import packed
-from featcache.encoders.encoder import Backbone, no_tower, tokens_to_map
+from featcache.encoders.encoder import Backbone, tokens_to_map
 from featcache.encoders.names import TORCHVISION_CONFIG, NotDownloaded, Source
 from featcache.encoders.preprocessing import Preprocessing
 from featcache.encoders.weight_files import read_config, weight_files
@@ -47,16 +47,12 @@ def load_backbone(source: Source) -> Backbone:
 
 
 def save(source: Source, model: nn.Module, folder: Path) -> None:
-    """torchvision has no folder format, so this is a state dict, and a note of how to build its model."""
+    """Write a state dict and a config that says how to build its model, since torchvision has no folder format."""
     architecture, weights, _ = _published(source)
     options = {option: getattr(model, option) for option in OPTIONS if hasattr(model, option)}
     config = {"architecture": architecture, "weights": weights.name, "options": options}
     (folder / TORCHVISION_CONFIG).write_text(json.dumps(config, indent=1), encoding="utf-8")
     save_file(packed(model), folder / WEIGHTS)
-
-
-def load_text_encoder(source: Source) -> NoReturn:
-    raise no_tower(source)
 
 
 def _published(source: Source) -> tuple[str, Any, dict[str, Any]]:
@@ -89,7 +85,7 @@ def _pretrained(source: Source, architecture: str, weights: Any, file: Path) -> 
 
 
 def _headless(model: Any) -> nn.Module:
-    """Without the layer that gives the classes' logits, and without the auxiliary classifiers of the Inceptions."""
+    """Remove the layer that gives the class logits, and the auxiliary classifiers of the Inception models."""
     if hasattr(model, "aux_logits"):
         model.aux_logits = False
         model.AuxLogits = model.aux1 = model.aux2 = None
@@ -110,7 +106,10 @@ def _forward(model: Any, pixels: Tensor, with_map: bool) -> tuple[Tensor, Tensor
 
 
 class _LastMap(TorchFunctionMode):
-    """Keeps the last feature map or tokens, for which these models have no method. A hook would see other threads."""
+    """Keeps the last feature map or tokens of a forward pass.
+
+    These models have no method that returns them, and a forward hook would also see the passes of other threads.
+    """
 
     last: Tensor
 

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub. Whatever was downloaded before is used without a word to the network."""
+"""Files from the Hugging Face Hub. Anything that was downloaded before is used without contacting the network."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ OPTIONAL_OF_SENTENCE_MODELS = ("sentence_bert_config.json", "config_sentence_tra
 
 
 def hub_file(repo: str, choices: Sequence[str], revision: str | None = None) -> Path:
-    """The first of the file names `choices` that is downloaded, or else that `repo` has."""
+    """The first of the file names in `choices` that is already downloaded, or else the first that `repo` has."""
     if path := _downloaded(repo, choices, revision):
         return path
     for choice in choices:
@@ -82,7 +82,10 @@ def _lacking(folder: Path, names: Sequence[str]) -> list[str]:
 
 
 def _perhaps_lacking(repo: str, folder: Path) -> list[str]:
-    """Of a model that another program fetched: the optional files that are neither here nor known not to exist."""
+    """The optional files that may be missing from a model that another program downloaded.
+
+    They are neither in `folder` nor known to be absent from the repository.
+    """
     if "vocab_size" not in read_config(folder / "config.json"):  # any other model fails to load without a file
         return []
     names = [*OPTIONAL, *(OPTIONAL_OF_SENTENCE_MODELS if (folder / "modules.json").is_file() else ())]

@@ -1,4 +1,4 @@
-"""What a sentence-transformers folder prescribes around its transformer. Each setting is honoured or refused."""
+"""The steps that a sentence-transformers folder adds to its transformer. Each setting is followed or refused."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -108,7 +108,10 @@ def read_sentence_model(folder: Path) -> SentenceModel:
 
 
 def refuse_additions_to_towers(folder: Path) -> None:
-    """A two-tower model is run as transformers runs it, so its folder must ask for nothing that turns a vector."""
+    """Refuse a two-tower model whose folder adds a step that changes a vector's direction.
+
+    Such a model is run exactly as transformers runs it, so the step would be skipped.
+    """
     kinds = {step["type"].rpartition(".")[2] for step in read_config(folder / MODULES)}
     asked = {key for key in ("default_prompt_name", "truncate_dim") if read_config(folder / MODEL).get(key)}
     if added := sorted(kinds - {"Transformer", "CLIPModel", "Normalize"} | asked):

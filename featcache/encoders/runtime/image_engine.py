@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +19,7 @@ from featcache.data.images.ranges import PixelRange
 from featcache.encoders.encoder import Backbone
 from featcache.encoders.runtime.decoding import decode
 from featcache.encoders.runtime.runner import Runner
-from featcache.encoders.runtime.threads import batched, in_threads, worker_count
+from featcache.encoders.runtime.threads import batched, in_threads, until, worker_count
 from featcache.errors import FeatcacheError, cause_of
 from featcache.kinds import Setting, feature_kind
 from featcache.progress import Progress
@@ -104,7 +103,7 @@ class ImageEngine:
             try:
                 self._with_extras[key] = Runner(self.runners[name].backbone, self._device, self._exact, extras)
             except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-                options = " and ".join(feature_kind(kind).option(setting) for kind, setting in extras.items())
+                options = " and ".join(feature_kind(kind).option.format(name=kind) for kind in extras)
                 raise FeatcacheError(
                     f"The backbone {name!r} gives no {' or '.join(extras)} ({cause_of(error)}); leave out {options}."
                 ) from error
@@ -114,15 +113,20 @@ class ImageEngine:
         self, wants: Wants, passes: Mapping[Input, Runner], images: list[ImageSource], stop: Event
     ) -> tuple[ImageBatch, tuple[float, float]]:
         """The batch, and the seconds that were spent on reading and in the models."""
-        start = time.perf_counter()
+        start, batch, pixels = time.perf_counter(), ImageBatch(), []
         with self._quick_decoders if self._decoding_is_quick else nullcontext():
             working = time.thread_time()
-            batch, pixels = self._read(images, passes, stop)
+            for image in until(stop, images):
+                try:
+                    prepared, small = self._prepare(image, passes)
+                    pixels.append(prepared)
+                    batch.thumbnails.append(small)
+                    batch.keys.append(image.key)
+                except (BadImage, OSError) as error:
+                    batch.failures[image.key] = getattr(error, "strerror", None) or str(error)
             self._decoding_is_quick = time.thread_time() - working < QUICK_SECONDS * len(images)
         read, outputs = time.perf_counter(), {}
-        for key, runner in passes.items():
-            if stop.is_set():
-                raise CancelledError
+        for key, runner in until(stop, passes.items()):
             outputs[key] = dict(zip(["vectors", *runner.extras], runner([each[key] for each in pixels]), strict=True))
         for name, kinds in wants.items():
             for kind, setting in kinds.items():
@@ -130,23 +134,6 @@ class ImageEngine:
                 parts = [outputs[name, view][output] for view in feature_kind(kind).inputs(setting)]
                 batch.features[name, kind] = np.concatenate(parts, axis=1)
         return batch, (read - start, time.perf_counter() - read)
-
-    def _read(
-        self, images: list[ImageSource], inputs: Iterable[Input], stop: Event
-    ) -> tuple[ImageBatch, list[dict[Input, np.ndarray]]]:
-        """A batch without features, and the pixels of each image that could be read."""
-        batch, pixels = ImageBatch(), []
-        for image in images:
-            if stop.is_set():
-                raise CancelledError
-            try:
-                prepared, small = self._prepare(image, inputs)
-                pixels.append(prepared)
-                batch.thumbnails.append(small)
-                batch.keys.append(image.key)
-            except (BadImage, OSError) as error:
-                batch.failures[image.key] = getattr(error, "strerror", None) or str(error)
-        return batch, pixels
 
     def _prepare(self, image: ImageSource, inputs: Iterable[Input]) -> tuple[dict[Input, np.ndarray], np.ndarray]:
         """One image's pixels for each of `inputs`, and its thumbnail."""

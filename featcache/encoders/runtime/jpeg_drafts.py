@@ -15,7 +15,7 @@ MOST_PEAK = 16
 LEAST_PEAK = 50
 """Below this, a peak is the rounding of a flat area. It is a wave of 0.4 grey levels with a period of 4 pixels."""
 PERIODIC_SHARE = 0.07
-"""Of the tiles. A smaller patch of texture hardly moves the features."""
+"""The share of tiles that must be periodic. A smaller patch of texture hardly changes the features."""
 
 _TILE, _MOST_TILES = 64, 8  # pixels, and tiles along a side
 _WINDOW = np.outer(np.hanning(_TILE), np.hanning(_TILE)).astype(np.float32)

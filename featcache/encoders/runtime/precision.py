@@ -26,7 +26,11 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 
 
 def converted(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """A copy of `module` for inference. Each of its tensors knows its `original`, and shares it if it is the same."""
+    """A copy of `module` for inference.
+
+    Each tensor of the copy has the source tensor as its attribute `original`, and shares its memory if the device and
+    the type are the same.
+    """
     copies = {}
     for tensor in chain(module.parameters(), module.buffers()):
         moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
@@ -64,7 +68,10 @@ def choose_fastest(
 
 
 def lowest_cosine(a: np.ndarray, b: np.ndarray) -> float:
-    """Over the rows of two [n, ...] arrays. NaN, which passes no threshold, if either is not finite."""
+    """The lowest cosine between matching rows of two [n, ...] arrays.
+
+    It is NaN, which passes no threshold, if either array is not finite.
+    """
     a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
     with np.errstate(all="ignore"):
         return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())

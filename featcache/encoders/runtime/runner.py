@@ -30,7 +30,11 @@ GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for 
 
 
 def _batch_size(backbone: Backbone, device: torch.device) -> int:
-    """On a CPU, few images keep the maps in the cache; but small inputs or few patches need more to fill a layer."""
+    """The number of images in a forward pass.
+
+    On a CPU, a small batch keeps the feature maps in the processor's cache, but a model with small inputs or few
+    patches needs a larger one to keep its layers busy.
+    """
     if device.type != "cpu":
         return 32
     stride = next((layer.stride[0] for layer in backbone.module.modules() if isinstance(layer, nn.Conv2d)), 1)
@@ -67,7 +71,10 @@ class Runner:
         return [np.concatenate(outputs) for outputs in zip(empty, *parts, strict=True)]
 
     def _batch(self, images: Sequence[np.ndarray]) -> Tensor:
-        """Padded with black. On CUDA it is pinned, so that the device can copy it while it computes."""
+        """The images as a full batch, padded with black.
+
+        On CUDA the memory is pinned, so that the device can copy it while it computes.
+        """
         shape = (self.batch_size, *self._like.shape)
         batch = torch.empty(shape, dtype=self._like.dtype, pin_memory=self.device.type == "cuda")
         pixels = batch.numpy()
@@ -166,7 +173,10 @@ class Runner:
 
 @torch.inference_mode()
 def _cuda_graph(program: Program, held: Tensor) -> Program:
-    """`program` as a single launch, which leaves the GIL to the decoders. Each call overwrites the last's outputs."""
+    """Capture `program` as one CUDA graph, which leaves the GIL free for the decoding threads.
+
+    Each call overwrites the outputs of the call before it.
+    """
     with torch.cuda.device(held.device):
         program(held)  # libraries set themselves up on first use, which must not be captured
         graph = torch.cuda.CUDAGraph()

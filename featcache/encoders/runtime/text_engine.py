@@ -1,7 +1,6 @@
 """Texts in, vectors and token states out. Texts of one length run together, so little padding is computed."""
 
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +14,7 @@ from torch import nn
 from featcache.accel.matmul import QuickLayers
 from featcache.encoders.encoder import TextEncoder
 from featcache.encoders.runtime import precision
-from featcache.encoders.runtime.threads import batched, in_threads, worker_count
+from featcache.encoders.runtime.threads import batched, in_threads, until, worker_count
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 
@@ -39,6 +38,7 @@ class TextEngine:
         self, encoder: TextEncoder, device: torch.device, *, exact: bool = False, progress: Progress = Progress()
     ) -> None:
         self.encoder, self._device, self._exact = encoder, device, exact
+        self._tokens = CPU_TOKENS if device.type == "cpu" else GPU_TOKENS
         self._module = precision.converted(encoder.module, device, torch.float32)
         dtype, reason = torch.float32, "as asked"
         if not exact:
@@ -49,7 +49,10 @@ class TextEngine:
         progress.note(f"Precision for {encoder.name} on text: {self.precision} ({reason}).")
 
     def encode(self, texts: Sequence[str], layer: int | None = None) -> Generator[TextBatch, None, None]:
-        """Every text once, in no set order; with its token states after `layer` layers, unless that is None."""
+        """Yield every text once, in no particular order.
+
+        Unless `layer` is None, the batches also hold the token states after that many layers.
+        """
         if layer is not None and (self.encoder.is_tower or not 0 <= layer <= self.encoder.layers):
             fix = "use a BERT-like encoder" if self.encoder.is_tower else f"choose from 0 to {self.encoder.layers}"
             raise FeatcacheError(f"The text encoder {self.encoder.name!r} has no states at layer {layer}; {fix}.")
@@ -75,10 +78,6 @@ class TextEngine:
         samples = [windows[0] for windows in self.encoder.windows.split(SAMPLES)]
         return precision.lowest_cosine(self._run(module, samples, None)[0], self._run(self._module, samples, None)[0])
 
-    @property
-    def _tokens(self) -> int:
-        return CPU_TOKENS if self._device.type == "cpu" else GPU_TOKENS
-
     def _length(self, windows: Sequence[list[int]]) -> int:
         return self.encoder.windows.padded_length(max(map(len, windows)))
 
@@ -94,9 +93,7 @@ class TextEngine:
     def _encode_batch(self, layer: int | None, texts: list[Text], stop: Event) -> TextBatch:
         rows = [ids for _, windows in texts for ids in windows]
         vectors, states = [], []
-        for part in batched(rows, max(1, self._tokens // self._length(rows))):
-            if stop.is_set():
-                raise CancelledError
+        for part in until(stop, batched(rows, max(1, self._tokens // self._length(rows)))):
             # float16 can overflow on a text unlike the samples.
             for module in (self._module, self.encoder.module):
                 pooled, tokens = self._run(module, part, layer)

@@ -8,7 +8,7 @@ threads, unlike processes, need no shared memory and work in a notebook.
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from itertools import islice
 from threading import Event
 from typing import TypeVar
@@ -22,7 +22,10 @@ MOST_DECODERS = 32  # beyond this, threads only queue for the GIL
 
 
 def worker_count(device: torch.device) -> int:
-    """On a CPU, torch's own thread count, which `OMP_NUM_THREADS` sets. Beside a GPU, every core decodes."""
+    """The number of threads to use.
+
+    On a CPU it is torch's own thread count, which `OMP_NUM_THREADS` sets. With a GPU, every core decodes images.
+    """
     if device.type == "cpu":
         return torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -50,6 +53,14 @@ def in_threads(
         stop.set()
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(torch_threads)  # the workers' setting is also the default for future threads
+
+
+def until(stop: Event, steps: Iterable[Task]) -> Iterator[Task]:
+    """Yield the `steps` of a worker, and cancel its work as soon as `stop` is set."""
+    for step in steps:
+        if stop.is_set():
+            raise CancelledError
+        yield step
 
 
 def _use_one_core() -> None:

@@ -53,15 +53,15 @@ class Pairs:
         problem, train = data.problem, data.train
         assert train.texts is not None
         assert train.labels is not None
-        images, texts = _first_rows(train.pictures), _first_rows(train.texts)
+        images, texts = _first_rows(train.image_ids), _first_rows(train.texts)
         image_groups = text_groups = None
         if train.groups is not None:
-            joined = torch.from_numpy(linked([train.pictures.cpu().numpy(), train.groups.cpu().numpy()])).to(images)
+            joined = torch.from_numpy(linked([train.image_ids.cpu().numpy(), train.groups.cpu().numpy()])).to(images)
             image_groups, text_groups = joined[images], _text_groups(train.texts, joined, train.labels[:, 0])
         return cls(
             {name: _unit(part) for name, part in problem.by_backbone(train.image[images]).items()},
             {name: _unit(train.extra[f"text:{name}"][texts]) for name in problem.encoders("text")},
-            train.pictures,
+            train.image_ids,
             train.texts,
             train.labels[:, 0].float(),
             None if data.english is None else data.english[texts],

@@ -154,7 +154,7 @@ def test_matches_are_learned_without_a_tower(world, name, settings):
 @pytest.mark.parametrize(("name", "other"), [("text-only", "image-only"), ("image-only", "text-only")])
 def test_a_control_finds_answers_that_lie_on_its_own_side_only(world, name, other):
     def leaky(rows):
-        return replace(rows, labels=((rows.texts if name == "text-only" else rows.pictures) % 8 < 2)[:, None])
+        return replace(rows, labels=((rows.texts if name == "text-only" else rows.image_ids) % 8 < 2)[:, None])
 
     data = world()
     data = replace(data, train=leaky(data.train), val=leaky(data.val))
