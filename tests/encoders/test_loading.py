@@ -157,7 +157,7 @@ def test_a_hub_model_can_be_the_first_that_a_process_loads(tmp_path):
     (snapshot.parents[1] / "refs").mkdir()
     (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
     settings = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    code = "from featcache.encoders.hub import hub_folder; print(hub_folder('org/model').name)"
+    code = "from featcache.encoders.backends.hub import hub_folder; print(hub_folder('org/model').name)"
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True) == "0" * 40 + "\n"
     )

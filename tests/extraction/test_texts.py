@@ -30,7 +30,7 @@ def short_names(monkeypatch, tiny_bert):
     """Every text encoder that is asked for by a short name is the tiny BERT."""
     load = encoders.load_text_encoder
     monkeypatch.setattr(
-        encoders, "load_text_encoder", lambda name: load(tiny_bert if name in encoders.SHORT_NAMES else name)
+        encoders, "load_text_encoder", lambda name: load(tiny_bert if name in encoders.names.SHORT_NAMES else name)
     )
 
 
