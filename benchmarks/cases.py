@@ -139,7 +139,7 @@ def results(size: str) -> Iterator[Case]:
         "featcache.load_model('linear-run').predict(cache='imported').to_csv('out.csv')",
         "numpy",
         "plain.predict('arrays')",
-        "heads.model",
+        "heads.inference.model",
         "pandas",
     )
     yield Case(
@@ -148,7 +148,7 @@ def results(size: str) -> Iterator[Case]:
         "featcache.load_model('photo-run').predict('photos/table.csv').to_csv('out.csv')",
         "stock loop",
         "stock.extract('resnet18', 'photos/table.csv')",
-        "heads.model",
+        "heads.inference.model",
         "timm",
     )
     files = [f"photos/{number}.jpg" for number in range(sized(size, 1, 64))]

@@ -75,10 +75,11 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 def _uninstalled_modules() -> dict[str, Path]:
     """The files of the loaded modules that belong neither to Python nor to an installed library."""
-    installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib", "scripts"))
+    python = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "scripts"))
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
     return {
         name: Path(file)
         for name, file in files.items()
-        if name.split(".")[0] != "featcache" and isinstance(file, str) and not file.startswith(installed)
+        if name.split(".")[0] != "featcache" and isinstance(file, str) and not file.startswith(python)
+        if "site-packages" not in file and "dist-packages" not in file
     }

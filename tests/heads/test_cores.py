@@ -85,7 +85,7 @@ def test_a_full_disk_is_told_once_and_the_stages_are_counted_once(make_cache, mo
 def test_processes_end_with_their_parent():
     code = """
 import os, time, torch
-from featcache.heads.cores import in_processes
+from featcache.heads.training.forking import in_processes
 torch.set_num_threads(2)
 for _ in in_processes(time.sleep, [0, 600, 600]):
     os.kill(os.getpid(), 9)"""
