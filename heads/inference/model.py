@@ -158,11 +158,11 @@ class Model:
         problem, kept = self.head.problem, self.variant.kept
         self.encoders.refuse_other_features(cache)
         refuse_other_imports(self.run, cache, problem.backbones)
-        facts = f"seed {kept.seed}"
+        facts = f", seed {kept.seed}" if len({repeat.seed for repeat in self.variant.repeats}) > 1 else ""
         if kept.val is not None:
-            facts += f", {100 * kept.val:.1f} on validation"
-            facts += "" if problem.task.exclusive else f", where its threshold {kept.threshold:.3g} was chosen"
-        progress.note(f"Predicting with {self.variant.name} ({facts}).")
+            facts += f", which scored {100 * kept.val:.1f} on validation"
+            facts += "" if problem.task.exclusive else f" with the threshold {kept.threshold:.3g} that was chosen there"
+        progress.note(f"Predicting with {self.variant.name}{facts}.")
         whole = cache.index.table
         wanted = whole[whole["split"] == split] if split else whole
         places = whole.index.difference(cache.failures.index)

@@ -76,22 +76,30 @@ def test_users_text_stays_text_in_every_table(single):
     assert pd.read_csv(run.path / "per_class.csv")["class"][0] == "../=1+1"
 
 
-EXAMPLES = Path(__file__).parent / "format-1"
-EXPECTED = {key: scores for file in EXAMPLES.glob("*.npz") for key, scores in np.load(file).items()}
+def example_runs(format):
+    """The folder of runs that a release wrote, and the scores that it predicted with them."""
+    folder = Path(__file__).parent / f"format-{format}"
+    return folder, {key: scores for file in folder.glob("*.npz") for key, scores in np.load(file).items()}
 
 
-@pytest.mark.parametrize("kind", ["labels", "pairs", "tokens"])
-def test_runs_of_format_1_open_whole_and_predict_as_they_did(kind):
-    run, cache = open_run(EXAMPLES / kind), EXAMPLES.parents[1] / "store" / "format-1" / kind
-    stored = pd.read_csv(EXAMPLES / kind / "results.csv", index_col="variant")
+@pytest.mark.parametrize(
+    ("format", "kind"), [(1, "labels"), (1, "pairs"), (1, "tokens"), (2, "subjects"), (2, "negatives"), (2, "pairs")]
+)
+def test_runs_of_every_format_open_whole_and_predict_as_they_did(format, kind):
+    folder, expected = example_runs(format)
+    run, cache = open_run(folder / kind), folder.parents[1] / "store" / folder.name / kind
+    stored = pd.read_csv(folder / kind / "results.csv", index_col="variant")
     pd.testing.assert_frame_equal(run.results[list(stored)], stored, check_index_type=False)
     assert len(run.predictions()) == run.record.rows[run.record.split]
     for name in stored.index:
         scores = load_model(run, name).predict(cache=cache, scores=True).filter(like="score:")
-        np.testing.assert_allclose(scores, EXPECTED[f"{kind}/{name}"], atol=2e-3, err_msg=name)
+        np.testing.assert_allclose(scores, expected[f"{kind}/{name}"], atol=2e-3, err_msg=name)
 
 
-def test_a_fine_tuned_run_of_format_1_predicts_as_it_did_with_its_own_backbone():
-    model = load_model(EXAMPLES / "tuned", "cmltnet-tuned")
-    scores = model.predict(EXAMPLES / "picture.png", scores=True).filter(like="score:")
-    np.testing.assert_allclose(scores, EXPECTED["tuned/cmltnet-tuned"], atol=0.02)  # precision follows the machine
+@pytest.mark.parametrize(
+    ("format", "name", "image"), [(1, "cmltnet-tuned", "picture.png"), (2, "linear-tuned", "deep.png")]
+)
+def test_a_fine_tuned_run_of_every_format_predicts_as_it_did_with_its_own_backbone(format, name, image):
+    folder, expected = example_runs(format)
+    scores = load_model(folder / "tuned", name).predict(folder / image, scores=True).filter(like="score:")
+    np.testing.assert_allclose(scores, expected[f"tuned/{name}"], atol=0.02)  # precision follows the machine
