@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,8 @@ def joined(device: torch.device) -> Iterator[None]:
         return
     own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        dist.init_process_group("nccl" if own_gpu and dist.is_nccl_available() else "gloo")
+        # Between two passes the other ranks wait while the first encodes every row, which can take hours.
+        dist.init_process_group("nccl" if own_gpu and dist.is_nccl_available() else "gloo", timeout=timedelta(days=1))
         try:
             yield
         finally:
