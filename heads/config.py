@@ -99,5 +99,7 @@ def validated(model: type[Validated], values: Mapping[str, Any], noun: str) -> V
         key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
         if problem["type"] == "extra_forbidden":
             raise unknown(noun, key, model.model_fields) from None
+        if problem["type"] == "missing":
+            raise FeatcacheError(f"The {noun} {key} has no default; give it a value.") from None
         cause = cause.replace("Input", "it")
         raise FeatcacheError(f"The {noun} {key} cannot be {problem['input']!r}: {cause}.") from None

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from featcache.errors import FeatcacheError, unknown
 
+from .config import Config
 from .digest import digest
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ def class_in_file(name: str, base: type[T], noun: str) -> Entry[T]:
             f"{path} defines {len(classes)} subclasses of {base.__name__}; define one, or name it as {path}:CLASS."
         )
     wanted = wanted or next(iter(classes))
+    if not issubclass(getattr(classes[wanted], "Config", Config), Config):
+        raise FeatcacheError(f"The Config of {wanted} in {path} must be a subclass of featcache.heads.Config.")
     files = {*_uninstalled_modules().values(), *path.absolute().parent.glob("*.py")}  # a method may import one later
     source = digest(code, [other.read_bytes() for other in sorted(files) if other.is_file()])
     return Entry(wanted, classes[wanted], source, digest(code.splitlines()))

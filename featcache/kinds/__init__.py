@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from featcache.errors import FeatcacheError
 from featcache.kinds.built_in import GRID, VECTORS, VIEWS
 from featcache.kinds.feature_kind import Activations, FeatureKind, Setting
 
@@ -18,4 +19,7 @@ def feature_kind(name: str) -> FeatureKind:
 
 def compute_extras(extras: Mapping[str, Setting], activations: Activations) -> dict[str, Any]:
     """The float32 tensors [n, k, width] of these kinds. Extraction, fine-tuning and explanations all use this."""
-    return {name: feature_kind(name).compute(activations, setting).float() for name, setting in extras.items()}
+    computed = {name: feature_kind(name).compute(activations, setting).float() for name, setting in extras.items()}
+    for name in (name for name, values in computed.items() if values.ndim != 3):
+        raise FeatcacheError(f"The feature kind {name!r} gives {computed[name].ndim} axes; return [images, k, width].")
+    return computed

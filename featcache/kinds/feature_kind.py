@@ -1,5 +1,6 @@
 """What a feature kind is: one matrix [k, width] for each image, which a backbone's forward pass provides."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,6 +37,10 @@ class FeatureKind:
     """Whether the features are just the pooled vectors of its `inputs`, so that `compute` is not called."""
     training_only: bool = False
     """Whether only the training rows get these features. The other rows are read as zeros."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[a-z]+", self.name):
+            raise FeatcacheError(f"A feature kind cannot be called {self.name!r}; use only the letters a to z.")
 
     def compute(self, activations: Activations, setting: Setting) -> "Tensor":
         """[n, k, width]. It runs in the backbone's own pass, and must treat each image by itself."""

@@ -1,11 +1,11 @@
 """What a task is: how a row's answer is written, decided, scored and shown."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 
-from featcache.errors import FeatcacheError
+from featcache.errors import FeatcacheError, unknown
 
 Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
 
@@ -44,6 +44,10 @@ class Task(str):
     """The titles of those scores that have another name in this task."""
     mistake_titles: ClassVar[tuple[str, ...]] = ("Labels wrongly predicted", "Labels missed")
     """The titles of a report's galleries: false positives, then false negatives unless those are the same rows."""
+
+    def __init_subclass__(cls) -> None:
+        for metric in set(getattr(cls, "metrics", ())) - set(get_args(Metric)):
+            raise unknown("metric", metric, get_args(Metric))
 
     @property
     def inputs(self) -> list[str]:

@@ -73,7 +73,9 @@ def chosen_variant(
     if start is not None:
         start.encoders.refuse_other_task(study.cache)
         head = head if start.variant.own_head else start.variant.head
-        backbones, own = backbones or start.variant.backbones, start.variant.config | own
+        stored = start.variant.config  # a loss's own `gamma` must not give way to the head's unused one
+        stored = {key: value for key, value in stored.items() if key not in stored.get("loss_settings", ())}
+        backbones, own = backbones or start.variant.backbones, stored | own
     elif head is None:
         usual, cached = study.task.tuned_heads, study.cache.backbones
         head = next((name for name in usual if not study.lacks(find_head(name, study.task).kind, cached)), usual[-1])
@@ -99,8 +101,10 @@ def carried_over(start: Model, variant: Variant, data: Data, progress: Progress)
     """
     head, (mean, scale) = start.head, data.spread
     assert isinstance(head, TrainedHead)
-    if head.config != variant.config or head.config.loss not in LOSSES:  # a user's file may have changed
+    if head.config != variant.config:
         reason = "other settings"
+    elif head.config.loss not in LOSSES:
+        reason = "a loss in a file, which may have changed"
     elif head.problem != data.problem or not torch.allclose(head.mean * scale, mean * scale, atol=1e-3):
         reason = "other rows or features"
     else:

@@ -27,7 +27,9 @@ def find_loss(name: object) -> Entry[Loss]:
         return Entry(str(name), LOSSES[str(name)])
     if ".py" not in str(name):
         raise unknown("loss", str(name), LOSSES)
-    return class_in_file(str(name), Loss, "loss")
+    if (entry := class_in_file(str(name), Loss, "loss")).kind.reads:
+        raise FeatcacheError(f"The loss in {name} has `reads`; declare those settings in its own Config instead.")
+    return entry
 
 
 def configured(model: type[Config], values: Mapping[str, Any], task: Task) -> Config:

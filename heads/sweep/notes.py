@@ -31,7 +31,7 @@ def on_variants(study: Study, variants: Sequence[Variant], results: Sequence[Res
         scored = [variant for variant in grid if variant.name in trained]
         winner = max(scored, key=lambda variant: result_tables.on_validation(trained[variant.name]), default=None)
         for key, value in winner.swept.items() if winner else ():
-            tried = {variant.swept[key] for variant in grid if type(variant.swept[key]) in (int, float)}
+            tried = {variant.swept[key] for variant in grid if type(variant.swept.get(key)) in (int, float)}
             if value and len(tried) > 1 and value in (min(tried), max(tried)):
                 side = "lower" if value == min(tried) else "higher"
                 yield f"The best {key} for {family}, {value:g}, is at the edge of its grid; try {side} values."

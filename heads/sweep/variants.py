@@ -130,10 +130,12 @@ def _grid(
     for values in itertools.product(*grid.values()):
         chosen = {**fixed, **dict(zip(grid, values, strict=True))}
         read = {*fields, *fixed, *_loss_fields([chosen.get("loss", "ce")])}  # leaves out other losses' settings
+        if any(chosen[key] != grid[key][0] for key in grid.keys() - read):
+            continue
         given = {k: None if k in automatic and v == "auto" else v for k, v in chosen.items() if k in read}
         config = configured(head.kind.Config, given, task)
         settled = {**chosen, **dict(config), **getattr(config, "loss_settings", {})}
-        swept = {key: settled[key] for key, options in grid.items() if len(options) > 1}
+        swept = {key: settled[key] for key, options in grid.items() if len(options) > 1 and key in read}
         suffix = ",".join(f"{key}={_shown(value)}" for key, value in swept.items())
         yield Variant(f"{family}:{suffix}" if suffix else family, head, config, backbones, family, swept)
 

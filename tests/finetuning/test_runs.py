@@ -196,6 +196,18 @@ def test_a_head_from_other_rows_is_fitted_again(cache, album, tmp_path):
     assert len({(each.path / "variants/0/weights.safetensors").read_bytes() for each in (run, clean)}) == 1
 
 
+def test_a_users_loss_keeps_its_own_setting_though_focal_has_one_of_that_name(cache, tmp_path, trainer_of):
+    example = Path(__file__).parents[2] / "docs" / "examples" / "balanced_margin.py"
+    (loss := tmp_path / "mine.py").write_text(
+        example.read_text().replace("margin:", "gamma:").replace("g.margin", "g.gamma")
+    )
+    featcache.train_heads(cache, "linear", seeds=1, settings={"loss": loss}, out=tmp_path / "frozen")
+    options = {"start": tmp_path / "frozen", "settings": {"loss": loss, "epochs": 1}, "out": tmp_path / "tuned"}
+    assert [each.config["loss_settings"] for each in featcache.finetune(cache, **options).record.results] == [
+        {"gamma": 1.0}
+    ] * 2
+
+
 def test_a_run_of_another_task_or_without_its_backbone_is_named(cache, paired, album, tmp_path):
     run = featcache.finetune(cache, "linear", settings=QUICK | {"epochs": 1}, out=tmp_path / "run")
     with pytest.raises(FeatcacheError, match=r"is for classification, but the cache .* is for matching"):

@@ -21,8 +21,9 @@ def weights(run):
 @pytest.mark.parametrize("head", ["mlp", "cmltnet", "arch-d", "atnet", "cmfl"])
 def test_a_users_loss_goes_with_every_head_and_equals_ours_where_its_formula_does(make_cache, task, head):
     run = train_heads(make_cache(task), head, seeds=1, settings=QUICK | {"loss": ["ce", EXAMPLE], "margin": [0, 2]})
-    ours, again, no_margin, margin = weights(run)
-    assert ours == again == no_margin != margin
+    ours, no_margin, margin = weights(run)
+    assert ours == no_margin != margin
+    assert run.results.index[0] == f"{head}:loss=ce"
 
 
 def test_an_edited_loss_trains_again_and_a_run_never_executes_its_loss(single):
@@ -51,6 +52,9 @@ def test_a_loss_is_named_from_its_config_file_and_works_in_scikit_learn(single):
         (("", ""), {"gamma": 1}, "gamma would change nothing"),
         (("margin: float", "lr: float"), {}, "both have a setting lr"),
         (("margins, labels)", "margins, labels).mean()"), {}, "return a loss for each row"),
+        (("margin: float = 1.0", "margin: float"), {}, "margin has no default"),
+        (("Config(Config):", "Config:"), {}, "must be a subclass of featcache.heads.Config"),
+        (("    def __call__", "    reads = ('gamma',)\n    def __call__"), {}, "declare those settings"),
         (("", ""), {"loss": "focall"}, "did you mean 'focal'"),
     ],
 )
@@ -88,3 +92,8 @@ def test_a_new_task_needs_only_its_class_and_its_name(single, monkeypatch):
     )
     right = medians == single.table["label"][single.table["split"] == "test"]
     assert run.results["accuracy"]["mlp"] == pytest.approx(100 * right.mean())
+
+
+def test_a_task_cannot_name_a_metric_that_nothing_computes():
+    with pytest.raises(FeatcacheError, match="metric 'mae'"):
+        type("Graded", (SingleLabel,), {"metrics": ("mae",)})

@@ -19,7 +19,7 @@ from featcache.heads.batch import Lazy
 from featcache.heads.data import stored_columns
 from featcache.heads.data.study import Study
 from featcache.heads.registry import find_head
-from featcache.kinds import FEATURE_KINDS
+from featcache.kinds import FEATURE_KINDS, FeatureKind
 from featcache.store.exporting import export
 from featcache.store.reclaiming import reclaim
 from featcache.store.summary import summary
@@ -79,6 +79,18 @@ def test_a_new_kind_is_extracted_stored_trained_on_and_predicted_from(table, tin
         extract(table, "c", **EXACT)
     with pytest.raises(FeatcacheError, match="did you mean 'grid'"):
         extract(table, "c", extras={"grids": True})
+
+
+def test_a_kind_with_an_unusable_name_or_shape_is_refused(table, tiny_timm, monkeypatch):
+    class Flat(FeatureKind):
+        def compute(self, activations, setting):
+            return activations.vectors
+
+    with pytest.raises(FeatcacheError, match="only the letters"):
+        Flat("top5")
+    monkeypatch.setitem(FEATURE_KINDS, "flat", Flat("flat"))
+    with pytest.raises(FeatcacheError, match="gives 2 axes"):
+        extract(table, "c", backbones=tiny_timm, text="none", extras={"flat": True})
 
 
 @pytest.mark.parametrize("head", ["cmrr", "mlp", "auto", "igfe", "cross-encoder"])
