@@ -32,7 +32,7 @@ def extract(
         Option(
             metavar="NAME",
             help="A short name such as resnet50, open_clip:ARCH/TAG, timm:NAME, hf:REPO or a folder of weights; "
-            "may be repeated [default: those in the cache, or clip-b32].",
+            "may be repeated [default: those in the cache, or siglip2-b16, dinov2-s and clip-b32].",
         ),
     ] = None,
     text: Annotated[
@@ -47,6 +47,13 @@ def extract(
         ),
     ] = "auto",
     device: Device = "auto",
+    layers: Annotated[
+        str | None,
+        Option(
+            metavar="auto|none|all|7,9",
+            help="The middle layers to store beside each vector [default: those in the cache, or auto].",
+        ),
+    ] = None,
     grid: Annotated[bool, Option("--grid", help="Also store each image's spatial grid.")] = False,
     views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training image.")] = 0,
     extra: Annotated[list[str] | None, Option(metavar="KIND", help="Also store this kind of feature.")] = None,
@@ -86,6 +93,7 @@ def extract(
         text=text or None,
         precision=precision,
         device=device,
+        layers=layers,
         grid=grid,
         views=views,
         extras=dict.fromkeys(extra or (), True),
@@ -239,8 +247,9 @@ def _stored(encoder: dict[str, Any]) -> str:
     } | {
         "classes": "class names",
         "tokens": f"texts' token states at layer {encoder.get('text_layer')}",
-        "layers": "tensors of later layers",
     }
+    if "text_layer" in encoder:
+        names["layers"] = "tensors of later layers"
     return ", ".join(f"{count:,} {names[kind]}" for kind, count in encoder["stored"].items())
 
 

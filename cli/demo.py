@@ -22,7 +22,7 @@ def demo(
         str, Option(metavar="classify|match", help="match asks whether a name, in one of eight languages, fits.")
     ] = "classify",
     folder: Annotated[Path, Option(metavar="DIR", help="Where the demo puts its files.")] = Path("featcache-demo"),
-    backbone: Annotated[str | None, Option(metavar="NAME", help="[default: clip-b32]")] = None,
+    backbone: Annotated[str, Option(metavar="NAME", help="The demo takes the quick choice.")] = "clip-b32",
     text: Annotated[list[str] | None, Option(metavar="NAME", help="Text encoders, as for extract.")] = None,
 ) -> None:
     """Extract 1,619 emoji and compare heads on them: on 88 long-tailed classes, or on matching names."""
@@ -36,7 +36,7 @@ def demo(
     if task == "match":
         table, cache = constructed_pairs(table.parent), folder / "cache-match"
     run = next(path for number in itertools.count(1) if not (path := folder / f"run-{number}").exists())
-    encoders = (["--backbone", backbone] if backbone else []) + [w for name in text or [] for w in ("--text", name)]
+    encoders = ["--backbone", backbone] + [w for name in text or [] for w in ("--text", name)]
     steps = [["extract", str(table), "--cache", str(cache), *encoders], ["train-heads", str(cache), "--out", str(run)]]
     for step in steps:
         if status := context.find_root().command.main(step, "featcache", standalone_mode=False):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .batch import Batch, Data, Need, Problem
 from .config import Config, TrainingConfig
+from .layer_mixer import LayerMixer
 from .layers import CosineClassifier
 from .losses.criterion import Criterion
 from .runs.charts import Figure
@@ -33,6 +34,12 @@ class Head(nn.Module):
         super().__init__()
         self.config = config
         self.problem = problem
+        self.layer_mixer = LayerMixer(problem) if problem.layers else None
+
+    @classmethod
+    def mixed_width(cls, problem: Problem) -> int:
+        """The most columns that the middle layers add to the image vector, if the setting `layers` asks for them."""
+        return 1000
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits, [rows, classes]."""
@@ -40,7 +47,10 @@ class Head(nn.Module):
 
     def prepare_batch(self, batch: Batch) -> Batch:
         """Turn raw features into the input of `forward`. The `explain_` and `report_` hooks get the same input."""
-        return batch
+        return self.mix_layers(batch)
+
+    def mix_layers(self, batch: Batch) -> Batch:
+        return self.layer_mixer(batch) if self.layer_mixer else batch
 
     def scores(self, batch: Batch) -> Tensor:
         """Logits from raw features."""
@@ -73,6 +83,7 @@ class Head(nn.Module):
         used: dict[str | None, bool] = {
             words: bool(words and self.problem.vocabulary),
             **dict.fromkeys(self.problem.extras, True),
+            "middle layers": bool(self.problem.layers),
             "views": data.train.views is not None and getattr(self.config, "views", not self.problem.task.paired),
         }
         return tuple(str(name) for name, is_used in used.items() if is_used)
@@ -195,6 +206,7 @@ class TrainedHead(Head):
         return layer
 
     def standardise(self, batch: Batch) -> Batch:
+        batch = self.mix_layers(batch)
         return replace(batch, image=torch.addcmul(-self.mean * self.scale, batch.image, self.scale))
 
     def prepare_batch(self, batch: Batch) -> Batch:

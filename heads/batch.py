@@ -10,13 +10,14 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from featcache.kinds import Setting
+from featcache.kinds import Activations, Setting, compute_extras
 from featcache.tasks import Metric, StoredTask, task_named
 
 Need = str
 """Something beyond image vectors and labels that a head may ask for: one of `TEXT_NEEDS`, or a feature kind's name."""
 TEXT_NEEDS = ("words", "texts", "tower", "tokens")
 """Only pairs have "tokens". "tower" is the part of "texts" that comes from the backbones' own text towers."""
+MIXED = "the middle layers"
 READ_BYTES = 2**24
 """How much of a lazy column is read at a time when all of it is wanted."""
 TOKEN_ROWS = 64
@@ -57,13 +58,16 @@ class Problem:
     words_per_row: int = 0
     """The mean over the training rows that have words, rounded."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The width of each feature kind, and of a text encoder's vectors ("text:NAME") and states ("tokens:NAME")."""
+    """The width of each feature kind, of a backbone's middle layers ("layers:NAME"), and of a text encoder's vectors
+    ("text:NAME") and states ("tokens:NAME")."""
     towers: tuple[str, ...] = ()
     """For pairs: the backbones whose image vectors share the space of "text:NAME"."""
     text_layers: TextLayers | None = None
     """For pairs: the text encoder's layers that follow the token states, unless those are its last."""
     settings: Mapping[str, Setting] = field(default_factory=dict)
     """The settings with which the feature kinds in `sizes` were extracted, where they are not just True."""
+    mixed_width: int = 0
+    """The columns of `Batch.image` after the backbones' vectors, which hold the mixed middle layers."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "task", task_named(self.task))
@@ -77,12 +81,30 @@ class Problem:
         """The feature kinds of the first backbone that the head is given, with their settings."""
         return {kind: self.settings.get(kind, True) for kind in self.sizes if ":" not in kind}
 
+    @property
+    def layers(self) -> dict[str, Setting]:
+        """The backbones whose middle layers the head reads, with the settings that name their summaries."""
+        return {name: self.settings[key] for name in self.backbones if (key := f"layers:{name}") in self.sizes}
+
+    def live_extras(self, backbone: str, activations: Activations) -> dict[str, Tensor]:
+        """The entries of `Batch.extra` that come from one forward pass of this backbone."""
+        extras = compute_extras(self.extras, activations) if backbone == self.backbones[0] else {}
+        if backbone in self.layers:
+            extras[f"layers:{backbone}"] = compute_extras({"layers": self.layers[backbone]}, activations)["layers"]
+        return extras
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        """The widths of the vectors in `Batch.image`: each backbone's, and then that of any middle layers, as MIXED."""
+        mixed = {MIXED: self.mixed_width} if self.mixed_width else {}
+        return dict(zip(self.backbones, self.widths, strict=True)) | mixed
+
     def by_backbone(self, image: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self.backbones, image.split(list(self.widths), -1), strict=True))
+        return dict(zip(self.vectors, image.split(list(self.vectors.values()), -1), strict=True))
 
     @property
     def width(self) -> int:
-        return sum(self.widths)
+        return sum(self.widths) + self.mixed_width
 
     @property
     def prior_removal(self) -> float:
@@ -104,6 +126,7 @@ class Batch:
     """Other inputs by name:
 
     - The name of a feature kind: [rows, k, width], of the first backbone. For "grid" that is [rows, cells, channels].
+    - "layers:NAME": [rows, 1, width], a backbone's middle layers. They are mixed into `image` before `forward`.
     - "text:NAME", for pairs: [rows, windows, width], a vector for each window of the text and zeros after its last.
     - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
     - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.
@@ -191,7 +214,8 @@ class Rows:
             views, rows = (
                 (self.views, index) if isinstance(self.views, Tensor) else (self.views[index], range(len(view)))
             )
-            image = torch.where(view[:, None] < 0, image, views[rows, view])
+            vectors = image[:, : self.views.shape[2]]  # views have no middle layers
+            vectors.copy_(torch.where(view[:, None] < 0, vectors, views[rows, view]))
         answers = {"labels": self.labels, "words": self.words}
         known = {name: _floats(column, index) for name, column in answers.items() if column is not None}
         extra = {name: column[index] for name, column in self.extra.items()}
@@ -242,6 +266,8 @@ class Data:
     """The weights of `Problem.text_layers`, under transformers' names."""
     english: Tensor | None = None
     """For pairs: [training rows] booleans, true where the text is in English, the one language of most towers."""
+    mixer: Mapping[str, Tensor] = field(default_factory=dict)
+    """The state of the `LayerMixer` that made the last columns of the rows' image vectors, if one did."""
 
     @cached_property
     def spread(self) -> tuple[Tensor, Tensor]:
@@ -252,5 +278,5 @@ class Data:
             mean += part.float().sum(0) / len(self.train)
         for part in parts:
             variance += (part - mean).square().sum(0) / len(self.train)
-        scales = [v.mean().clamp(min=1e-20).rsqrt().expand_as(v) for v in variance.split(list(self.problem.widths))]
+        scales = [v.mean().clamp(min=1e-20).rsqrt().expand_as(v) for v in self.problem.by_backbone(variance).values()]
         return mean, torch.cat(scales)

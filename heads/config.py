@@ -3,9 +3,20 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from featcache.errors import FeatcacheError, unknown
+from featcache.kinds.middle_layers import parse_layers
 from featcache.tasks import Task
 
 Validated = TypeVar("Validated", bound=BaseModel)
@@ -34,6 +45,25 @@ class WordsConfig(Config):
     """How many of the training rows' commonest words are kept."""
 
 
+class LayerChoice(str):
+    """A value of our setting `layers`. The type tells it from a setting of that name in a user's own head."""
+
+
+Layers = Annotated[str, BeforeValidator(parse_layers), AfterValidator(LayerChoice)]
+
+
+class LayersConfig(Config):
+    """For heads that can read the middle layers."""
+
+    layers: Layers = LayerChoice("auto")
+    """`auto` learns their weights, `none` leaves them out, and `all` or a list like 7+class9 weighs them equally."""
+
+
+def chosen_layers(config: Config) -> str:
+    layers = getattr(config, "layers", None)
+    return str(layers) if isinstance(layers, LayerChoice) else "none"
+
+
 class DescentConfig(Config):
     """The settings of gradient descent, on cached features or on live ones. `None` means chosen from the data."""
 
@@ -56,9 +86,10 @@ class DescentConfig(Config):
     """`auto` trains in bfloat16 where the device has it natively. Scoring is always in float32."""
 
 
-class TrainingConfig(DescentConfig):
+class TrainingConfig(DescentConfig, LayersConfig):
     """For heads that learn by gradient."""
 
+    layers: Layers = LayerChoice("none")
     loss: str = "logit-adjusted"
     loss_settings: dict[str, Any] = {}
     """The settings of a user's own loss."""

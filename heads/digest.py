@@ -31,3 +31,14 @@ def _add(state: xxhash.xxh3_128, value: object) -> None:
         state.update(f"{len(data)}:".encode() + data)
     else:
         raise TypeError(f"Cannot hash a {type(value).__name__}.")
+
+
+def row_hashes(image: Tensor) -> Tensor:
+    """A hash of each row, on the CPU. Integer sums are exact, so equal rows get equal hashes at any position."""
+    pieces = image.shape[1] * image.element_size() // 2
+    factors = torch.randint(2**62, (pieces,), generator=torch.Generator().manual_seed(0))
+    # Filled in place: small results kept between large temporaries would pin gigabytes of the heap.
+    hashes = torch.empty(len(image), dtype=torch.long)
+    for part, place in zip(image.split(256), hashes.split(256), strict=True):
+        place.copy_(part.cpu().flatten().view(torch.int16).view(-1, pieces).long().mul_(factors).sum(1))
+    return hashes

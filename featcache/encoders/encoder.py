@@ -7,6 +7,7 @@ as it is, so it can be fine-tuned. `forward` takes the module as an argument so 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from featcache.encoders.blocks import block_outputs
 from featcache.encoders.names import Source, is_int8
-from featcache.encoders.preprocessing import Preprocessing
+from featcache.encoders.preprocessing import Preprocessing, sample_image
 from featcache.encoders.weight_files import Stamp, commit_of, identify, stamp
 from featcache.encoders.windows import Windows
 from featcache.errors import FeatcacheError
+from featcache.kinds.feature_kind import Activations, Block
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,6 +71,18 @@ class Backbone(Encoder):
         """Whether the engines quantise their copy."""
         return is_int8(self.source)
 
+    def activations(self, module: nn.Module, pixels: Tensor, with_map: bool) -> Activations:
+        """One forward pass, as `forward` makes it, with the outputs of the blocks."""
+        with block_outputs() as outputs:
+            vectors, maps = self.forward(module, pixels, with_map)
+        return Activations(vectors, maps, [_as_block(out, pixels) for out in outputs if len(out) == len(pixels)])
+
+    @cached_property
+    def sample_blocks(self) -> Sequence[Block]:
+        """The blocks' outputs for one sample image, which show how many there are and how wide."""
+        with torch.no_grad():
+            return self.activations(self.module, self.preprocessing(sample_image(0))[None], False).blocks
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TextEncoder(Encoder):
@@ -111,7 +126,20 @@ def tokens_to_map(tokens: Tensor, pixels: Tensor) -> Tensor:
 
     The class and register tokens, which come first, are dropped.
     """
+    rows, columns = _patch_grid(tokens, pixels)
+    return torch.unflatten(tokens[:, -rows * columns :], 1, (rows, columns)).permute(0, 3, 1, 2)
+
+
+def _patch_grid(tokens: Tensor, pixels: Tensor) -> tuple[int, int]:
     height, width = pixels.shape[-2:]
     rows = math.isqrt(tokens.shape[1] * height // width)
-    columns = rows * width // height
-    return torch.unflatten(tokens[:, -rows * columns :], 1, (rows, columns)).permute(0, 3, 1, 2)
+    return rows, rows * width // height
+
+
+def _as_block(output: Tensor, pixels: Tensor) -> Block:
+    """A map has its channels first or last, and its other two axes have the image's proportions."""
+    if output.ndim == 3:
+        return Block(output, output.shape[1] - math.prod(_patch_grid(output, pixels)))
+    height, width = pixels.shape[-2:]
+    first, last = (abs(math.log(output.shape[at] * width / (output.shape[at + 1] * height))) for at in (2, 1))
+    return Block(output if last < first else output.permute(0, 2, 3, 1))

@@ -21,9 +21,11 @@ def load_backbone(name: Name) -> "Backbone":
     """The image encoder called `name`, downloaded if need be, in float32 and eval mode on the CPU."""
     with family_of(name) as (family, source):
         from featcache.accel.quantization import SCHEME
-        from featcache.encoders import wiser
+        from featcache.encoders import blocks, wiser
 
         backbone, folder = family.load_backbone(source), source.location
+        if source.family != "custom":  # a user's own module is left as it is
+            blocks.watch(backbone.module)
         if isinstance(folder, Path) and (folder / wiser.FILE).is_file():
             backbone = wiser.with_saved_slices(backbone, folder)
         if source.int8:  # an identity of its own keeps caches and runs from mixing its features with float ones

@@ -19,9 +19,12 @@ BACKBONES, TEXT_ENCODERS = "backbones", "text-encoders"  # the folders of a run'
 LEARNED = "training-pictures.keys"  # lists the keys of a fine-tuned encoder's training images, in its folder
 INT8 = "int8:"  # before a backbone's source, so that whoever loads it again gets the same arithmetic
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
-DEFAULT_BACKBONE = "clip-b32"
+QUICK_BACKBONE = "clip-b32"
+DEFAULT_BACKBONES = ("siglip2-b16", "dinov2-s", QUICK_BACKBONE)
 SHORT_NAMES = {
     "clip-b32": "open_clip:ViT-B-32/openai",
+    "clip-b16": "open_clip:ViT-B-16/openai",
+    "siglip2-b16": "hf:google/siglip2-base-patch16-224",
     "resnet18": "timm:resnet18.a1_in1k",
     "resnet34": "timm:resnet34.a1_in1k",
     "resnet50": "timm:resnet50.a1_in1k",
@@ -30,6 +33,7 @@ SHORT_NAMES = {
     "vit-b16": "timm:vit_base_patch16_224.augreg2_in21k_ft_in1k",
     "swin-t": "timm:swin_tiny_patch4_window7_224.ms_in1k",
     "dinov2-s": "hf:facebook/dinov2-small",
+    "dinov2-b": "hf:facebook/dinov2-base",
     "mbert": "hf:google-bert/bert-base-multilingual-cased",
     "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
     "minilm-multilingual": "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",

@@ -1,7 +1,8 @@
 """Deciding which encoders a cache holds. A model is loaded only to learn its identity or to encode something."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,19 @@ from featcache import encoders
 from featcache.data.images.ranges import PixelRange
 from featcache.data.tables.table import Table
 from featcache.encoders import Source, parse_name
-from featcache.encoders.names import DEFAULT_BACKBONE, in_float, is_built_in, is_custom, is_int8, learned_images
+from featcache.encoders.names import (
+    DEFAULT_BACKBONES,
+    QUICK_BACKBONE,
+    in_float,
+    is_built_in,
+    is_custom,
+    is_int8,
+    learned_images,
+)
 from featcache.encoders.weight_files import unchanged
-from featcache.errors import FeatcacheError
+from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.languages import beyond_english
+from featcache.extraction.layer_choice import layer_fields
 from featcache.extraction.request import Request
 from featcache.kinds import feature_kind
 from featcache.progress import Progress
@@ -36,13 +46,14 @@ class EncoderSet:
         self._request, self._table, self._progress = request, table, progress
         self._models: dict[tuple[str, bool], Any] = {}
         self._named: dict[str, Source] = {}
+        self._said: set[str] = set()
 
     def gather(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
         request = self._request
         self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
         extracted = [name for name, record in self.backbones.items() if record.source]
-        backbones = request.backbones or ([] if extracted else [parse_name(DEFAULT_BACKBONE)])
+        backbones = request.backbones or ([] if extracted else self._default_backbones())
         if request.precision == "fp32":  # int8 features are not exact, so such a backbone is loaded again in float
             self.backbones |= {name: _in_float(self.backbones[name]) for name in extracted}
         if request.precision == "int8" and not backbones:
@@ -56,7 +67,11 @@ class EncoderSet:
         for name, record in self.backbones.items():
             self.backbones[name] = replace(record, pixel_range=pixel_range) if record.source else record
         wants_text = request.text != [] and (self._table.frame[["label", "words", "text"]] != "").any(axis=None)
-        for name in [source.name for source in backbones] or extracted:
+        concerned = [source.name for source in backbones] or extracted
+        for name in request.layers.keys() - set(concerned) if isinstance(request.layers, Mapping) else ():
+            raise unknown("backbone of this extraction called", name, concerned)
+        for name in concerned:
+            self._set_layers(name, named=bool(backbones), cached=name in extracted)
             record = self.backbones[name]
             extras = record.extras | request.extras
             if extras and is_custom(record.source):
@@ -173,6 +188,37 @@ class EncoderSet:
                 self._progress.note(f"The {what} of {record.name} changed, so its features are computed again.")
         return replace(self._models[record.source, text], name=record.name)  # a source may have gained a commit
 
+    def _note(self, message: str) -> None:
+        """Say something once, although `gather` is called twice."""
+        if message not in self._said:
+            self._said.add(message)
+            self._progress.note(message)
+
+    def _default_backbones(self) -> list[Source]:
+        self._note(
+            f"Using the default backbones, {', '.join(DEFAULT_BACKBONES)}, which are chosen for accuracy; "
+            f"--backbone {QUICK_BACKBONE} is the quick choice."
+        )
+        return [parse_name(name) for name in DEFAULT_BACKBONES]
+
+    def _set_layers(self, name: str, *, named: bool, cached: bool) -> None:
+        """A backbone gets middle layers unasked only if none were decided on yet, and if it can be loaded."""
+        record, asked = self.backbones[name], self._request.layers
+        choice = asked.get(name) if isinstance(asked, Mapping) else asked
+        if is_custom(record.source):
+            if choice not in (None, "auto", "none"):
+                raise FeatcacheError(f"The backbone {name!r} is a module of your own, so leave out --layers.")
+            return
+        if choice is None and (record.layers_chosen or not (named or may_load(record))):
+            return
+        images = self._table.frame["image"].nunique()
+        fields = layer_fields(record, choice or "auto", partial(self.backbone, name), images, self._note)
+        self.backbones[name] = replace(self.backbones[name], **fields)
+        if cached and choice is None and "layers" in fields["extras"]:
+            self._note(
+                f"Adding the middle layers of {name}, which needs one pass over all images; --layers none skips it."
+            )
+
     def _default_text(self) -> list[Source]:
         frame, records = self._table.frame, self.text_encoders.values()
         pairs = self._table.task.paired
@@ -186,7 +232,7 @@ class EncoderSet:
             names.append(("minilm-multilingual", reason))
         for name, reason in names:
             if (name, True) not in self._models:
-                self._progress.note(f"Adding the text encoder {name}, as {reason}; --text chooses others.")
+                self._note(f"Adding the text encoder {name}, as {reason}; --text chooses others.")
         return [parse_name(name) for name, _ in names]
 
     def _set_text_layer(self, name: str) -> None:

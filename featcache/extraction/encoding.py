@@ -1,7 +1,8 @@
 """Running the encoders on what a cache lacks. The only module of extraction that imports torch."""
 
 import time
-from collections.abc import Callable, Generator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from functools import partial
 from itertools import compress
@@ -11,11 +12,13 @@ import numpy as np
 
 from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
+from featcache.encoders.names import QUICK_BACKBONE
 from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.encoders.runtime.text_engine import TextEngine
 from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.missing_items import ImageWork
 from featcache.extraction.scanning import read_image
+from featcache.kinds import Setting
 from featcache.progress import Progress
 from featcache.store.index import thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys
@@ -23,6 +26,8 @@ from featcache.store.writer import Writer, stored_bytes
 
 _STRINGS_A_STEP = 256  # words or class names that are encoded before the writer may publish them
 _BYTES_A_TOKEN = 3  # a token is about a Chinese character or a short piece of a word, in UTF-8
+_TRIAL_SECONDS, _LONG_MINUTES = 4.0, 1.5
+_QUICK = {QUICK_BACKBONE, "resnet18", "resnet34", "resnet50"}
 
 
 class Encoding:
@@ -57,7 +62,9 @@ class Encoding:
         """Encode and store images. For each batch, yield the reasons why any of its images could not be read."""
         engine = self._engine(todo)
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
-        with self._progress.bar("Images", sum(len(work.files) for work in todo)) as advance:
+        total = sum(len(work.files) for work in todo)
+        forecast = _Forecast(total if self._device.type == "cpu" else 0, engine.runners, self._progress)
+        with self._progress.bar("Images", total) as advance:
             for lacking, files in todo:
                 images = (ImageSource(key, partial(read_image, root / files[key], key), pixel_range) for key in files)
                 new = set(compress(files, thumbnails.lacks(list(files))))
@@ -70,7 +77,8 @@ class Encoding:
                             shelf = self._encoders.backbones[name].shelf(kind)
                             writer.add(shelf, engine.runners[name].precision, batch.keys, items)
                         yield batch.failures
-                        advance(len(batch.keys) + len(batch.failures))
+                        advance(count := len(batch.keys) + len(batch.failures))
+                        forecast.advance(count)
         for part in before:
             self._seconds[part] += engine.seconds[part] - before[part]
 
@@ -105,8 +113,32 @@ class Encoding:
         self._seconds["model"] += time.perf_counter() - start - (writer.seconds - writing)
 
     def _engine(self, todo: list[ImageWork]) -> ImageEngine:
-        names = tuple(sorted({name for work in todo for name in work.lacking}))
-        if names not in self._engines:
+        expected: dict[str, dict[str, Setting]] = defaultdict(dict)
+        for name, kinds in (pair for work in todo for pair in work.lacking.items()):
+            expected[name] |= kinds
+        if (names := tuple(sorted(expected))) not in self._engines:
             backbones = [self._encoders.backbone(name) for name in names]
-            self._engines[names] = ImageEngine(backbones, self._device, exact=self._exact, progress=self._progress)
+            self._engines[names] = ImageEngine(
+                backbones, self._device, exact=self._exact, expected=expected, progress=self._progress
+            )
         return self._engines[names]
+
+
+class _Forecast:
+    """Says once how long the images will take, if that is long. The first few seconds of encoding show the rate."""
+
+    def __init__(self, images: int, backbones: Collection[str], progress: Progress) -> None:
+        self._images, self._backbones, self._progress = images, backbones, progress
+        self._start, self._done = time.perf_counter(), 0
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if self._images and (elapsed := time.perf_counter() - self._start) >= _TRIAL_SECONDS:
+            if (minutes := elapsed * self._images / self._done / 60) >= _LONG_MINUTES:
+                length = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
+                quick = f" The quick choice is --backbone {QUICK_BACKBONE}, in a new cache."
+                self._progress.note(
+                    f"The {self._images:,} images will take about {length} on this CPU; if you stop, what is done is "
+                    f"kept.{'' if set(self._backbones) <= _QUICK else quick}"
+                )
+            self._images = 0

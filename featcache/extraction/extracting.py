@@ -49,6 +49,7 @@ def extract(
     text: Names = None,
     precision: str = "auto",
     device: str = "auto",
+    layers: str | Sequence[int | str] | Mapping[str, Any] | None = None,
     grid: bool = False,
     views: int = 0,
     extras: Mapping[str, Any] | None = None,
@@ -64,8 +65,10 @@ def extract(
 ) -> Cache:
     """Encode the images and strings of a table, a folder or a public data set, and return the cache.
 
-    `backbones` defaults to those that the cache has, or to clip-b32; `text="none"` adds no text encoder. The cache
-    keeps every encoder and feature kind that it had, and extends them to new rows, unless `replace` is given.
+    `backbones` defaults to those that the cache has, or to siglip2-b16, dinov2-s and clip-b32; `text="none"` adds no
+    text encoder. The cache keeps every encoder and feature kind that it had, and extends them to new rows, unless
+    `replace` is given. `layers` is "auto", "none", "all" or blocks such as [7, "class9"], or a mapping from backbones
+    to those. By default the cache keeps its middle layers, and a backbone without a choice yet gets "auto".
     `extras` asks for feature kinds by name: `grid=True, views=4` is short for `extras={"grid": True, "views": 4}`.
     `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
     `pixel_range` is the values of black and white in deep images, such as (0, 4095). Under "auto" the cache keeps
@@ -73,7 +76,7 @@ def extract(
     """
     start = time.perf_counter()
     extras = {"grid": grid, "views": views, **(extras or {})}
-    request = Request.parse(backbones, text, precision, extras, text_layer, pixel_range)
+    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     if isinstance(data, Table):

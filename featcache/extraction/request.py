@@ -10,6 +10,7 @@ from featcache.encoders.custom import CustomBackbone
 from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
 from featcache.kinds import FEATURE_KINDS, Setting
+from featcache.kinds.middle_layers import parse_layers
 
 PRECISIONS = ("auto", "fp32", "int8")
 
@@ -26,12 +27,21 @@ class Request:
     text: list[Source] | None
     precision: str
     extras: dict[str, Setting]
+    layers: str | Mapping[str, str] | None
+    """A result of `parse_layers`, or one for each of some backbones."""
     text_layer: int | None
     pixel_range: Asked
 
     @classmethod
     def parse(
-        cls, backbones: Names, text: Names, precision: str, extras: Mapping, text_layer: int | None, pixel_range: Any
+        cls,
+        backbones: Names,
+        text: Names,
+        precision: str,
+        extras: Mapping,
+        layers: Any,
+        text_layer: int | None,
+        pixel_range: Any,
     ) -> Self:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
@@ -44,10 +54,14 @@ class Request:
             raise FeatcacheError("Only backbones run in int8; drop `int8:` from --text.")
         if any(source.family == "custom" for source in texts or ()):
             raise FeatcacheError("A module of your own can only be a backbone; give `text` a name or a folder.")
+        if isinstance(layers, Mapping):
+            layers = {name: parse_layers(choice) for name, choice in layers.items()}
+        elif layers is not None:
+            layers = parse_layers(layers)
         asked: Asked = None
         if pixel_range is not None:
             asked = "auto" if str(pixel_range) == "auto" else parse_range(pixel_range)
-        return cls(_sources(backbones, BACKBONES), texts, precision, parsed, text_layer, asked)
+        return cls(_sources(backbones, BACKBONES), texts, precision, parsed, layers, text_layer, asked)
 
     @property
     def exact(self) -> bool:

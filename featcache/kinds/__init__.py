@@ -1,20 +1,25 @@
 """The kinds of feature that a cache can hold for an image, by name. Importing them does not import torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from featcache.errors import FeatcacheError
 from featcache.kinds.built_in import GRID, VECTORS, VIEWS
 from featcache.kinds.feature_kind import Activations, FeatureKind, Setting
+from featcache.kinds.middle_layers import LAYERS
 
-__all__ = ["FEATURE_KINDS", "Activations", "FeatureKind", "Setting", "compute_extras", "feature_kind"]
+__all__ = ["FEATURE_KINDS", "Activations", "FeatureKind", "Setting", "compute_extras", "feature_kind", "reads_map"]
 
-FEATURE_KINDS: dict[str, FeatureKind] = {kind.name: kind for kind in (VECTORS, GRID, VIEWS)}
+FEATURE_KINDS: dict[str, FeatureKind] = {kind.name: kind for kind in (VECTORS, LAYERS, GRID, VIEWS)}
 
 
 def feature_kind(name: str) -> FeatureKind:
     """The registered kind. Features of an unregistered kind can still be read from a cache, but not computed."""
     return FEATURE_KINDS.get(name) or FeatureKind(name)
+
+
+def reads_map(kinds: Iterable[str]) -> bool:
+    return any(feature_kind(kind).reads_map for kind in kinds)
 
 
 def compute_extras(extras: Mapping[str, Setting], activations: Activations) -> dict[str, Any]:

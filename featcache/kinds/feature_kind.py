@@ -14,6 +14,19 @@ Setting = bool | int | str
 """How a kind was asked for, such as the number of views. It is True for a kind that has nothing to set."""
 
 
+class Block(NamedTuple):
+    """The output of one of a backbone's repeated blocks."""
+
+    states: "Tensor"
+    """[n, tokens, width] or [n, rows, columns, width]."""
+    prefix: int = 0
+    """How many tokens come before the patches. The first of them is the class token."""
+
+    @property
+    def width(self) -> int:
+        return self.states.shape[-1]
+
+
 class Activations(NamedTuple):
     """What one forward pass of a backbone gives for n images."""
 
@@ -21,6 +34,7 @@ class Activations(NamedTuple):
     """[n, width], the pooled output."""
     last_map: Any
     """[n, channels, rows, columns], the last feature map or the patch tokens; None if no kind asked for it."""
+    blocks: Sequence[Block] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,8 @@ class FeatureKind:
     """Whether the features are just the pooled vectors of its `inputs`, so that `compute` is not called."""
     training_only: bool = False
     """Whether only the training rows get these features. The other rows are read as zeros."""
+    reads_map: bool = True
+    """Whether `compute` reads `Activations.last_map`."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch("[a-z]+", self.name):

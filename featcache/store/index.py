@@ -48,6 +48,8 @@ class EncoderRecord:
     has_tower: bool = False
     extras: dict[str, Setting] = field(default_factory=dict)
     """The feature kinds that it stores beside its vectors, with their settings."""
+    layers_chosen: bool = False
+    """Whether its middle layers were decided on. If so, and `extras` has none, `extract` adds none unasked."""
     pixel_range: PixelRange = None
     """How its images were read. All backbones of a cache have the same."""
 

@@ -27,9 +27,9 @@ def read_rows(
     image_ids = pd.factorize(cache.image_keys[positions])[0]
     index = torch.from_numpy(image_ids).to(device)
     columns: dict[str, Column] = {}
-    for kind in (key for key in extra if ":" not in key):
-        first_rows = positions[np.unique(image_ids, return_index=True)[1]]
-        columns[kind] = Shared(_read_kind(cache, kind, backbones[0], first_rows, device), index)
+    for key in (key for key in extra if ":" not in key or key.startswith("layers:")):
+        (kind, _, name), first_rows = key.partition(":"), positions[np.unique(image_ids, return_index=True)[1]]
+        columns[key] = Shared(_read_kind(cache, kind, name or backbones[0], first_rows, device), index)
     if not cache.task.paired:
         return Rows(image, index, extra=columns)
     texts, text_columns = read_texts(cache, frame["text"], extra, device)

@@ -21,15 +21,19 @@ from featcache.tasks import Metric, Task
 
 from ..base import Head
 from ..batch import TEXT_NEEDS, Data, Need, Problem, Rows, TextSpace
-from ..config import Config, WordsConfig
+from ..config import Config, WordsConfig, chosen_layers
 from ..digest import digest
 from .inputs import read_rows, read_views, with_words
+from .layer_weights import with_layers
 from .needs import text_inputs, towers, unmet
 from .outliers import tame
 from .pair_inputs import read_layers
 from .partition import Partition
 
 T = TypeVar("T")
+Names = tuple[str, ...]
+Mixing = tuple[str, Callable[[Problem], int]] | None
+"""A head's choice of middle layers and its `mixed_width`, if it reads any."""
 HELD_TEST_BYTES = 2**29
 """Test vectors larger than this are read again for each head, so that training has their memory."""
 
@@ -58,14 +62,17 @@ class Study(Partition):
         self, kind: type[Head], config: Config, backbones: tuple[str, ...], fold: int, seed: int
     ) -> tuple[Data, str]:
         """What the head may learn from, and a key that changes whenever that does."""
-        wanted = self._wanted(kind, backbones)
+        wanted, choice = self._wanted(kind, backbones), chosen_layers(config)
         extras = tuple(need for need in wanted if need not in TEXT_NEEDS)
+        layered = [name for name in backbones if choice != "none" and "layers" in self.cache.encoder(name).extras]
+        extras += tuple(f"layers:{name}" for name in layered)
+        mixing = (choice, kind.mixed_width) if layered else None
         if self.task.paired:
             texts = tuple(text_inputs(self.cache, backbones, wanted, config))
-            return self._remember("data", (backbones, fold, extras, texts), self._pairs)
+            return self._remember("data", (backbones, fold, extras, mixing, texts), self._pairs)
         words = config if isinstance(config, WordsConfig) else WordsConfig()
         setting = (words.words, words.vocabulary, seed if words.words == "shuffled" else 0)
-        return self._remember("data", (backbones, fold, extras, wanted, setting), self._data)
+        return self._remember("data", (backbones, fold, extras, mixing, wanted, setting), self._data)
 
     def encoders(self, kind: type[Head], config: Config, backbones: tuple[str, ...]) -> list[EncoderRecord]:
         """The encoders whose features of the scored rows the head reads."""
@@ -94,9 +101,9 @@ class Study(Partition):
         return tuple(need for need in (*kind.needs, *kind.uses) if not unmet(need, self, backbones))
 
     def _data(
-        self, backbones: tuple[str, ...], fold: int, extras: tuple[str, ...], wanted: tuple[Need, ...], words: tuple
+        self, backbones: Names, fold: int, extras: Names, mixing: Mixing, wanted: tuple[Need, ...], words: tuple
     ) -> tuple[Data, str]:
-        data, key = self._remember("images", (backbones, fold, extras), self._images)
+        data, key = self._remember("images", (backbones, fold, extras, mixing), self._mixed_images)
         frame = self.parts(fold)[0]
         if "words" in wanted:
             data, frame = with_words(data, frame, *words)
@@ -107,13 +114,11 @@ class Study(Partition):
             sizes = {f"text:{name}": space.classes.shape[1] for name, space in texts.items()}
             problem = replace(problem, sizes={**problem.sizes, **sizes})
         spaces = {name: list(vars(space).values()) for name, space in texts.items()}
-        return Data(problem, train, data.val, texts), digest(
+        return replace(data, problem=problem, texts=texts), digest(
             key, astuple(problem), spaces, getattr(train.words, "packed", None)
         )
 
-    def _pairs(
-        self, backbones: tuple[str, ...], fold: int, extras: tuple[str, ...], texts: tuple[str, ...]
-    ) -> tuple[Data, str]:
+    def _pairs(self, backbones: Names, fold: int, extras: Names, mixing: Mixing, texts: Names) -> tuple[Data, str]:
         data, key = self._images(backbones, fold, extras + texts)
         sizes = {name: self.cache.text_encoder(name.partition(":")[2]).width for name in texts}
         aligned = tuple(name for name in towers(self.cache, backbones) if f"text:{name}" in sizes)
@@ -124,7 +129,10 @@ class Study(Partition):
             problem = replace(problem, text_layers=layers)
         english = torch.tensor(in_english(self.parts(fold)[0]).to_numpy(), device=self.device)
         data = replace(data, problem=problem, pretrained=weights, english=english)
-        return data, digest(key, astuple(problem), weights, english, data.train.texts)
+        return _mixed(data, digest(key, astuple(problem), weights, english, data.train.texts), mixing)
+
+    def _mixed_images(self, backbones: Names, fold: int, extras: Names, mixing: Mixing) -> tuple[Data, str]:
+        return _mixed(*self._images(backbones, fold, extras), mixing)
 
     def _images(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         frames = self.parts(fold)
@@ -151,7 +159,9 @@ class Study(Partition):
                 self.tamed |= dict.fromkeys(frames[0]["image"].iloc[tame(part, train.labels)])
         views = read_views(self.cache, frames[0].index.to_numpy(), backbones, train.image)
         train = replace(train, views=views, groups=torch.from_numpy(self.groups(frames[0])).to(self.device))
-        stored = {kind: setting for kind, setting in self.cache.encoder(backbones[0]).extras.items() if kind in extra}
+        stored = {key: (key, backbones[0]) for key in self.cache.encoder(backbones[0]).extras if key in extra}
+        stored |= {key: ("layers", name) for name in backbones if (key := f"layers:{name}") in extra}
+        settings = {key: self.cache.encoder(name).extras[kind] for key, (kind, name) in stored.items()}
         problem = Problem(
             task=self.task,
             metric=self.metric,
@@ -160,8 +170,8 @@ class Study(Partition):
             rows=len(train),
             backbones=backbones,
             widths=widths,
-            sizes={kind: self.cache.read(kind, backbones[0], rows=[0])[0].shape[2] for kind in stored},
-            settings={kind: setting for kind, setting in stored.items() if setting is not True},
+            sizes={key: self.cache.read(*where, rows=[0])[0].shape[2] for key, where in stored.items()},
+            settings={key: setting for key, setting in settings.items() if setting is not True},
         )
         contents = [
             (rows.image, rows.image_ids, rows.labels, rows.views, {name: vars(c) for name, c in rows.extra.items()})
@@ -179,3 +189,10 @@ class Study(Partition):
             words=tensor(self.cache.word_vectors(name, problem.vocabulary)),
             captions=None if captions is None else tensor(self.cache.text_vectors(name, captions)),
         )
+
+
+def _mixed(data: Data, key: str, mixing: Mixing) -> tuple[Data, str]:
+    if mixing is None:
+        return data, key
+    data = with_layers(data, mixing[0], mixing[1](data.problem))
+    return data, digest(key, data.mixer, data.problem.mixed_width)

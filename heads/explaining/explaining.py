@@ -18,7 +18,6 @@ from featcache.data.images.ranges import PixelRange
 from featcache.data.tables.table import Table
 from featcache.encoders.encoder import Backbone
 from featcache.errors import FeatcacheError, unknown
-from featcache.kinds import compute_extras
 from featcache.progress import Progress
 from featcache.tasks import Task
 
@@ -89,7 +88,9 @@ def _explained(
         """An int8 backbone has no gradient, so its values are paired with the gradient of the float32 backbone."""
         return live - live.detach() + encoded if any(b.int8 for b in backbones) and encoded is not None else live
 
-    live = compute_extras(problem.extras, cams[0].activations)
+    live: dict[str, Tensor] = {}
+    for name, cam in zip(problem.backbones, cams, strict=True):
+        live |= problem.live_extras(name, cam.activations)
     extra = {**batch.extra, **{kind: traced(values, batch.extra.get(kind)) for kind, values in live.items()}}
     batch = replace(batch, image=traced(torch.cat([cam.vector for cam in cams], 1), batch.image), extra=extra)
     logits, batch = head.scores(batch), head.prepare_batch(batch)

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from featcache.encoders.encoder import Backbone
 from featcache.errors import FeatcacheError
-from featcache.kinds import Activations
 
 
 class GradCam:
@@ -32,12 +31,11 @@ class GradCam:
         hooks = [module.register_forward_hook(keep) for module in backbone.module.modules()]
         try:
             pixels = backbone.preprocessing(image)[None].requires_grad_()
-            self.vector, maps = backbone.forward(backbone.module, pixels, True)
+            self.activations = backbone.activations(backbone.module, pixels, True)
         finally:
             for hook in hooks:
                 hook.remove()
-        assert maps is not None
-        self.activations = Activations(self.vector, maps)
+        self.vector, maps, _ = self.activations
         self._maps, self._box = maps, backbone.preprocessing.box(*image.size)
         for layer in reversed(outputs):
             if layer.requires_grad and self._cells(layer) is not None:

@@ -1,19 +1,11 @@
 """Choosing which of an encoder's weights train, for any library's model, from layer names and the autograd graph."""
 
-import re
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-_BLOCK = (re.compile(r".*(blocks|layers)(\.\d+)+(?=\.)"), re.compile(r".*?\.\d+(?=\.)"))
-
-
-def blocks(module: nn.Module) -> list[nn.Module]:
-    """The repeated units, in order: residual blocks, transformer layers, or a plain net's numbered layers."""
-    matches = (_BLOCK[0].match(name) or _BLOCK[1].match(name) for name, _ in module.named_parameters())
-    names = dict.fromkeys(match[0] for match in matches if match)
-    return [module.get_submodule(name) for name in names if not any(other.startswith(f"{name}.") for other in names)]
+from featcache.encoders.blocks import blocks
 
 
 def unfreeze_last(module: nn.Module, count: float, run: Callable[[], object]) -> None:

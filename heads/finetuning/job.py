@@ -139,6 +139,8 @@ class Job:
             for frame in frames
         )
         assert train is not None
+        if mixer := first.head.layer_mixer:
+            train, val = mixer.mixed_rows(train), val and mixer.mixed_rows(val)
         train = replace(train, labels=self.data.train.labels, words=self.data.train.words)
         val = replace(val, labels=self.data.val.labels) if val and self.data.val else None
         fit = self._later_stages(first, replace(self.data, train=train, val=val), choices)

@@ -9,13 +9,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from featcache.encoders.blocks import blocks
 from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.encoders.preprocessing import sample_image
-from featcache.kinds import Activations, compute_extras
+from featcache.kinds import reads_map
 
 from ..base import Stage
 from ..batch import Batch, Problem
-from .freezing import blocks, trains, unfreeze_last
+from .freezing import trains, unfreeze_last
 from .settings import TuningConfig
 
 
@@ -115,13 +116,12 @@ class LiveEncoders(nn.Module):
     def forward(self, batch: Batch, raw: Raw) -> Batch:
         vectors: list[Tensor] = []
         extra: dict[str, Tensor] = {}
-        for backbone, pixels in zip(self.backbones, raw.pixels, strict=True):
+        for name, backbone, pixels in zip(self.problem.backbones, self.backbones, raw.pixels, strict=True):
             inputs = backbone.preprocessing.normalise(pixels.to(batch.image.device))
             inputs = inputs.contiguous(memory_format=self.layout)
-            kinds = {} if vectors else self.problem.extras  # a head reads those of its first backbone only
-            activations = Activations(*backbone.forward(backbone.module, inputs, bool(kinds)))
+            activations = backbone.activations(backbone.module, inputs, not vectors and reads_map(self.problem.extras))
             vectors.append(activations.vectors.float())
-            extra |= compute_extras(kinds, activations)
+            extra |= self.problem.live_extras(name, activations)
         if self.reading is not None:
             extra["tokens"] = self.reading(raw.texts)
         return replace(batch, image=torch.cat(vectors, 1), extra={**batch.extra, **extra})

@@ -26,12 +26,16 @@ class _Description:
 
 def save_head(head: Head, folder: Path) -> str:
     """Save the head, and return the checksum of `head.json` for the run's record."""
-    content = serialised(head.fitted if isinstance(head, ClosedFormHead) else head.state_dict())
+    content = serialised(head.fitted | _mixer_state(head) if isinstance(head, ClosedFormHead) else head.state_dict())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "weights.safetensors").write_bytes(content)
     description = TypeAdapter(_Description).dump_json(_Description(head.problem, digest(content)))
     (folder / "head.json").write_bytes(description)
     return digest(description)
+
+
+def _mixer_state(head: Head) -> dict[str, torch.Tensor]:
+    return head.layer_mixer.state_dict(prefix="layer_mixer.") if head.layer_mixer else {}
 
 
 def changed_description(folder: Path) -> FeatcacheError:
@@ -54,6 +58,8 @@ def load_head(
     with TORCH_STATE, torch.random.fork_rng([]):
         head = kind(config, description.problem).to(device)
     if isinstance(head, ClosedFormHead):
+        for name, buffer in _mixer_state(head).items():
+            buffer.copy_(weights.pop(name))
         head.fitted = weights
         return head.eval()
     try:

@@ -55,6 +55,7 @@ def extract_for(
         text_layer=text_layer,
         pixel_range="auto" if isinstance(pixel_range, str) else pixel_range,
         extras=problem.extras,
+        layers={parse_name(source).name: problem.layers.get(name, "none") for name, source in backbones.items()},
         device=str(device),
         progress=progress,
     )

@@ -15,6 +15,7 @@ from featcache.encoders import CustomBackbone, Source, load_backbone, load_text_
 from featcache.encoders.names import is_built_in, is_custom, is_int8
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.request import listed_encoders
+from featcache.kinds.middle_layers import parse_layers
 from featcache.progress import Progress
 from featcache.store import Cache
 
@@ -190,6 +191,12 @@ class RunEncoders:
             if cache.encoder(problem.backbones[0]).extras.get(kind) != setting:
                 learned = "" if setting is True else f", at the setting {setting!r}"
                 raise FeatcacheError(f"This head needs {absent_kind(kind, problem.backbones[0])}{learned}.")
+        for name, setting in problem.layers.items():
+            if cache.encoder(name).extras.get("layers") != setting:
+                raise FeatcacheError(
+                    f"The cache {cache.path} lacks the middle layers of {name!r} that this head reads; "
+                    f"extract with --backbone {name} --layers {parse_layers(setting)}."
+                )
 
 
 def _refuse_other_range(learned: PixelRange, cache: Cache) -> None:

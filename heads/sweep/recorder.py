@@ -186,7 +186,8 @@ def _with_hooks(result: Result, head: Head) -> Result:
     """Record the head's explanations, spaces and figures. A faulty hook loses only those, and not hours of training."""
     explains = any(getattr(type(head), name) is not hook for name, hook in vars(Head).items() if "explain_" in name)
     try:
-        figures = FIGURES.validate_json(FIGURES.dump_json(head.report_figures()))  # as `open_run` will read them
+        figures = [*head.report_figures(), *([head.layer_mixer.figure()] if head.layer_mixer else [])]
+        figures = FIGURES.validate_json(FIGURES.dump_json(figures))  # as `open_run` will read them
         return replace(result, explains=explains, spaces=list(map(str, head.report_spaces())), figures=figures)
     except Exception:
         logging.getLogger("featcache").exception("A report hook of %s failed, so the report omits them:", result.name)

@@ -12,7 +12,8 @@ from featcache.progress import Progress
 from featcache.tasks import Task
 
 from ..base import Head
-from ..config import Config
+from ..config import Config, chosen_layers
+from ..data.needs import absent_kind
 from ..data.study import Study
 from ..losses import configured, find_loss, idle_settings
 from ..registry import find_head
@@ -66,6 +67,8 @@ def expand(plan: Plan, study: Study, progress: Progress) -> list[Variant]:
             fixed = {**(head.kind.paper if plan.recipe == "paper" else {}), **row.settings}
             for variant in _grid(family, head, backbones, fixed, grid, task):
                 variants.append(variant)
+                if "layers" in {*fixed, *grid} and chosen_layers(variant.config) != "none":
+                    _require_layers(study, backbones)
                 idle = idle_settings(variant.config, task) if head.ours else {}
                 for key, field in own.items():
                     if key in plan.settings:
@@ -78,6 +81,11 @@ def expand(plan: Plan, study: Study, progress: Progress) -> list[Variant]:
     if not variants:
         raise FeatcacheError("None of these heads can train on this cache; see the notes above for what they need.")
     return variants
+
+
+def _require_layers(study: Study, backbones: Sequence[str]) -> None:
+    if not any("layers" in study.cache.encoder(name).extras for name in backbones):
+        raise FeatcacheError(f"The setting layers needs {absent_kind('layers', backbones[0])}.")
 
 
 def _rows(plan: Plan, task: Task, backbones: Sequence[str]) -> list[Row]:

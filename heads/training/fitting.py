@@ -20,6 +20,7 @@ from torch import nn
 from featcache import devices, tasks
 from featcache.accel import capabilities, matmul, probe
 from featcache.data.groups import linking
+from featcache.kinds import middle_layers
 from featcache.torch_lock import TORCH_STATE
 
 from ..base import ClosedFormHead, Head, Stage, TrainedHead
@@ -127,6 +128,8 @@ def _train(
 def unfitted(kind: type[Head], config: Config, data: Data, seed: int) -> Head:
     with seeded(data.train.device, seed, "start"):
         head = kind(config, data.problem).to(data.train.device)
+    if head.layer_mixer:
+        head.layer_mixer.load_state_dict(data.mixer)
     if isinstance(head, TrainedHead):
         with one_thread() if len(data.train) <= SMALL_ROWS else nullcontext():  # as a forked process would sum
             head.mean, head.scale = (values.clone() for values in data.spread)
@@ -172,7 +175,9 @@ def training_files() -> list[Path]:
     home = Path(__file__).parents[1]
     ours = [file for file in sorted(home.rglob("*.py")) if file.relative_to(home).parts[0] not in NOT_TRAINING]
     ours += sorted(Path(tasks.__file__).parent.glob("*.py"))
-    return ours + [Path(str(module.__file__)) for module in (devices, capabilities, matmul, probe, linking)]
+    return ours + [
+        Path(str(module.__file__)) for module in (devices, capabilities, matmul, probe, linking, middle_layers)
+    ]
 
 
 @cache

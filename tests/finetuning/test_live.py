@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from featcache.encoders import load_backbone
+from featcache.encoders.blocks import blocks
 from featcache.heads.base import TrainedHead
-from featcache.heads.finetuning.freezing import blocks, unfreeze_last
+from featcache.heads.finetuning.freezing import unfreeze_last
 from featcache.heads.registry import CLASSIFIERS
 
 TRAINED = [name for name, kind in CLASSIFIERS.items() if issubclass(kind, TrainedHead)]

@@ -1,7 +1,6 @@
 """Images in, features out: several backbones in one pass, with memory that does not grow with the images."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
@@ -57,12 +56,12 @@ class ImageEngine:
         device: torch.device,
         *,
         exact: bool = False,
+        expected: Wants | None = None,
         progress: Progress = Progress(),
     ) -> None:
+        """If the kinds that will be wanted are `expected`, each backbone is made ready only once."""
         self._device, self._exact = device, exact
-        self.runners = {backbone.name: Runner(backbone, device, exact, {}) for backbone in backbones}
-        """For each backbone, the runner that gives only its vectors."""
-        self._with_extras: dict[tuple, Runner] = {}
+        self.runners = {each.name: self._runner(each, (expected or {}).get(each.name, {})) for each in backbones}
         self._quick_decoders, self._decoding_is_quick = Semaphore(QUICK_DECODERS), False
         self.seconds = {"reading": 0.0, "model": 0.0}  # wall time, shared out by what the threads were busy with
         for name, runner in self.runners.items():
@@ -90,24 +89,27 @@ class ImageEngine:
 
     def _passes(self, wants: Wants) -> dict[Input, Runner]:
         """One forward pass for each input that some kind reads. It computes all the kinds that read that input."""
-        extras: dict[Input, dict[str, Setting]] = defaultdict(dict)
         for name, kinds in wants.items():
-            for kind, setting in kinds.items():
-                for view in feature_kind(kind).inputs(setting):
-                    extras[name, view] |= {} if feature_kind(kind).pooled else {kind: setting}
-        return {(name, view): self._runner(name, kinds) for (name, view), kinds in extras.items()}
+            if not _computed(kinds).items() <= (runner := self.runners[name]).extras.items():
+                self.runners[name] = self._runner(runner.backbone, {**runner.extras, **kinds})
+        return {
+            (name, view): self.runners[name]
+            for name, kinds in wants.items()
+            for kind, setting in kinds.items()
+            for view in feature_kind(kind).inputs(setting)
+        }
 
-    def _runner(self, name: str, extras: Mapping[str, Setting]) -> Runner:
-        key = (name, *extras.items())
-        if extras and key not in self._with_extras:
-            try:
-                self._with_extras[key] = Runner(self.runners[name].backbone, self._device, self._exact, extras)
-            except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-                options = " and ".join(feature_kind(kind).option.format(name=kind) for kind in extras)
-                raise FeatcacheError(
-                    f"The backbone {name!r} gives no {' or '.join(extras)} ({cause_of(error)}); leave out {options}."
-                ) from error
-        return self._with_extras.get(key, self.runners[name])
+    def _runner(self, backbone: Backbone, kinds: Mapping[str, Setting]) -> Runner:
+        try:
+            return Runner(backbone, self._device, self._exact, _computed(kinds))
+        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+            if not (asked := [kind for kind in _computed(kinds) if kind != "layers"]):
+                raise
+            options = " and ".join(feature_kind(kind).option.format(name=kind) for kind in asked)
+            raise FeatcacheError(
+                f"The backbone {backbone.name!r} gives no {' or '.join(asked)} ({cause_of(error)}); "
+                f"leave out {options}."
+            ) from error
 
     def _encode_batch(
         self, wants: Wants, passes: Mapping[Input, Runner], images: list[ImageSource], stop: Event
@@ -153,3 +155,8 @@ class ImageEngine:
             else:
                 prepared[name, view] = preprocessing.quick_centre(decoded[at_least])
         return prepared, thumbnail(next(iter(decoded.values())))
+
+
+def _computed(kinds: Mapping[str, Setting]) -> dict[str, Setting]:
+    """The kinds that need more than the pooled vectors."""
+    return {kind: setting for kind, setting in kinds.items() if not feature_kind(kind).pooled}

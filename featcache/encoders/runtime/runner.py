@@ -24,7 +24,7 @@ from featcache.encoders.preprocessing import sample_image
 from featcache.encoders.runtime import precision
 from featcache.encoders.runtime.threads import batched
 from featcache.errors import FeatcacheError, cause_of
-from featcache.kinds import Activations, Setting, compute_extras
+from featcache.kinds import Setting, compute_extras, reads_map
 
 GPU_LOCK = Lock()  # a CUDA graph has one input buffer, and MPS is not safe for threads
 
@@ -113,7 +113,7 @@ class Runner:
         return [output.numpy() for output in outputs]
 
     def _features(self, module: nn.Module, inputs: Tensor) -> list[Tensor]:
-        activations = Activations(*self.backbone.forward(module, inputs, bool(self.extras)))
+        activations = self.backbone.activations(module, inputs, reads_map(self.extras))
         return [activations.vectors.float()[:, None], *compute_extras(self.extras, activations).values()]
 
     def _upstream(self, device: torch.device) -> Program:

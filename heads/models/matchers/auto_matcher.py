@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...config import LayersConfig
 from .baselines import Matcher, side_biases
 from .pairs import Pairs, banks, hubness
 from .regression import Fitted, logistic, pair_dots, ridge, two_way_ridge
@@ -25,6 +26,7 @@ FEWEST_TEXTS = 10
 
 
 class AutoMatcher(Matcher):
+    Config = LayersConfig
     needs = ("texts",)
 
     def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...base import ClosedFormHead
 from ...batch import Batch, Data
-from ...config import Config
-from ..group_blocks import sums
+from ...config import Config, LayersConfig
+from ...group_blocks import sums
 from .pairs import Pairs
 from .regression import Fitted, logistic, ridge
 
@@ -67,6 +67,8 @@ class TextOnly(Matcher):
 
 
 class ImageOnly(Matcher):
+    Config = LayersConfig
+
     def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
         evidence = side_biases(fitted, [pairs.joined], pairs.image, pairs.image_groups, pairs.labels)
         return logistic(fitted, evidence, pairs.labels)

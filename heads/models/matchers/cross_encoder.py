@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base import TrainedHead
-from ...batch import Batch, Problem
+from ...batch import MIXED, Batch, Problem
 from .transformer import EncoderConfig, TokenLinear, Transformer, filled, mean_of
 
 
@@ -27,12 +27,17 @@ class CrossEncoder(TrainedHead):
         self.place = nn.Linear(2, width)
         self.encode = Transformer.small(config)
         self.classify = self.classifier(width)
+        if problem.mixed_width:
+            self.mixed = nn.Sequential(nn.Linear(problem.mixed_width, width), nn.LayerNorm(width))
 
     def forward(self, batch: Batch) -> Tensor:
         cells, tokens = self.cell(batch.extra["grid"]), self.token(batch.extra["tokens"])
         count = cells.shape[1]
         side = torch.linspace(-1, 1, math.ceil(math.sqrt(count)), device=cells.device)
         cells = cells + self.place(torch.cartesian_prod(side, side)[:count])
+        if self.problem.mixed_width:  # the middle layers are one more cell
+            mixed = self.mixed(self.problem.by_backbone(batch.image)[MIXED])
+            cells, count = torch.cat([cells, mixed[:, None]], 1), count + 1
 
         # Each row's sequence is its cells, then its tokens.
         lengths = count + batch.extra["spans"].sum(1)

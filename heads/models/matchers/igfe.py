@@ -49,11 +49,11 @@ class IGFE(TrainedHead):
     def __init__(self, config: IGFEConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         [stored] = problem.encoders("tokens").values()
-        bert, encoders = problem.text_layers, len(problem.backbones)
+        bert, encoders = problem.text_layers, len(problem.vectors)
         width = stored if bert else config.width
         self.narrow = nn.Identity() if bert else nn.Sequential(TokenLinear(stored, width), nn.LayerNorm(width))
         self.encode = Transformer(width, bert) if bert else Transformer.small(config)
-        self.project = nn.ModuleList(nn.Linear(size, width) for size in problem.widths)
+        self.project = nn.ModuleList(nn.Linear(size, width) for size in problem.vectors.values())
         self.instruct = Instructor(width, encoders) if config.instructor else None
         self.aligned = AlignedVote(problem) if config.aligned and problem.towers else None
         votes = encoders if config.voting == "learned" else 1
@@ -64,6 +64,7 @@ class IGFE(TrainedHead):
 
     def standardise(self, batch: Batch) -> Batch:
         """The towers' vote needs the image vectors as they came, and free of the noise that training adds."""
+        batch = self.mix_layers(batch)
         return replace(super().standardise(batch), extra={**batch.extra, "raw": batch.image})
 
     def forward(self, batch: Batch) -> Tensor:

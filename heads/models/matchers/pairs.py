@@ -13,7 +13,7 @@ from featcache.accel.matmul import dots
 from featcache.data.groups.linking import linked
 
 from ...batch import Batch, Data, Problem
-from ..group_blocks import sums
+from ...group_blocks import sums
 from .regression import ROWS_AT_ONCE, pair_dots
 
 BANK = 1024

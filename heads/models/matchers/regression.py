@@ -14,7 +14,7 @@ from torch import Tensor
 from featcache.accel.matmul import dots
 
 from ...evaluation.logistic import fit_logistic
-from ..group_blocks import by_size, sums
+from ...group_blocks import by_size, sums
 
 ROWS_AT_ONCE = 4096
 

@@ -5,17 +5,17 @@ They are written out because training must not import transformers, and a config
 
 import math
 from collections.abc import Mapping
-from typing import Self
+from typing import Annotated, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from featcache.errors import FeatcacheError
 
 from ...batch import TextLayers
-from ...config import TokensConfig
+from ...config import Layers, TokensConfig
 
 HEAD_WIDTH = 32
 _BERT_NAMES = {
@@ -32,8 +32,13 @@ class EncoderConfig(TokensConfig):
     """For heads that train a small transformer on token states."""
 
     width: PositiveInt = 64
-    layers: NonNegativeInt = 1
+    layers: Annotated[NonNegativeInt | Layers, Field(union_mode="left_to_right")] = 1  # type: ignore[assignment]
+    """A number is the depth of the new transformer. Any other value chooses middle layers, and the depth is then 1."""
     weight_decay: NonNegativeFloat = 0.05
+
+    @property
+    def depth(self) -> int:
+        return self.layers if isinstance(self.layers, int) else 1
 
 
 class TokenLinear(nn.Linear):
@@ -80,7 +85,7 @@ class Transformer(nn.Module):
     @classmethod
     def small(cls, config: EncoderConfig) -> Self:
         heads = config.width // HEAD_WIDTH if config.width % HEAD_WIDTH == 0 else 1
-        return cls(config.width, TextLayers(config.layers, heads, 2 * config.width))
+        return cls(config.width, TextLayers(config.depth, heads, 2 * config.width))
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         """Encode [tokens, width], which holds sequences of these `lengths` end to end.

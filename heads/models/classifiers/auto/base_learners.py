@@ -11,7 +11,7 @@ from torch import Tensor
 
 from featcache.accel.matmul import dots
 
-from ...group_blocks import mix_within, products_within, sum_within
+from ....group_blocks import mix_within, products_within, sum_within
 from ..zero_shot import TEMPERATURE
 from .discriminant import discriminant
 from .ridge import LeftOut, design
@@ -19,7 +19,7 @@ from .space import embed
 
 State = Mapping[str, Tensor]
 
-ZERO_SHOT = ("zero-shot", "zero-shot-standard")
+ZERO_SHOT = ("zero-shot", "zero-shot-standard", "zero-shot-rare")
 """The base learners that need no training example of a class."""
 
 
@@ -41,7 +41,7 @@ def base_scores(state: State, image: Tensor, left_out: LeftOut | None = None) ->
     if left_out:
         predicted = left_out.predicted
     else:
-        inputs = design(points, state["landmarks"])
+        inputs = design(points, state["landmarks"].float())
         predicted = {kind: dots(inputs, weights) for kind, weights in within(state, "ridge/").items()}
     shares = predicted["labels"]
     clipped = shares.clamp(0, 1)
@@ -51,7 +51,8 @@ def base_scores(state: State, image: Tensor, left_out: LeftOut | None = None) ->
         scores["odds"] = ((clipped + state["floor"]) / (1.05 - clipped)).log()
     else:
         scores["odds"] = (clipped + 0.03).log()
-        scores["discriminant"] = discriminant(state, predicted["smooth-labels"], left_out)
+        if "smooth-labels" in predicted:
+            scores["discriminant"] = discriminant(state, predicted["smooth-labels"], left_out)
         means = _ClassSums(state["class-sums"], points, left_out)
         scores["means"] = means.cosines(means.blend(shares))
     if "tightness" in state:
@@ -64,6 +65,9 @@ def base_scores(state: State, image: Tensor, left_out: LeftOut | None = None) ->
     if "prompts" in state:
         cosines = scores["zero-shot"] = name_cosines(state, image)
         scores["zero-shot-standard"] = (cosines - state["prompt-mean"]) / state["prompt-spread"]
+        if "rarity" in state:
+            standard = scores["zero-shot-standard"]
+            scores["zero-shot-rare"] = (standard - standard.mean(1, keepdim=True)) * state["rarity"]
         # With "ridge", this amounts to a ridge that starts from the zero-shot answer and learns its mistakes.
         scores["zero-shot-residual"] = name_shares(state, image) - predicted["name-shares"]
     return scores

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from featcache.accel.matmul import dots
 
-from ...group_blocks import inverse, mix_within, products_within, sum_within
+from ....group_blocks import inverse, mix_within, products_within, sum_within
 from .ridge import LeftOut
 
 

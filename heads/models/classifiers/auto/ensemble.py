@@ -1,27 +1,41 @@
 """`auto`: closed-form base learners for each backbone, weighted by their leave-one-group-out scores."""
 
+from collections.abc import Iterator
+from itertools import accumulate, pairwise, starmap
+
 import torch
 from torch import Tensor
 
 from ....base import ClosedFormHead
-from ....batch import Batch, Data
-from ....config import WordsConfig
+from ....batch import Batch, Data, Problem
+from ....config import LayersConfig, WordsConfig
 from ....runs.charts import Chart, Figure, Series
 from .base_learners import base_scores, within
 from .examples import CHUNK, Examples
-from .learning import Learner
+from .learning import EXACT_UP_TO, Learner
+from .sample_ridge import SampleLearner, sample_suffices
 from .stacking import stack_multi, stack_single
 from .targets import Descriptions
 
 
-class Auto(ClosedFormHead):
-    """`fitted` holds "bias", and for backbone number N its state as "N/KEY" and its weights as "weight/N/LEARNER".
+class AutoConfig(WordsConfig, LayersConfig):
+    pass
 
+
+class Auto(ClosedFormHead):
+    """`fitted` holds "bias", and for vector number N its state as "N/KEY" and its weights as "weight/N/LEARNER".
+
+    The vectors are those of `Problem.vectors`: each backbone's, and then the mixed middle layers.
     "spread/N/LEARNER" is the standard deviation of that base learner's left-out scores, which only the report reads.
     """
 
-    Config = WordsConfig
+    Config = AutoConfig
     uses = ("words", "texts")
+
+    @classmethod
+    def mixed_width(cls, problem: Problem) -> int:
+        """A wider sketch is truer, and costs the ridge on the sample little. Nyström's time grows with its cube."""
+        return 3000 if sample_suffices(problem.rows, len(problem.classes)) else super().mixed_width(problem)
 
     def fit(self, data: Data) -> dict[str, Tensor]:
         on_apple = data.train.device.type == "mps"  # which lacks float64 and an eigensolver
@@ -29,10 +43,10 @@ class Auto(ClosedFormHead):
         descriptions = Descriptions(examples)
         fitted: dict[str, Tensor] = {}
         scores: dict[str, Tensor] = {}
-        for backbone in range(len(self.problem.widths)):
-            state, left_out = Learner(examples, descriptions, backbone).fit()
-            fitted |= {f"{backbone}/{key}": value for key, value in state.items()}
-            scores |= {f"{backbone}/{learner}": value for learner, value in left_out.items()}
+        for name, learner in self._learners(examples, descriptions):
+            state, left_out = learner.fit()
+            fitted |= {f"{name}/{key}": value for key, value in state.items()}
+            scores |= {f"{name}/{key}": value for key, value in left_out.items()}
         if self.problem.task.exclusive:
             weights, fitted["bias"] = stack_single(scores, examples, self.problem.prior_removal)
         else:
@@ -43,12 +57,22 @@ class Auto(ClosedFormHead):
         # Copies, since a slice would keep its whole tensor alive and cannot be saved.
         return {key: value.contiguous().to(data.train.device, copy=True) for key, value in fitted.items()}
 
+    def _learners(self, examples: Examples, descriptions: Descriptions) -> Iterator[tuple[int, Learner]]:
+        ends = [0, *accumulate(self.problem.vectors.values())]
+        for number, columns in enumerate(starmap(slice, pairwise(ends))):
+            if number < len(self.problem.backbones):
+                yield number, Learner(examples, descriptions, columns, number)
+            else:
+                sampled = len(examples) > EXACT_UP_TO and sample_suffices(len(examples), len(examples.counts))
+                kind = SampleLearner if sampled and len(examples.scored) == len(examples.counts) else Learner
+                yield number, kind(examples, descriptions, columns, None)
+
     def forward(self, batch: Batch) -> Tensor:
         return torch.cat([self._logits(image) for image in batch.image.split(CHUNK)])
 
     def report_figures(self) -> list[Figure]:
         charts = []
-        for number, backbone in enumerate(self.problem.backbones):
+        for number, backbone in enumerate(self.problem.vectors):
             weights, spreads = (within(self.fitted, f"{kind}/{number}/") for kind in ("weight", "spread"))
             bars = Series("bars", range(len(spreads)), [float(weights[name] * spreads[name]) for name in spreads])
             charts.append(Chart(f"Weights of the base learners on {backbone}", [bars], "", "weight", list(spreads)))
@@ -57,7 +81,7 @@ class Auto(ClosedFormHead):
 
     def _logits(self, image: Tensor) -> Tensor:
         logits = self.fitted["bias"]
-        for backbone, features in enumerate(image.split(list(self.problem.widths), 1)):
+        for backbone, features in enumerate(self.problem.by_backbone(image).values()):
             scores = base_scores(within(self.fitted, f"{backbone}/"), features)
             for learner in sorted(scores):  # a fixed order gives the same sum after saving and loading
                 logits = logits + self.fitted[f"weight/{backbone}/{learner}"] * scores[learner]

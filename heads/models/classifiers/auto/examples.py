@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....batch import Column, Data, Flags
-from ...group_blocks import Groups
+from ....digest import row_hashes
+from ....group_blocks import Groups
 
 CHUNK = 2048
 CHUNK_VALUES = 2**23
@@ -24,13 +25,17 @@ def chunk_rows(width: int) -> int:
     return min(CHUNK, max(CHUNK_VALUES // width, 64))
 
 
+def sample_size(classes: int) -> int:
+    return max(min(SAMPLE, SAMPLE_SCORES // classes), LEAST_SAMPLE)
+
+
 class Examples:
     """Examples are numbered in the order of a hash of their features, so the table's order does not matter."""
 
     def __init__(self, data: Data, device: torch.device) -> None:
         assert data.train.labels is not None
         self.data, self.device, self._labels = data, device, data.train.labels
-        hashes, self._rows = _hashes(data.train.image).sort(stable=True)
+        hashes, self._rows = row_hashes(data.train.image[:, : sum(data.problem.widths)]).sort(stable=True)
         self._copies = hashes.unique_consecutive(return_counts=True)[1]
         self._starts = self._copies.cumsum(0) - self._copies
         classes = self._labels.shape[1]
@@ -62,7 +67,7 @@ class Examples:
             importance = _limit_share(1 / rarest, tests == 0)
         else:  # every example is a negative of most labels, so half of the sample is drawn without regard to them
             importance = F.normalize(1 / rarest, p=1, dim=0) + 1 / len(self)
-        self.sample, inclusion = _draw(importance, max(min(SAMPLE, SAMPLE_SCORES // classes), LEAST_SAMPLE))
+        self.sample, inclusion = _draw(importance, sample_size(classes))
         """The numbers of the examples whose left-out scores are used."""
         self.inclusion = inclusion.to(device)
         """[sample] each sampled example's inclusion probability."""
@@ -119,17 +124,6 @@ def _limit_share(importance: Tensor, untestable: Tensor) -> Tensor:
     """Give the classes that have one group at most a quarter of the importance, as left out they say little."""
     excess = 3 * importance[untestable].sum() / importance[~untestable].sum()
     return importance.where(~untestable, importance / excess) if 1 < excess < torch.inf else importance
-
-
-def _hashes(image: Tensor) -> Tensor:
-    """A hash of each row, on the CPU. Integer sums are exact, so equal rows get equal hashes at any position."""
-    pieces = image.shape[1] * image.element_size() // 2
-    factors = torch.randint(2**62, (pieces,), generator=_generator())
-    # Filled in place: small results kept between large temporaries would pin gigabytes of the heap.
-    hashes = torch.empty(len(image), dtype=torch.long)
-    for part, place in zip(image.split(256), hashes.split(256), strict=True):
-        place.copy_(part.cpu().flatten().view(torch.int16).view(-1, pieces).long().mul_(factors).sum(1))
-    return hashes
 
 
 def _generator(seed: int = 0) -> torch.Generator:

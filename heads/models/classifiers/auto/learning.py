@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import group_blocks
+from .... import group_blocks
 from .base_learners import base_scores, name_cosines, name_shares
 from .discriminant import fit_discriminant
 from .examples import Examples
@@ -28,6 +28,8 @@ SMOOTH_PENALTY = 1.0
 """The discriminant's least penalty: it inverts the residuals' scatter, and an interpolating fit leaves none."""
 INFORMATIVE = 0.4
 """Class names become examples if their own images are this many standard deviations closer to them than the average."""
+RARE = 20
+"""A class with this many examples counts as half rare. The rarer a class, the more its name may be trusted."""
 VIEWED = 8192
 """How many augmented views are used to estimate the directions in which augmentation moves an image."""
 REFIT_FROM = 0.6
@@ -50,22 +52,23 @@ class Block:
 
 
 class Learner:
-    def __init__(self, examples: Examples, descriptions: Descriptions, backbone: int) -> None:
+    def __init__(self, examples: Examples, descriptions: Descriptions, columns: slice, backbone: int | None) -> None:
+        """It learns from these `columns` of the image vectors, which are those of `backbone`, or the middle layers."""
         self.examples, self.descriptions = examples, descriptions
         data = examples.data
-        columns = slice(sum(data.problem.widths[:backbone]), sum(data.problem.widths[: backbone + 1]))
         self.image = data.train.image[:, columns]
         self.single = data.problem.task.exclusive
 
         viewed, views = examples.reference, None
-        if data.train.views is not None:
+        if data.train.views is not None and backbone is not None:
             viewed = viewed[: max(VIEWED // data.train.views.shape[1], 1)]
             views = examples.first(data.train.views, viewed)[..., columns]
         self.state = fit_space(examples.first(self.image, viewed), views)
         anchors = examples.counts.new_zeros(0, self.image.shape[1] + 1)
         for encoder, text in data.texts.items():
             vectors = text.classes.float().to(examples.device)
-            informative = text.backbone == backbone and vectors.any() and self._align(vectors) > INFORMATIVE
+            aligned = backbone is not None and text.backbone == backbone
+            informative = aligned and vectors.any() and self._align(vectors) > INFORMATIVE
             if (names := directions(vectors)).any():  # a lone name has no direction
                 self.state[f"names/{encoder}"] = names
                 if informative:
@@ -81,11 +84,15 @@ class Learner:
         """For each kind of target, such as "labels" or "words", its columns among the ridge's outputs."""
         self.outputs = ends[-1]
 
+    @property
+    def is_exact(self) -> bool:
+        return len(self.examples) + len(self.anchors) <= EXACT_UP_TO + self.image.shape[1]
+
     def fit(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the state that `base_scores` needs for new rows, and the left-out scores, [sample, scored classes]."""
         examples, sums = self.examples, {"counts": self.examples.counts}
         chunks = chain(self._chunks(examples.chunks, sums), self._anchor_chunks())
-        if len(examples) + len(self.anchors) <= EXACT_UP_TO + self.image.shape[1]:
+        if self.is_exact:
             ridge = Ridge.exact(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
         else:
             ridge = Ridge.streamed(self._points(examples.reference[:LANDMARKS]), chunks, self.outputs)
@@ -97,17 +104,25 @@ class Learner:
         scores: dict[str, Tensor] = {}
         for block in blocks:
             for places, part in self._scores(ridge, sums, penalty, state, block):
-                for learner, values in part.items():
-                    if learner not in scores:
-                        scores[learner] = values.new_empty(len(examples.sample), len(examples.scored))
-                    scores[learner][places[places >= 0]] = values[places >= 0][:, examples.scored]
+                self._keep(scores, places, part)
         return state, scores
+
+    def _keep(self, scores: dict[str, Tensor], places: Tensor, part: dict[str, Tensor]) -> None:
+        """Copy some examples' scores to their `places` in the sample. A place of -1 is outside it."""
+        examples = self.examples
+        for learner, values in part.items():
+            if learner not in scores:
+                scores[learner] = values.new_empty(len(examples.sample), len(examples.scored))
+            scores[learner][places[places >= 0]] = values[places >= 0][:, examples.scored]
+
+    def _floor(self) -> dict[str, Tensor]:
+        return {} if self.single else {"floor": (self.examples.counts + 1) / (2 * len(self.examples))}
 
     def _state(self, ridge: Ridge, sums: dict[str, Tensor], penalty: float) -> dict[str, Tensor]:
         state = self.state | sums | {"landmarks": ridge.landmarks, "counts": sums["counts"] + bool(len(self.anchors))}
         state |= {f"ridge/{kind}": ridge.coefficients(penalty, span) for kind, span in self.spans.items()}
         if not self.single:
-            return state | {"floor": (self.examples.counts + 1) / (2 * len(self.examples))}
+            return state | self._floor()
         smooth, span = max(penalty, SMOOTH_PENALTY), self.spans["labels"]
         state["ridge/smooth-labels"] = ridge.coefficients(smooth, span)
         return state | fit_discriminant(state["counts"], ridge.explained(smooth, span))
@@ -184,6 +199,8 @@ class Learner:
         balance = self.examples.balance()
         mean = self.state["prompt-mean"] = balance @ cosines
         spread = self.state["prompt-spread"] = (balance @ (cosines - mean).square()).sqrt().clamp(min=1e-4)
+        if self.single:
+            self.state["rarity"] = RARE / (RARE + self.examples.counts)
         labels = F.normalize(self.examples.labels(self.examples.sample), p=1)
         labelled = F.normalize(balance * labels.any(1), p=1, dim=0)
         return float(labelled @ (labels * (cosines - mean) / spread).sum(1))

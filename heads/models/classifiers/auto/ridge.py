@@ -15,7 +15,7 @@ from torch import Tensor
 
 from featcache.accel.matmul import dots
 
-from ...group_blocks import inverse, mix_within, products_within
+from ....group_blocks import inverse, mix_within, products_within
 
 FLOOR = 2e-3
 """Eigenvalues of a kernel matrix below this are float32's rounding."""

@@ -54,9 +54,9 @@ def stack_single(scores: Mapping[str, Tensor], examples: Examples, prior_removal
         spread = ((inputs - p[:, None] @ inputs) * (importance * p).sqrt()[..., None]).flatten(0, 1)
         return (importance * (p - labels)).flatten() @ inputs.flatten(0, 1), spread.T @ spread
 
-    guess = F.pad(_by_learner(PRIOR_MEAN, scores), (0, 1))
+    guess = F.pad(_by_learner(PRIOR_MEAN, scores, examples), (0, 1))
     precision = torch.full_like(guess, PRIOR_PRECISION)
-    weights = _minimise(loss, derivatives, guess, precision, _by_learner(LEAST, scores)) * scales
+    weights = _minimise(loss, derivatives, guess, precision, _by_learner(LEAST, scores, examples)) * scales
     return weights[:-1], (weights[-1] + 1 - prior_removal) * log_counts
 
 
@@ -86,9 +86,9 @@ def stack_multi(scores: Mapping[str, Tensor], examples: Examples) -> tuple[Tenso
         return torch.cat([errors.flatten() @ inputs.flatten(0, 1), errors.sum(0)]), torch.cat([top, bottom])
 
     priors = _log_odds(examples.counts, len(examples))
-    guess = torch.cat([_by_learner(PRIOR_MEAN, scores), priors[scored]])
+    guess = torch.cat([_by_learner(PRIOR_MEAN, scores, examples), priors[scored]])
     precision = F.pad(torch.ones_like(scales), (0, labels.shape[1]), value=0.01)
-    values = _minimise(loss, derivatives, guess, precision, _by_learner(LEAST, scores))
+    values = _minimise(loss, derivatives, guess, precision, _by_learner(LEAST, scores, examples))
     weights = values[:count] * scales
     # The sample only estimates how common each label is, and the true rate is known.
     sampled = _log_odds((importance * labels).sum(0) * len(examples) / len(labels), len(examples))
@@ -112,8 +112,12 @@ def _learner(key: str) -> str:
     return key.split("/", 1)[1]
 
 
-def _by_learner(values: Mapping[str, float], scores: Mapping[str, Tensor]) -> Tensor:
-    return next(iter(scores.values())).new_tensor([values.get(_learner(key), 0.0) for key in scores])
+def _by_learner(values: Mapping[str, float], scores: Mapping[str, Tensor], examples: Examples) -> Tensor:
+    """[learners] each one's value, which the backbones share. The middle layers get none: they must earn a weight."""
+    count = len(examples.data.problem.backbones)
+    shares = {str(backbone): 1 / count for backbone in range(count)}
+    found = [values.get(_learner(key), 0.0) * shares.get(key.partition("/")[0], 0.0) for key in scores]
+    return examples.counts.new_tensor(found)
 
 
 def _scales(centred: Tensor) -> Tensor:
