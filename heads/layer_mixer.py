@@ -50,6 +50,9 @@ class LayerMixer(nn.Module):
     """[total width] the factors that standardise the columns, times the sketch's signs."""
     weights: Tensor
     """[parts], which sum to 1."""
+    explaining = False
+    """Whether the parts' lengths count as constants. The true gradient of a unit vector has nothing along the vector,
+    so it would miss the very cells that gave the part its direction."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__()
@@ -78,7 +81,9 @@ class LayerMixer(nn.Module):
 
     def units(self, raw: Tensor) -> list[Tensor]:
         """Each part as unit vectors [rows, its width]."""
-        return [F.normalize(part) for part in ((self.rooted(raw) - self.mean) * self.scale).split(self.widths, 1)]
+        parts = ((self.rooted(raw) - self.mean) * self.scale).split(self.widths, 1)
+        lengths = (torch.linalg.vector_norm(part, dim=1, keepdim=True).clamp(min=1e-12) for part in parts)
+        return [part / (n.detach() if self.explaining else n) for part, n in zip(parts, lengths, strict=True)]
 
     @torch.no_grad()
     def mixed_rows(self, rows: Rows) -> Rows:

@@ -34,7 +34,8 @@ def watch(module: nn.Module) -> None:
 @contextmanager
 def block_outputs() -> Iterator[list[Tensor]]:
     """Collect the maps or tokens that watched blocks give within the context. Other threads' passes are not seen."""
-    token = _OUTPUTS.set(outputs := [])
+    outputs: list[Tensor] = []
+    token = _OUTPUTS.set(outputs)
     try:
         yield outputs
     finally:

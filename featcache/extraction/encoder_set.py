@@ -13,6 +13,7 @@ from featcache.encoders import Source, parse_name
 from featcache.encoders.names import (
     DEFAULT_BACKBONES,
     QUICK_BACKBONE,
+    NotDownloaded,
     in_float,
     is_built_in,
     is_custom,
@@ -22,7 +23,7 @@ from featcache.encoders.names import (
 from featcache.encoders.weight_files import unchanged
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.languages import beyond_english
-from featcache.extraction.layer_choice import layer_fields
+from featcache.extraction.layer_choice import fitting_extras, layer_fields
 from featcache.extraction.request import Request
 from featcache.kinds import feature_kind
 from featcache.progress import Progress
@@ -111,6 +112,8 @@ class EncoderSet:
         self.backbones[name] = _identified(
             record, model, has_tower=model.has_tower, preprocessing=model.preprocessing.settings
         )
+        if record.identity != model.identity:
+            self.backbones[name] = replace(self.backbones[name], extras=fitting_extras(record, model))
         # If a backbone's weights have changed, its text tower must be loaded again too.
         if name in self.text_encoders and self.backbones[name].file_fingerprint != record.file_fingerprint:
             if model.has_tower:
@@ -212,7 +215,12 @@ class EncoderSet:
         if choice is None and (record.layers_chosen or not (named or may_load(record))):
             return
         images = self._table.frame["image"].nunique()
-        fields = layer_fields(record, choice or "auto", partial(self.backbone, name), images, self._note)
+        try:
+            fields = layer_fields(record, choice or "auto", partial(self.backbone, name), images, self._note)
+        except NotDownloaded:
+            if choice is not None:
+                raise
+            return self._note(f"The middle layers of {name} are not added, as its weights cannot be had here.")
         self.backbones[name] = replace(self.backbones[name], **fields)
         if cached and choice is None and "layers" in fields["extras"]:
             self._note(

@@ -9,12 +9,14 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
 from featcache.encoders.names import QUICK_BACKBONE
 from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.encoders.runtime.text_engine import TextEngine
+from featcache.encoders.runtime.threads import worker_count
 from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.missing_items import ImageWork
 from featcache.extraction.scanning import read_image
@@ -63,7 +65,7 @@ class Encoding:
         engine = self._engine(todo)
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
         total = sum(len(work.files) for work in todo)
-        forecast = _Forecast(total if self._device.type == "cpu" else 0, engine.runners, self._progress)
+        forecast = _Forecast(total, engine.runners, self._device, self._progress)
         with self._progress.bar("Images", total) as advance:
             for lacking, files in todo:
                 images = (ImageSource(key, partial(read_image, root / files[key], key), pixel_range) for key in files)
@@ -127,18 +129,19 @@ class Encoding:
 class _Forecast:
     """Says once how long the images will take, if that is long. The first few seconds of encoding show the rate."""
 
-    def __init__(self, images: int, backbones: Collection[str], progress: Progress) -> None:
+    def __init__(self, images: int, backbones: Collection[str], device: torch.device, progress: Progress) -> None:
         self._images, self._backbones, self._progress = images, backbones, progress
-        self._start, self._done = time.perf_counter(), 0
+        self._pending, self._workers = device.type == "cpu", worker_count(device)
+        self._start, self._done, self._batches = time.perf_counter(), 0, 0
 
     def advance(self, count: int) -> None:
-        self._done += count
-        if self._images and (elapsed := time.perf_counter() - self._start) >= _TRIAL_SECONDS:
+        self._done, self._batches = self._done + count, self._batches + 1
+        elapsed = time.perf_counter() - self._start
+        # The workers finish their batches at about the same time, so the rate is only true after a whole round.
+        if self._pending and elapsed >= _TRIAL_SECONDS and self._batches % self._workers == 0:
+            self._pending = False
             if (minutes := elapsed * self._images / self._done / 60) >= _LONG_MINUTES:
                 length = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
-                quick = f" The quick choice is --backbone {QUICK_BACKBONE}, in a new cache."
-                self._progress.note(
-                    f"The {self._images:,} images will take about {length} on this CPU; if you stop, what is done is "
-                    f"kept.{'' if set(self._backbones) <= _QUICK else quick}"
-                )
-            self._images = 0
+                quick = f" For a new cache, the quick choice is --backbone {QUICK_BACKBONE}."
+                quick = "" if set(self._backbones) <= _QUICK else quick
+                self._progress.note(f"The {self._images:,} images will take about {length} on this CPU.{quick}")

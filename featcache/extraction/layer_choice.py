@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from featcache.errors import FeatcacheError
-from featcache.kinds import middle_layers
+from featcache.kinds import Setting, middle_layers
 from featcache.kinds.middle_layers import MOST_BYTES, MOST_VALUES, Summary, named, offered, preferred, summaries
 from featcache.store import EncoderRecord
 
@@ -19,12 +19,23 @@ def layer_fields(
     held = summaries(record.extras.get("layers", ""))
     if choice == "none":
         chosen = []
-    elif (choice == "auto" and held) or choice == "+".join(summary.name for summary in held):
+    elif choice == "+".join(summary.name for summary in held):
         chosen = held
     else:
         chosen = _chosen(load(), choice, images, note)
+    return {"extras": _extras(record, chosen), "layers_chosen": True}
+
+
+def fitting_extras(record: EncoderRecord, changed: "Backbone") -> dict[str, Setting]:
+    """The extras of a backbone whose weights have changed. Its layers are chosen again if its shape has changed too."""
+    held = set(summaries(record.extras.get("layers", "")))
+    fits = not held or held <= set(offered(changed.sample_blocks))
+    return record.extras if fits else _extras(record, preferred(changed.sample_blocks))
+
+
+def _extras(record: EncoderRecord, chosen: list[Summary]) -> dict[str, Setting]:
     others = {kind: setting for kind, setting in record.extras.items() if kind != "layers"}
-    return {"extras": others | ({"layers": middle_layers.as_setting(chosen)} if chosen else {}), "layers_chosen": True}
+    return others | ({"layers": middle_layers.as_setting(chosen)} if chosen else {})
 
 
 def _chosen(backbone: "Backbone", choice: str, images: int, note: Callable[[str], None]) -> list[Summary]:

@@ -57,15 +57,21 @@ LAYERS = Layers("layers", "--layers auto", "sets of middle layers", reads_map=Fa
 
 
 def _summarised(block: Block, pooling: str) -> "Tensor":
-    """[n, channels]. Tokens are layer-normed first, or a few of very large norm would make up the whole mean."""
+    """[n, width]"""
+    import torch
+
+    if pooling == "class":
+        return torch.nn.functional.layer_norm(block.states[:, 0].float(), (block.width,))
+    return cells_of(block).amax(1).float() if pooling == "max" else cells_of(block).mean(1, dtype=torch.float32)
+
+
+def cells_of(block: Block) -> "Tensor":
+    """[n, cells, width], row by row. Patches are layer-normed, or a few of very large norm would make up the mean."""
     import torch
 
     if block.states.ndim == 4:
-        return block.states.amax((1, 2)).float() if pooling == "max" else block.states.mean((1, 2), dtype=torch.float32)
-    if pooling == "class":
-        return torch.nn.functional.layer_norm(block.states[:, 0].float(), (block.width,))
-    normed = torch.nn.functional.layer_norm(block.states, (block.width,))
-    return normed[:, block.prefix :].mean(1, dtype=torch.float32)
+        return block.states.flatten(1, 2)
+    return torch.nn.functional.layer_norm(block.states, (block.width,))[:, block.prefix :]
 
 
 def summaries(setting: Setting) -> list[Summary]:

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 import xxhash
 
+from featcache.encoders.names import DEFAULT_BACKBONES
 from featcache.errors import FeatcacheError, unknown
 from featcache.kinds import feature_kind
 from featcache.store.checksummed import Damaged
@@ -29,7 +30,8 @@ def open_cache(path: str | Path) -> "Cache":
 class Cache:
     """A table and its features, as they were when the cache was opened. Shards are verified when first read.
 
-    `rows` arguments are positions in `table`. A `name` that is left out means the first of `backbones`.
+    `rows` arguments are positions in `table`. A `name` may be left out where the cache has one backbone, or just the
+    default ones, of which it then means the first.
     """
 
     def __init__(self, path: Path, index: Index, shelves: Shelves | None = None) -> None:
@@ -188,6 +190,8 @@ class Cache:
         return Items(self.shelves, shelf, self.index.manifest.shards_of(shelf), keys, missing)
 
     def _backbone(self, name: str | None) -> EncoderRecord:
+        if name is None and len(self.backbones) != 1 and tuple(self.backbones) != DEFAULT_BACKBONES:
+            raise FeatcacheError(f"The cache {self.path} has several backbones; name one of {self.backbones}.")
         if name is not None and name not in self.backbones:
             raise unknown("cached backbone", name, self.backbones)
         return self.index.manifest.backbones[0 if name is None else self.backbones.index(name)]

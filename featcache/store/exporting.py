@@ -41,10 +41,11 @@ def export(cache: Cache, out: str | Path) -> None:
 
 def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:
     rows = np.arange(len(cache.table))
-    for kind in cache.encoder(name).image_kinds:
+    for kind, setting in cache.encoder(name).image_kinds.items():
         first, found = cache.read(kind, name, rows=rows[:1])[0], np.zeros(len(rows), bool)
         shape = first.shape[2:] if kind == "vectors" else first.shape[1:]
         dataset = group.create_dataset(kind, (len(rows), *shape), first.dtype)
+        dataset.attrs["setting"] = setting
         for step in np.array_split(rows, min(len(rows), dataset.size // _VALUES_A_STEP + 1)):
             values, found[step] = cache.read(kind, name, rows=step)
             dataset[step[0] : step[-1] + 1] = values.reshape(-1, *shape)

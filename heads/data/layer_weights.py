@@ -25,8 +25,9 @@ LEAST_OF_A_CLASS = 5
 STEPS, RATE = 10, 0.4
 FINAL_SHARE = 0.4
 """The final vectors' share of the weight before the first step."""
-TRUST = 0.5
-"""The learned weights are raised to this power. A sample this small exaggerates their differences."""
+TRUST, ROWS_A_PART = 0.5, 5
+"""The learned weights are raised to this power, as a small sample exaggerates their differences. With only this many
+rows for each part the power is halved again, or chance weights would make left-out rows look easier than new ones."""
 VARIANCE_FLOOR = 0.05
 """This share of a part's mean variance is added to each column's, so that a nearly constant one is not blown up."""
 
@@ -106,7 +107,7 @@ def _learned(mixer: LayerMixer, raw: Tensor, targets: Tensor, groups: Tensor) ->
     if tested.any() and targets.numel():
         cosines = torch.stack([dots(unit, unit) for unit in mixer.units(raw)])
         logits = _descend(logits, cosines, targets, groups, tested, task.exclusive)
-    return (TRUST * logits).softmax(0)
+    return (TRUST * len(raw) / (len(raw) + ROWS_A_PART * len(logits)) * logits).softmax(0)
 
 
 @torch.enable_grad()

@@ -53,6 +53,8 @@ def explain(
     model = load_model(run, variant, head=head, device="cpu", download=download)
     problem, texts = model.head.problem, [texts] if isinstance(texts, str) else list(texts)
     pairs = problem.task.paired
+    if model.head.layer_mixer:
+        model.head.layer_mixer.explaining = True
     if label is not None and label not in problem.classes:
         raise unknown("trained class", label, problem.classes)
     if pairs and (len(texts) not in (1, len(files)) or not all(text.strip() for text in texts)):
@@ -92,6 +94,9 @@ def _explained(
     for name, cam in zip(problem.backbones, cams, strict=True):
         live |= problem.live_extras(name, cam.activations)
     extra = {**batch.extra, **{kind: traced(values, batch.extra.get(kind)) for kind, values in live.items()}}
+    # The middle layers get maps of their own, so their gradient stops here and is not counted in the last layer too.
+    middle = {name: extra[f"layers:{name}"].detach().requires_grad_() for name in problem.layers}
+    extra |= {f"layers:{name}": values for name, values in middle.items()}
     batch = replace(batch, image=traced(torch.cat([cam.vector for cam in cams], 1), batch.image), extra=extra)
     logits, batch = head.scores(batch), head.prepare_batch(batch)
     values = logits.detach().double().numpy()
@@ -102,7 +107,12 @@ def _explained(
     maps = {}
     for branch, scores in (head.explain_branches(batch) or {"prediction": logits}).items():
         score = scores[0] @ scores.new_tensor(weights)
-        layers = np.stack([cam.painted(cam.contributions(score), image.size) for cam in cams])
+        found = [(cam, cam.contributions(score)) for cam in cams]
+        for name, cam in zip(problem.backbones, cams, strict=True):
+            if name in middle and score.requires_grad:
+                [gradient] = torch.autograd.grad(score, middle[name], retain_graph=True, materialize_grads=True)
+                found += [(cam, cells) for cells in cam.layer_contributions(problem.layers[name], gradient[0, 0])]
+        layers = np.stack([cam.painted(cells, image.size) for cam, cells in found])
         raised = np.where(np.isnan(layers).all(0), np.nan, np.nansum(layers, 0).clip(min=0))
         maps[branch] = raised / (np.nanmax(raised) or 1)
     return Explanation(file, image, answer, probability, maps, head.explain_words(batch)), head.explain_tokens(batch)

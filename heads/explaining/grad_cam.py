@@ -5,8 +5,12 @@ reads its class token, the last block's patches reach nothing, and it is that bl
 
 Each cell is weighed by its own gradient. Behind average pooling all cells have the same, which gives the paper's
 formula exactly. In a ViT the gradient says which patches are attended to, and its average often lights the background.
+
+A head that reads middle layers gets a further map from each of their summaries, at that summary's own block.
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,8 @@ from torch import Tensor, nn
 
 from featcache.encoders.encoder import Backbone
 from featcache.errors import FeatcacheError
+from featcache.kinds import Setting
+from featcache.kinds.middle_layers import LAYERS, as_setting, cells_of, summaries
 
 
 class GradCam:
@@ -37,8 +43,9 @@ class GradCam:
                 hook.remove()
         self.vector, maps, _ = self.activations
         self._maps, self._box = maps, backbone.preprocessing.box(*image.size)
-        for layer in reversed(outputs):
-            if layer.requires_grad and self._cells(layer) is not None:
+        self._outputs = [layer for layer in outputs if layer.requires_grad]
+        for layer in reversed(self._outputs):
+            if self._cells(layer) is not None:
                 self._layer = layer
                 cells = self._cells(self._gradient(self.vector.square().sum()))
                 if cells is not None and cells.any():
@@ -50,6 +57,31 @@ class GradCam:
         cells = self._cells(self._gradient(score) * self._layer.detach())
         assert cells is not None
         return cells.sum(0).numpy()
+
+    def layer_contributions(self, setting: Setting, gradient: Tensor) -> Iterator[np.ndarray]:
+        """For each summary of the middle layers, what the cells add to a score whose `gradient` [total width] is given.
+
+        A head sees the summary only after centring, so a cell counts by how it differs from the mean cell.
+        """
+        chosen = summaries(setting)
+        for summary, weights in zip(chosen, gradient.split([each.width for each in chosen]), strict=True):
+            block = self.activations.blocks[summary.block - 1]
+            if summary.pooling == "class":
+                yield self._attended(LAYERS.compute(self.activations, as_setting([summary]))[0, 0] @ weights)
+                continue
+            cells = cells_of(block)[0].detach()
+            rows = round(math.sqrt(len(cells) * self._maps.shape[2] / self._maps.shape[3]))
+            shape = block.states.shape[1:3] if block.states.ndim == 4 else (rows, -1)
+            counted = cells == cells.amax(0) if summary.pooling == "max" else torch.ones_like(cells)
+            yield (((cells - cells.mean(0)) * counted / counted.sum(0)) @ weights).view(shape).numpy()
+
+    def _attended(self, score: Tensor) -> np.ndarray:
+        """The contributions of the last patches on which the score of a class token depends."""
+        gradients = torch.autograd.grad(score, self._outputs, retain_graph=True, allow_unused=True)
+        for layer, gradient in zip(reversed(self._outputs), reversed(gradients), strict=True):
+            if gradient is not None and (cells := self._cells(gradient * layer.detach())) is not None and cells.any():
+                return cells.sum(0).numpy()
+        return np.zeros((1, 1), np.float32)
 
     def painted(self, cells: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """[height, width]: `cells` spread over the part of the image that the backbone saw; NaN elsewhere."""

@@ -9,10 +9,11 @@ from typing import Any
 
 from featcache.errors import FeatcacheError, unknown
 from featcache.progress import Progress
+from featcache.store import Cache
 from featcache.tasks import Task
 
 from ..base import Head
-from ..config import Config, chosen_layers
+from ..config import Config, LayerChoice, chosen_layers
 from ..data.needs import absent_kind
 from ..data.study import Study
 from ..losses import configured, find_loss, idle_settings
@@ -40,13 +41,18 @@ class Variant:
 def expand(plan: Plan, study: Study, progress: Progress) -> list[Variant]:
     """All the variants of a plan. Every one is checked here, so that a mistake shows before any training."""
     task, cached = study.task, study.cache.backbones
-    choices = list(dict.fromkeys(_joined(name, cached) for name in plan.backbones)) or [tuple(cached)]
+    choices = list(dict.fromkeys(_joined(name, study.cache) for name in plan.backbones)) or [tuple(cached)]
     if not plan.backbones and len(cached) > 1:
         progress.note(f"Joining the cache's backbones, {' and '.join(cached)}; --backbone picks or compares them.")
     rows = _rows(plan, task, tuple(dict.fromkeys(itertools.chain(*choices))))
     heads = [find_head(row.head, task) for row in rows]
     rows = [replace(row, name=row.name or head.name) for row, head in zip(rows, heads, strict=True)]
     keys = [_keys(row, head, plan.settings) for row, head in zip(rows, heads, strict=True)]
+    if (values := plan.settings.get("layers")) and any(meant := [_has_own_layers(head) for head in heads]):
+        numeric = any(str(value).isdecimal() for value in values)
+        if numeric or any(is_own and not head.ours for is_own, head in zip(meant, heads, strict=True)):
+            for others in (each for each, is_own in zip(keys, meant, strict=True) if not is_own):
+                others.pop("layers", None)
     grids = [{field: plan.settings[key] for key, field in own.items() if key in plan.settings} for own in keys]
     _refuse_unused(plan.settings, rows, {key for own in keys for key in own})
     sizes = [math.prod(map(len, grid.values())) for grid in grids]
@@ -83,6 +89,12 @@ def expand(plan: Plan, study: Study, progress: Progress) -> list[Variant]:
     return variants
 
 
+def _has_own_layers(head: Entry[Head]) -> bool:
+    """Whether `layers` means something else to this head, such as its depth. A value meant for it is not for others."""
+    field = head.kind.Config.model_fields.get("layers")
+    return field is not None and not isinstance(field.default, LayerChoice)
+
+
 def _require_layers(study: Study, backbones: Sequence[str]) -> None:
     if not any("layers" in study.cache.encoder(name).extras for name in backbones):
         raise FeatcacheError(f"The setting layers needs {absent_kind('layers', backbones[0])}.")
@@ -101,8 +113,11 @@ def _rows(plan: Plan, task: Task, backbones: Sequence[str]) -> list[Row]:
     return rows or [Row(None, head, optional=True) for head in task.default_heads]
 
 
-def _joined(name: str, cached: Sequence[str]) -> tuple[str, ...]:
-    parts = (name,) if name in cached else tuple(dict.fromkeys(name.split("+")))
+def _joined(name: str, cache: Cache) -> tuple[str, ...]:
+    """The backbones that `name` joins. The name of a run stands for all the backbones that it fine-tuned."""
+    cached = cache.backbones
+    tuned = tuple(each for each in cached if each.startswith(f"{name}-") and cache.encoder(each).learned)
+    parts = (name,) if name in cached else tuned or tuple(dict.fromkeys(name.split("+")))
     for part in parts:
         if part not in cached:
             raise unknown("cached backbone", part, cached)

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from threading import Thread
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,12 +17,13 @@ from PIL import Image
 
 from featcache import FeatcacheError, extract
 from featcache.encoders import blocks, load_backbone
-from featcache.encoders.names import DEFAULT_BACKBONES, SHORT_NAMES
+from featcache.encoders.names import DEFAULT_BACKBONES, SHORT_NAMES, NotDownloaded
 from featcache.encoders.preprocessing import sample_image
 from featcache.extraction import encoding, layer_choice
 from featcache.kinds.feature_kind import Block
 from featcache.kinds.middle_layers import as_setting, offered, preferred, summaries
 from featcache.progress import Progress
+from featcache.store.exporting import export
 from featcache.store.writer import writing
 
 QUIET = {"text": "none", "device": "cpu"}
@@ -39,6 +41,13 @@ def stored(cache):
     chosen = summaries(cache.encoder().extras["layers"])
     parts = np.split(cache.read("layers")[0][:, 0], np.cumsum([each.width for each in chosen])[:-1], 1)
     return {each.name: part.astype(float) for each, part in zip(chosen, parts, strict=True)}
+
+
+def undecide(cache):
+    """Make the cache one from before there were middle layers."""
+    manifest = replace(cache.index.manifest, backbones=(replace(cache.encoder(), layers_chosen=False),))
+    with writing(cache.path, Progress()) as writer:
+        writer.commit(replace(cache.index, manifest=manifest), manifest.shelves())
 
 
 def upstream_states(model, module, pixels):
@@ -112,7 +121,7 @@ def test_a_choice_is_kept_until_another_is_made(photos, tiny_clip):
 
     assert layers(3, backbones=tiny_clip, layers="none") is None
     assert layers(4) is layers(4, backbones=tiny_clip) is None
-    assert layers(4, layers=[1, "class2"]) == layers(5) == layers(5, layers="auto") == "class1:32,mean1:32,class2:32"
+    assert layers(4, layers=[1, "class2"]) == layers(5) == "class1:32,mean1:32,class2:32"
     assert layers(5, layers="none") is None
     assert len(summaries(layers(5, layers="auto"))) == 4
     for wrong, message in (("3", "no layer 3 in the backbone 'tiny_clip'; choose from class1"), ("0", "Cannot use")):
@@ -122,15 +131,43 @@ def test_a_choice_is_kept_until_another_is_made(photos, tiny_clip):
 
 def test_a_cache_from_before_the_middle_layers_is_extended_and_keeps_its_vectors(photos, tiny_timm, caplog):
     old = extract(photos, "c", backbones=tiny_timm, layers="none", **QUIET)
-    manifest = replace(old.index.manifest, backbones=(replace(old.encoder(), layers_chosen=False),))
-    with writing(old.path, Progress()) as writer:
-        writer.commit(replace(old.index, manifest=manifest), manifest.shelves())
+    undecide(old)
     with caplog.at_level(logging.INFO, "featcache"):
         new = extract(photos, "c", **QUIET)
     assert caplog.text.count("Adding the middle layers of tiny_timm") == 1
     assert set(old.index.manifest.shards) < set(new.index.manifest.shards)
     fresh = extract(photos, "fresh", backbones=tiny_timm, **QUIET)
     np.testing.assert_array_equal(new.read("layers")[0], fresh.read("layers")[0])
+
+
+def test_an_older_cache_is_still_updated_where_its_model_cannot_be_had(photos, tiny_timm, monkeypatch, caplog):
+    def offline(name):
+        raise NotDownloaded("offline")
+
+    old = extract(photos, "c", backbones=tiny_timm, layers="none", **QUIET)
+    undecide(old)
+    monkeypatch.setattr("featcache.encoders.load_backbone", offline)
+    with caplog.at_level(logging.INFO, "featcache"):
+        assert len(extract(photos[:4], "c", **QUIET).table) == 4
+    assert "middle layers of tiny_timm are not added" in caplog.text
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_another_architecture_in_the_same_folder_gets_layers_of_its_own(photos, tiny_timm, tiny_hf_vit, named):
+    extract(photos[:4], "c", backbones=shutil.copytree(tiny_timm, "model"), **QUIET)
+    shutil.rmtree("model")
+    cache = extract(
+        photos, "c", backbones=shutil.copytree(tiny_hf_vit, "model"), layers="auto" if named else None, **QUIET
+    )
+    assert {name: part.shape for name, part in stored(cache).items()} == dict.fromkeys(
+        ["class1", "mean1", "class2", "mean2"], (5, 32)
+    )
+
+
+def test_an_export_names_the_summaries(photos, tiny_clip):
+    export(extract(photos, "c", backbones=tiny_clip, layers=[1], **QUIET), "all.h5")
+    with h5py.File("all.h5") as file:
+        assert file["backbones/tiny_clip/layers"].attrs["setting"] == "class1:32,mean1:32"
 
 
 def test_a_very_large_set_gets_fewer_and_is_told_why(photos, tiny_clip, monkeypatch, caplog):
@@ -145,9 +182,11 @@ def test_a_new_cache_gets_the_default_backbones_and_a_forecast(photos, tiny_clip
         monkeypatch.delitem(SHORT_NAMES, name)
         shutil.copytree(tiny_clip, name)
     monkeypatch.setattr(encoding, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(encoding, "worker_count", lambda device: 1)
     monkeypatch.setattr(encoding, "_LONG_MINUTES", 0)
     with caplog.at_level(logging.INFO, "featcache"):
         cache = extract(photos, "new", **QUIET)
+    np.testing.assert_array_equal(cache.features(), cache.features("siglip2-b16"))
     assert cache.backbones == ["siglip2-b16", "dinov2-s", "clip-b32"]
     assert (
         caplog.text.count("5 images will take about") == caplog.text.count("quick choice is --backbone clip-b32") == 1

@@ -25,7 +25,7 @@ def launch(album, tiny_timm, monkeypatch):
 
     def mortal_add(self, shelf, precision, keys, items):
         add(self, shelf, precision, keys, items)
-        if shelf.startswith("thumbnails"):
+        if not shelf.startswith("layers"):  # the last of a batch's shelves
             return
         here.stored += keys
         if here.dies:

@@ -22,7 +22,7 @@ def bursts(album):
         table = pd.read_csv(archive.open("table.csv"))
         for origin, name in enumerate(table["image"][table["label"].str.startswith("food")][::3][:30]):
             for shot in range(3):
-                left, top, right, bottom = random.integers(0, 4, 4)
+                left, top, right, bottom = random.integers(0, 4, 4).tolist()
                 image = Image.open(archive.open(name)).crop((left, top, 64 - right, 64 - bottom))
                 image.save(album.folder / f"{origin}-{shot}.jpg", quality=int(random.integers(70, 95)))
                 rows.append((f"{origin}-{shot}.jpg", "ab"[origin % 2]))

@@ -119,7 +119,7 @@ def test_left_out_scores_and_the_penalty_are_those_of_refits_without_the_group(m
     if grouped:
         data = replace(data, train=replace(data.train, groups=mixed_groups(len(data.train))))
     known = Examples(data, torch.device("cpu"))
-    learner = learning.Learner(known, Descriptions(known), 0)
+    learner = learning.Learner(known, Descriptions(known), slice(None), 0)
     assert len(learner.anchors) == len(known.counts)
     numbers, counts, sample, groups = torch.arange(len(known)), known.counts, known.sample, known.groups.of
 
@@ -129,7 +129,7 @@ def test_left_out_scores_and_the_penalty_are_those_of_refits_without_the_group(m
 
     penalties = (0.1, 0.3, 3.0)
     chosen, left_out = fitted(*penalties)[0], {penalty: fitted(penalty) for penalty in penalties}
-    assert len(left_out[0.1][1]) == (12 if task == "single" else 9)
+    assert len(left_out[0.1][1]) == (13 if task == "single" else 9)
 
     errors = dict.fromkeys(penalties, 0)
     monkeypatch.setattr(learner, "_blocks", lambda ridge: [])

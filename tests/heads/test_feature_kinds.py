@@ -60,7 +60,7 @@ def test_a_new_kind_is_extracted_stored_trained_on_and_predicted_from(table, tin
         pixels = torch.stack([backbone.preprocessing(Image.open(file)) for file in table["image"]])
         expected = backbone.module.forward_features(pixels).flatten(2).max(2).values.numpy()
     np.testing.assert_allclose(cache.read("maxima")[0][:, 0], expected, atol=1e-3, rtol=2e-3)
-    assert summary(cache)["backbones"][0]["stored"] == {"vectors": 24, "maxima": 24}
+    assert summary(cache)["backbones"][0]["stored"] == {"vectors": 24, "layers": 24, "maxima": 24}
 
     run = train_heads(cache, str(EXAMPLE), seeds=1, settings={"epochs": 60, "lr": 0.05})
     assert (run.variant().uses, run.results["accuracy"].item()) == (["maxima"], 100)

@@ -115,10 +115,12 @@ def _tiff(data: bytes) -> _Found:
     bands = 3 if is_rgb else sizes.get("S", 1) - has_alpha
     stated = (file.imagej_metadata or {}).get("channels", 1)
     deep = page.dtype not in (np.uint8, np.bool_)
+    # OME's list of channels comes last in the file. Without it, the first channel would pass for a grey image.
+    is_cut = not is_rgb and not page.description and _next_page(file, data) >= len(data)
 
     def read() -> Samples:
         limit_pixels(sizes["X"], sizes["Y"])
-        if not is_rgb and sizes.get("S", 1) < stated:
+        if is_cut or (not is_rgb and sizes.get("S", 1) < stated):
             raise BadImage("the file is cut short, and lacks some of its channels")
         if bands not in (1, 3):
             raise BadImage(f"it has {bands} channels, and a backbone takes grey or RGB; save one or three of them")
@@ -139,7 +141,13 @@ def _tiff(data: bytes) -> _Found:
             page.iccprofile,
         )
 
-    return ("deep" if deep else "8-bit", read) if deep or (max(bands, stated) > 1 and not is_rgb) else None
+    return ("deep" if deep else "8-bit", read) if deep or is_cut or (max(bands, stated) > 1 and not is_rgb) else None
+
+
+def _next_page(file: Any, data: bytes) -> int:
+    """The offset at which the page after the last readable one should be. It is 0 in a whole file."""
+    pointer = data[(start := file.pages.next_page_offset) : start + file.tiff.offsetsize]
+    return int.from_bytes(pointer, "little" if file.byteorder == "<" else "big")
 
 
 def _channel_pages(file: Any) -> tuple[Any, str]:

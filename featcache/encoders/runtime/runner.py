@@ -128,8 +128,12 @@ class Runner:
 
     def _cosine_of(self, program: Program) -> float:
         """The lowest cosine between the features of `program` and of the float32 model, on the samples."""
-        pairs = zip(self._run(program, self._samples), self.expected, strict=True)
-        return float(np.min([precision.lowest_cosine(output[:2], expected) for output, expected in pairs]))
+        found = zip(["vectors", *self.extras], self._run(program, self._samples), self.expected, strict=True)
+        # The middle layers come unasked, so they must not get a backbone refused that suits int8 otherwise.
+        pairs = [
+            (output[:2], expected) for kind, output, expected in found if not (kind == "layers" and self.backbone.int8)
+        ]
+        return float(np.min([precision.lowest_cosine(*pair) for pair in pairs]))
 
     def _unsuited(self, cause: str) -> FeatcacheError:
         fix = "extract it without --precision int8"
