@@ -34,8 +34,10 @@ class Auto(ClosedFormHead):
 
     @classmethod
     def mixed_width(cls, problem: Problem) -> int:
-        """A wider sketch is truer, and costs the ridge on the sample little. Nyström's time grows with its cube."""
-        return 3000 if sample_suffices(problem.rows, len(problem.classes)) else super().mixed_width(problem)
+        """A wider sketch is truer, and costs the ridge on the sample little. The others' time grows faster with it."""
+        if problem.rows <= EXACT_UP_TO:
+            return 3000
+        return 6000 if sample_suffices(problem.rows, len(problem.classes)) else super().mixed_width(problem)
 
     def fit(self, data: Data) -> dict[str, Tensor]:
         on_apple = data.train.device.type == "mps"  # which lacks float64 and an eigensolver
@@ -65,7 +67,7 @@ class Auto(ClosedFormHead):
             else:
                 sampled = len(examples) > EXACT_UP_TO and sample_suffices(len(examples), len(examples.counts))
                 kind = SampleLearner if sampled and len(examples.scored) == len(examples.counts) else Learner
-                yield number, kind(examples, descriptions, columns, None)
+                yield number, kind(examples, None, columns, None)  # words add nothing here, and would double its size
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.cat([self._logits(image) for image in batch.image.split(CHUNK)])

@@ -52,7 +52,7 @@ class Block:
 
 
 class Learner:
-    def __init__(self, examples: Examples, descriptions: Descriptions, columns: slice, backbone: int | None) -> None:
+    def __init__(self, examples: Examples, descriptions: Descriptions | None, columns: slice, backbone: int | None) -> None:
         """It learns from these `columns` of the image vectors, which are those of `backbone`, or the middle layers."""
         self.examples, self.descriptions = examples, descriptions
         data = examples.data
@@ -225,7 +225,7 @@ class Learner:
     def _read(self, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The examples' raw features, and their targets by kind. The labels come first."""
         image = self.examples.first(self.image, index)
-        targets = {"labels": self.examples.labels(index)} | self.descriptions.of(index)
+        targets = {"labels": self.examples.labels(index)} | (self.descriptions.of(index) if self.descriptions else {})
         return image, targets | ({"name-shares": name_shares(self.state, image)} if "prompts" in self.state else {})
 
     def _chunks(self, chunks: Iterable[Tensor], sums: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -236,7 +236,7 @@ class Learner:
         for index in chunks:
             image, targets = self._read(index)
             points, labels = embed(self.state, image), targets["labels"]
-            summed = {f"sums/{kind}": targets[kind] for kind in self.descriptions.kinds}
+            summed = {f"sums/{kind}": targets[kind] for kind in (self.descriptions.kinds if self.descriptions else ())}
             for key, values in (summed | ({"class-sums": points} if self.single else {})).items():
                 if key not in sums:
                     sums[key] = values.new_zeros(labels.shape[1], values.shape[1])
