@@ -55,7 +55,7 @@ Layers = Annotated[str, BeforeValidator(parse_layers), AfterValidator(LayerChoic
 class LayersConfig(Config):
     """For heads that can read the middle layers."""
 
-    layers: Layers = LayerChoice("auto")
+    layers: Layers = LayerChoice("none")
     """`auto` learns their weights, `none` leaves them out, and `all` or a list like 7+class9 weighs them equally."""
 
 
@@ -89,7 +89,6 @@ class DescentConfig(Config):
 class TrainingConfig(DescentConfig, LayersConfig):
     """For heads that learn by gradient."""
 
-    layers: Layers = LayerChoice("none")
     loss: str = "logit-adjusted"
     loss_settings: dict[str, Any] = {}
     """The settings of a user's own loss."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....base import ClosedFormHead
 from ....batch import Batch, Data, Problem
-from ....config import LayersConfig, WordsConfig
+from ....config import LayerChoice, Layers, LayersConfig, WordsConfig
 from ....runs.charts import Chart, Figure, Series
 from .base_learners import base_scores, within
 from .examples import CHUNK, Examples
@@ -19,7 +19,7 @@ from .targets import Descriptions
 
 
 class AutoConfig(WordsConfig, LayersConfig):
-    pass
+    layers: Layers = LayerChoice("auto")
 
 
 class Auto(ClosedFormHead):
