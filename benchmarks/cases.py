@@ -36,6 +36,7 @@ def inputs(size):
         "arrays": f"inputs.arrays('arrays', *{by((2000, 512), (121_962, 2048))})",
         "xy": f"inputs.training_rows('xy', *{by((1500, 384, 40), (20_000, 768, 100))})",
         "classes": f"inputs.class_cache('classes', *{by((1500, 384, 40, True), (40_000, 1024, 300))})",
+        "layered": f"inputs.class_cache('layered', *{by((1500, 384, 40, True), (40_000, 1024, 300))}, layers=10)",
         "grids": f"inputs.class_cache('grids', *{by((600, 384, 40), (6000, 512, 100))}, channels=512)",
         "pairs": f"inputs.pair_cache('pairs', *{by((600, 150, 300, 20), (20_000, 4000, 8000, 40))}, channels=256)",
         "imported": "featcache.import_features('arrays/table.csv', {'x': 'arrays/x.npy'}, 'imported')",
@@ -102,6 +103,7 @@ def training(size: str) -> Iterator[Case]:
 
     for head in CLASSIFIERS:
         yield case(head, "grids" if head == "cmrr" else "classes", "head", head)
+    yield case("auto with middle layers", "layered", "head", "auto")
     if size == "small":  # where seeds train side by side
         yield case("cmltnet, three seeds", "classes", "head", "cmltnet", seeds=3)
     for head in MATCHERS:

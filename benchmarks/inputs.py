@@ -123,13 +123,13 @@ def training_rows(folder, rows, width, classes):
     np.save(Path(folder, "y.npy"), pd.concat(frames)["label"].tolist()[:rows])
 
 
-def class_cache(folder, rows, width, classes, several=False, channels=0):
-    """As from a backbone with a text tower, and with a grid if it has `channels`."""
+def class_cache(folder, rows, width, classes, several=False, channels=0, layers=0):
+    """As from a backbone with a text tower, with a grid if it has `channels`, and with this many middle `layers`."""
     data = Labelled(rows, width, classes, several)
     frames, features = zip(*data.blocks(), strict=True)
     table, task = pd.concat(frames, ignore_index=True).assign(text=""), TASKS["multi" if several else "single"]
     strings, cache = strings_of(table, task), _Cache(table, task)
-    cache.add_backbone("x", np.concatenate(features), channels, has_tower=True)
+    cache.add_backbone("x", np.concatenate(features), channels, layers, has_tower=True)
     names = data.centres[[int(name[1:]) for name in strings["classes"]]]
     items = {"classes": names[:, None], "words": _normal(len(strings["words"]), 1, width)}
     cache.add_text_encoder("x", width, {kind: (strings[kind], items[kind]) for kind in items}, is_tower=True)
@@ -173,14 +173,21 @@ class _Cache:
         self.table, self.task = table[["image", "label", "words", "text", "split"]], task
         self.backbones, self.text_encoders, self.shelves = [], [], {}
 
-    def add_backbone(self, name, vectors, channels, **facts):
+    def add_backbone(self, name, vectors, channels, layers=0, **facts):
         """`vectors` has a row for each of the table's."""
         extras = {"grid": True} if channels else {}
+        extras |= {"layers": ",".join(f"mean{block + 1}:768" for block in range(layers))} if layers else {}
         self.backbones.append(record := EncoderRecord(name, name, name, vectors.shape[1], extras=extras, **facts))
         images = self.table["image"].drop_duplicates()
         self.shelves[record.shelf("vectors")] = images, vectors[images.index, None]
         if channels:
             self.shelves[record.shelf("grid")] = images, _normal(len(images), CELLS, channels)
+        if layers:  # noisy copies of the vectors' columns
+            columns = np.arange(768 * layers) % vectors.shape[1]
+            self.shelves[record.shelf("layers")] = (
+                images,
+                vectors[images.index][:, None, columns] + _normal(len(images), 1, len(columns)),
+            )
 
     def add_text_encoder(self, name, width, items, **facts):
         self.text_encoders.append(record := EncoderRecord(name, name, f"text {name}", width, **facts))

@@ -52,7 +52,9 @@ class Block:
 
 
 class Learner:
-    def __init__(self, examples: Examples, descriptions: Descriptions | None, columns: slice, backbone: int | None) -> None:
+    def __init__(
+        self, examples: Examples, descriptions: Descriptions | None, columns: slice, backbone: int | None
+    ) -> None:
         """It learns from these `columns` of the image vectors, which are those of `backbone`, or the middle layers."""
         self.examples, self.descriptions = examples, descriptions
         data = examples.data
