@@ -2,22 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
-from featcache.encoders.names import QUICK_BACKBONE
 from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.encoders.runtime.text_engine import TextEngine
-from featcache.encoders.runtime.threads import worker_count
 from featcache.extraction.encoder_set import EncoderSet
+from featcache.extraction.forecast import bar_with_forecast
 from featcache.extraction.missing_items import ImageWork
 from featcache.extraction.scanning import read_image
 from featcache.kinds import Setting
@@ -28,8 +26,6 @@ from featcache.store.writer import Writer, stored_bytes
 
 _STRINGS_A_STEP = 256  # words or class names that are encoded before the writer may publish them
 _BYTES_A_TOKEN = 3  # a token is about a Chinese character or a short piece of a word, in UTF-8
-_TRIAL_SECONDS, _LONG_MINUTES = 4.0, 1.5
-_QUICK = {QUICK_BACKBONE, "resnet18", "resnet34", "resnet50"}
 
 
 class Encoding:
@@ -65,8 +61,7 @@ class Encoding:
         engine = self._engine(todo)
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
         total = sum(len(work.files) for work in todo)
-        forecast = _Forecast(total, engine.runners, self._device, self._progress)
-        with self._progress.bar("Images", total) as advance:
+        with bar_with_forecast(self._progress, "Images", total, engine.runners, self._device) as advance:
             for lacking, files in todo:
                 images = (ImageSource(key, partial(read_image, root / files[key], key), pixel_range) for key in files)
                 new = set(compress(files, thumbnails.lacks(list(files))))
@@ -79,8 +74,7 @@ class Encoding:
                             shelf = self._encoders.backbones[name].shelf(kind)
                             writer.add(shelf, engine.runners[name].precision, batch.keys, items)
                         yield batch.failures
-                        advance(count := len(batch.keys) + len(batch.failures))
-                        forecast.advance(count)
+                        advance(len(batch.keys) + len(batch.failures))
         for part in before:
             self._seconds[part] += engine.seconds[part] - before[part]
 
@@ -95,7 +89,9 @@ class Encoding:
         short: dict[str, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
         texts = list(dict.fromkeys(lacking.get("texts", []) + lacking.get("tokens", [])))
         total = len(texts) + sum(len(lacking.get(kind, ())) for kind in short)
-        with self._progress.bar(f"Texts, {name}", total) as advance:
+        with bar_with_forecast(
+            self._progress, f"Texts, {name}", total, [name] * model.is_tower, self._device
+        ) as advance:
             for kind, encode in short.items():
                 for at in range(0, len(lacking.get(kind, ())), _STRINGS_A_STEP):
                     strings = lacking[kind][at : at + _STRINGS_A_STEP]
@@ -124,24 +120,3 @@ class Encoding:
                 backbones, self._device, exact=self._exact, expected=expected, progress=self._progress
             )
         return self._engines[names]
-
-
-class _Forecast:
-    """Says once how long the images will take, if that is long. The first few seconds of encoding show the rate."""
-
-    def __init__(self, images: int, backbones: Collection[str], device: torch.device, progress: Progress) -> None:
-        self._images, self._backbones, self._progress = images, backbones, progress
-        self._pending, self._workers = device.type == "cpu", worker_count(device)
-        self._start, self._done, self._batches = time.perf_counter(), 0, 0
-
-    def advance(self, count: int) -> None:
-        self._done, self._batches = self._done + count, self._batches + 1
-        elapsed = time.perf_counter() - self._start
-        # The workers finish their batches at about the same time, so the rate is only true after a whole round.
-        if self._pending and elapsed >= _TRIAL_SECONDS and self._batches % self._workers == 0:
-            self._pending = False
-            if (minutes := elapsed * self._images / self._done / 60) >= _LONG_MINUTES:
-                length = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
-                quick = f" For a new cache, the quick choice is --backbone {QUICK_BACKBONE}."
-                quick = "" if set(self._backbones) <= _QUICK else quick
-                self._progress.note(f"The {self._images:,} images will take about {length} on this CPU.{quick}")

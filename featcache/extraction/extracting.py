@@ -212,10 +212,9 @@ class _Extraction:
             return
         parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in self.seconds.items())
         rest = max(0, total - sum(self.seconds.values()))
-        self._progress.note(
-            f"Encoded {self._encoded['images']:,} images and {self._encoded['strings']:,} strings in "
-            f"{total:.1f} s: {parts}, loading and the rest {rest:.1f} s."
-        )
+        counts = {noun: self._encoded[f"{noun}s"] for noun in ("image", "string")}
+        done = " and ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+        self._progress.note(f"Encoded {done} in {total:.1f} s: {parts}, loading and the rest {rest:.1f} s.")
 
     @cached_property
     def _encoding(self) -> "Encoding":

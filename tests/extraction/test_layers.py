@@ -19,7 +19,7 @@ from featcache import FeatcacheError, extract
 from featcache.encoders import blocks, load_backbone
 from featcache.encoders.names import DEFAULT_BACKBONES, SHORT_NAMES, NotDownloaded
 from featcache.encoders.preprocessing import sample_image
-from featcache.extraction import encoding, layer_choice
+from featcache.extraction import forecast, layer_choice
 from featcache.kinds.feature_kind import Block
 from featcache.kinds.middle_layers import as_setting, offered, preferred, summaries
 from featcache.progress import Progress
@@ -181,15 +181,13 @@ def test_a_new_cache_gets_the_default_backbones_and_a_forecast(photos, tiny_clip
     for name in DEFAULT_BACKBONES:
         monkeypatch.delitem(SHORT_NAMES, name)
         shutil.copytree(tiny_clip, name)
-    monkeypatch.setattr(encoding, "_TRIAL_SECONDS", 0)
-    monkeypatch.setattr(encoding, "worker_count", lambda device: 1)
-    monkeypatch.setattr(encoding, "_LONG_MINUTES", 0)
+    monkeypatch.setattr(forecast, "TRIAL_SECONDS", 0)
+    monkeypatch.setattr(forecast, "worker_count", lambda device: 1)
+    monkeypatch.setattr(forecast, "LONG_MINUTES", 0)
     with caplog.at_level(logging.INFO, "featcache"):
         cache = extract(photos, "new", **QUIET)
     np.testing.assert_array_equal(cache.features(), cache.features("siglip2-b16"))
     assert cache.backbones == ["siglip2-b16", "dinov2-s", "clip-b32"]
-    assert (
-        caplog.text.count("5 images will take about") == caplog.text.count("quick choice is --backbone clip-b32") == 1
-    )
+    assert caplog.text.count("these 5 will take about") == caplog.text.count("quick choice is --backbone clip-b32") == 1
     extract(photos[:4], "old", backbones="clip-b32", **QUIET)
     assert extract(photos, "old", **QUIET).backbones == ["clip-b32"]

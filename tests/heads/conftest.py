@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import featcache
+from featcache.encoders.preprocessing import sample_image
 from featcache.heads.batch import Batch, Problem
 
 SIZES = {"ant": 60, "bee": 36, "cat": 24, "dog": 16, "eel": 12, "fox": 8}
@@ -66,3 +68,14 @@ def example():
         return problem, Batch(torch.randn(6, 7), labels, words, {"grid": torch.randn(6, 9, 4)})
 
     return make
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """Two dozen image files, tinted red or blue, in the current folder."""
+    monkeypatch.chdir(tmp_path)
+    labels = ["red", "blue"] * 12
+    for number, label in enumerate(labels):
+        Image.blend(sample_image(number, 64, 64), Image.new("RGB", (64, 64), label), 0.6).save(f"{number}.png")
+    images, splits = [f"{number}.png" for number in range(24)], ["train"] * 16 + ["val"] * 4 + ["test"] * 4
+    return pd.DataFrame({"image": images, "label": labels, "words": labels, "split": splits})

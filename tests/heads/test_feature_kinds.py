@@ -7,14 +7,12 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
 
 from featcache import FeatcacheError, explain, extract, load_model, open_cache, train_heads
 from featcache.encoders import load_backbone
-from featcache.encoders.preprocessing import sample_image
 from featcache.heads.batch import Lazy
 from featcache.heads.data import stored_columns
 from featcache.heads.data.study import Study
@@ -27,16 +25,6 @@ from featcache.store.writer import Writer
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "channel_maxima.py"
 EXACT = {"precision": "fp32", "device": "cpu"}
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    labels = ["red", "blue"] * 12
-    for number, label in enumerate(labels):
-        Image.blend(sample_image(number, 64, 64), Image.new("RGB", (64, 64), label), 0.6).save(f"{number}.png")
-    images, splits = [f"{number}.png" for number in range(24)], ["train"] * 16 + ["val"] * 4 + ["test"] * 4
-    return pd.DataFrame({"image": images, "label": labels, "words": labels, "split": splits})
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from PIL import Image
 
 from featcache import FeatcacheError, explain, extract, finetune, load_model, train_heads
-from featcache.encoders.preprocessing import sample_image
 from featcache.heads import TrainingConfig
 from featcache.heads.batch import Data, Problem, Rows
 from featcache.heads.data.layer_weights import with_layers
@@ -120,16 +119,6 @@ def test_the_exact_ridge_predicts_new_rows_as_well_as_the_full_learner(monkeypat
     full = accuracy(data, "auto")
     monkeypatch.setattr(ensemble, "EXACT_UP_TO", 0)
     assert accuracy(data, "auto") > full - 5
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    labels = ["red", "blue"] * 12
-    for number, label in enumerate(labels):
-        Image.blend(sample_image(number, 64, 64), Image.new("RGB", (64, 64), label), 0.3).save(f"{number}.png")
-    images, splits = [f"{number}.png" for number in range(24)], ["train"] * 16 + ["val"] * 4 + ["test"] * 4
-    return pd.DataFrame({"image": images, "label": labels, "words": labels, "split": splits})
 
 
 def agrees_everywhere(run, variant, cache, table):
