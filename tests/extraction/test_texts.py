@@ -51,7 +51,7 @@ def test_a_tower_encodes_words_class_names_and_texts(album, tiny_hf_clip):
 
     album.table.loc[0, "words"] = "fur|whiskers"
     assert album.extract().word_vectors("tiny_hf_clip", ["whiskers"])[1].all()
-    assert album.said("Encoded 0 images and 1 strings")
+    assert album.said("Encoded 0 images and 1 string in")
 
 
 def test_pairs_store_unpadded_states_and_the_later_layers(pairs, tiny_timm, tiny_bert):
