@@ -32,7 +32,7 @@ const column = (table, n) => [...table.tBodies[0].rows].map((row) => row.cells[n
 const click = (table, n) => (table.querySelectorAll("th button")[n].click(), column(table, 0));
 const scores = document.querySelector("table"), classes = document.querySelector("#per-class table");
 document.body.textContent = JSON.stringify({
-  title: document.title, scripts: document.scripts.length, down: click(scores, 2), up: click(scores, 2),
+  title: document.title, scripts: document.scripts.length, down: click(scores, 3), up: click(scores, 3),
   names: click(scores, 0), classes: click(classes, 2),
 });
 </script>"""
