@@ -6,6 +6,7 @@ sharp peaks in the draft's spectrum. An image with either sign is decoded whole.
 """
 
 import numpy as np
+import torch
 from PIL.JpegImagePlugin import JpegImageFile
 
 MOST_DETAIL = 5.0
@@ -30,14 +31,12 @@ def is_detailed(header: JpegImageFile, size: int) -> bool:
 
 def is_periodic(draft: np.ndarray) -> bool:
     """Whether part of uint8 [height, width, 3] repeats itself."""
-    from scipy.fft import rfft2
-
     if min(draft.shape[:2]) < _TILE:
         return False
     tops, lefts = (np.linspace(0, side - _TILE, min(side // _TILE, _MOST_TILES), dtype=int) for side in draft.shape[:2])
     tiles = np.array([draft[top : top + _TILE, left : left + _TILE, 1] for top in tops for left in lefts], np.float32)
     tiles -= tiles.mean((1, 2), keepdims=True)
     # A photo's amplitudes fall in proportion to the frequency, so this makes its spectrum flat.
-    spectra = np.abs(rfft2(tiles * _WINDOW)) * _FREQUENCY
+    spectra = np.abs(torch.fft.rfft2(torch.from_numpy(tiles * _WINDOW)).numpy()) * _FREQUENCY
     peaked = spectra.max((1, 2)) > np.maximum(LEAST_PEAK, MOST_PEAK * np.sqrt(np.square(spectra).mean((1, 2))))
     return bool(peaked.mean() > PERIODIC_SHARE)
