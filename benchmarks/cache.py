@@ -32,7 +32,7 @@ def main(folder: Path, count: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["pictures"])
+    parser.add_argument("case", choices=["images"])
     parser.add_argument("--count", type=int, default=100_000)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), parser.parse_args().count)

@@ -84,7 +84,7 @@ def extraction(size: str) -> Iterator[Case]:
     yield case(
         "with a tiny model", thumbnails, "./tiny", "timm", f"stock.extract('./tiny', {thumbnails!r}, whole=True)"
     )
-    stat = f"plain.stat_pictures({thumbnails!r})"
+    stat = f"plain.stat_images({thumbnails!r})"
     yield case("again, unchanged", thumbnails, "./tiny", "pandas", stat, "a stat of each file", "seen")
 
     texts, pairs = "captions/table.csv", "captions/pairs.csv"

@@ -121,7 +121,7 @@ def time_texts(name, count, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["pictures", "texts"])
+    parser.add_argument("what", choices=["images", "texts"])
     parser.add_argument("encoder")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--side", type=int, default=500, help="the longer side of generated images")

@@ -1,5 +1,6 @@
 """The benchmarks run, and count what they say. No time is asserted."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,3 +28,9 @@ def test_the_arithmetic_of_a_layer_is_its_three_products(monkeypatch):
     with Tally() as tally:
         layer(inputs).relu().sum().backward()
     assert tally.operations == {(torch.device("cpu"), torch.float32): 3 * 2 * 3 * 5 * 7}
+
+
+def test_every_case_calls_functions_that_exist():
+    calls = set(re.findall(r"\b(plain|stock|inputs|ablation|arithmetic)\.(\w+)\(", (FOLDER / "cases.py").read_text()))
+    assert len(calls) > 15
+    assert [call for call in calls if f"def {call[1]}(" not in (FOLDER / f"{call[0]}.py").read_text()] == []

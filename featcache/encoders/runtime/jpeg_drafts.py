@@ -6,7 +6,6 @@ sharp peaks in the draft's spectrum. An image with either sign is decoded whole.
 """
 
 import numpy as np
-import torch
 from PIL.JpegImagePlugin import JpegImageFile
 
 MOST_DETAIL = 5.0
@@ -31,6 +30,8 @@ def is_detailed(header: JpegImageFile, size: int) -> bool:
 
 def is_periodic(draft: np.ndarray) -> bool:
     """Whether part of uint8 [height, width, 3] repeats itself."""
+    import torch  # an extraction with nothing to compute imports this module, and must stay quick
+
     if min(draft.shape[:2]) < _TILE:
         return False
     tops, lefts = (np.linspace(0, side - _TILE, min(side // _TILE, _MOST_TILES), dtype=int) for side in draft.shape[:2])
