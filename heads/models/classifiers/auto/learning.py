@@ -86,15 +86,11 @@ class Learner:
         """For each kind of target, such as "labels" or "words", its columns among the ridge's outputs."""
         self.outputs = ends[-1]
 
-    @property
-    def is_exact(self) -> bool:
-        return len(self.examples) + len(self.anchors) <= EXACT_UP_TO + self.image.shape[1]
-
     def fit(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the state that `base_scores` needs for new rows, and the left-out scores, [sample, scored classes]."""
         examples, sums = self.examples, {"counts": self.examples.counts}
         chunks = chain(self._chunks(examples.chunks, sums), self._anchor_chunks())
-        if self.is_exact:
+        if len(examples) + len(self.anchors) <= EXACT_UP_TO + self.image.shape[1]:
             ridge = Ridge.exact(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
         else:
             ridge = Ridge.streamed(self._points(examples.reference[:LANDMARKS]), chunks, self.outputs)

@@ -6,7 +6,6 @@ quick as an eigendecomposition.
 """
 
 import math
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ def sample_suffices(examples: int, classes: int) -> bool:
 class SampleLearner(Learner):
     def fit(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         examples, sums = self.examples, dict[str, Tensor]()
-        chunks = chain(self._chunks(examples.sample.split(examples.chunk), sums), self._anchor_chunks())
+        chunks = self._chunks(examples.sample.split(examples.chunk), sums)
         points, targets = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         landmarks = points.half()  # they are most of a run's size
         kernel = dots(points, points).sub_(1).exp_()
