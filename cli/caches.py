@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import featcache
 
-from .options import CachePath, Columns, Device, Encoding, Json, Root, assignments
+from .options import CachePath, Columns, Device, Encoding, Json, Root, assignments, file_size
 
 commands = typer.Typer()
 
@@ -151,7 +151,7 @@ def inspect(
         print_json(facts)
     else:
         splits = ", ".join(f"{count:,} {split}" for split, count in facts["splits"].items())
-        print_line(f"{cache}: {facts['task'].long_name}, {_size(facts['bytes'])}, format {facts['format']}")
+        print_line(f"{cache}: {facts['task'].long_name}, {file_size(facts['bytes'])}, format {facts['format']}")
         print_line(
             f"{facts['rows']:,} rows of {facts['pictures']:,} images in {facts['groups']:,} groups: {splits}; "
             f"{facts['unlabelled']:,} unlabelled; {facts['set_aside']:,} more set aside"
@@ -159,7 +159,7 @@ def inspect(
         if facts["imbalance"]:
             print_line(f"{len(facts['classes']):,} classes; imbalance in training {facts['imbalance']:,.1f} to 1")
         encoders = [
-            [e["name"], e["width"], _stored(e), ", ".join(e["precisions"]), _size(e["bytes"])]
+            [e["name"], e["width"], _stored(e), ", ".join(e["precisions"]), file_size(e["bytes"])]
             for e in facts["backbones"] + facts["text_encoders"]
         ]
         section(["Encoder", "Width", "Stored", "Precision", "Size"], encoders, (0, 2, 3))
@@ -168,23 +168,6 @@ def inspect(
         section(["Set aside", "Reason"], [[f["image"], f["reason"]] for f in facts["failures"]], (0, 1))
     if damaged := facts["damaged"]:
         raise Damaged(cache, f"has {len(damaged)} bad shards ({damaged[0]['shard']} {damaged[0]['problem']})")
-
-
-@commands.command()
-def export(
-    cache: CachePath,
-    out: Annotated[
-        Path, Argument(help="A .h5 file for everything; .csv, .tsv, .xlsx, .jsonl or .parquet for the table.")
-    ],
-) -> None:
-    """Write a cache as one HDF5 file, or its table with the stored split."""
-    from featcache.store import exporting
-
-    from .output import print_line
-
-    opened = featcache.open_cache(cache)
-    exporting.export(opened, out)
-    print_line(f"{out}: {len(opened.table):,} rows, {_size(out.stat().st_size)}")
 
 
 @commands.command("list")
@@ -204,7 +187,7 @@ def list_(as_json: Json = False) -> None:
         rows = [
             [c["path"], "", "", "", c["problem"]]
             if "problem" in c
-            else [c["path"], c["task"].long_name, f"{c['rows']:,}", _size(c["bytes"]), ", ".join(c["encoders"])]
+            else [c["path"], c["task"].long_name, f"{c['rows']:,}", file_size(c["bytes"]), ", ".join(c["encoders"])]
             for c in found
         ]
         print_table(["Cache", "Task", "Rows", "Size", "Encoders"], rows, left=(0, 1, 4))
@@ -217,7 +200,7 @@ def gc(cache: CachePath) -> None:
 
     from .output import RichProgress, print_line
 
-    print_line(f"{cache}: freed {_size(reclaim(cache, RichProgress()))}")
+    print_line(f"{cache}: freed {file_size(reclaim(cache, RichProgress()))}")
 
 
 def _reading(column: list[str] | None, task: Any, encoding: str | None, uncertain: Any) -> dict[str, Any]:
@@ -235,7 +218,7 @@ def _print_overview(cache: Any) -> None:
     aside = f" ({facts['set_aside']:,} more set aside)" if facts["set_aside"] else ""
     print_line(
         f"{path}: {facts['rows']:,} rows{aside}, {facts['task'].long_name}, "
-        f"{', '.join(facts['encoders'])}, {_size(facts['bytes'])}"
+        f"{', '.join(facts['encoders'])}, {file_size(facts['bytes'])}"
     )
 
 
@@ -251,9 +234,3 @@ def _stored(encoder: dict[str, Any]) -> str:
     if "text_layer" in encoder:
         names["layers"] = "tensors of later layers"
     return ", ".join(f"{count:,} {names[kind]}" for kind, count in encoder["stored"].items())
-
-
-def _size(size: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(size)

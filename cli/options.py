@@ -48,3 +48,9 @@ def assignments(option: str, values: list[str] | None) -> dict[str, str]:
             raise FeatcacheError(f"Cannot use {option} {argument!r}; write NAME=VALUE, once for each name.")
         pairs[name] = value
     return pairs
+
+
+def file_size(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)
