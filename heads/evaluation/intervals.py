@@ -11,7 +11,7 @@ text and by both. The variance is the first plus the second minus the third (two
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 import numpy as np
@@ -39,6 +39,8 @@ class Estimate:
     """[units] each unit's weight in the score, among the units of the same way of grouping."""
     ways: np.ndarray
     """[units] as in `Jackknife`."""
+    group_shares: Sequence[np.ndarray] = field(default=(), kw_only=True)
+    """Where the units are batches: for each way of grouping, the weights of the groups themselves."""
 
     @classmethod
     def of(cls, seeds: Sequence[ClassScores], jackknife: Jackknife) -> Self:
@@ -53,11 +55,13 @@ class Estimate:
         for seed in seeds:
             whole, values = seed.mean()[0], seed.values
             if seed.weights.dtype == bool:
-                damped = ClassScores(values[0] + (values[1:] - values[0]) * damping, seed.weights[1:], seed.support)
+                damped = replace(seed, values=values[0] + (values[1:] - values[0]) * damping, weights=seed.weights[1:])
                 effects.append(damped.mean() - whole)
             else:
                 effects.append((seed.mean()[1:] - whole) * np.sqrt((1 - shares).clip(0)))
-        return cls(np.array([seed.mean()[0] for seed in seeds]), np.array(effects), shares, jackknife.ways)
+        scores = np.array([seed.mean()[0] for seed in seeds])
+        of_groups = () if jackknife.groups is None else [first.shares_of(groups) for groups in jackknife.groups]
+        return cls(scores, np.array(effects), shares, jackknife.ways, group_shares=of_groups)
 
     def by_draw(self, draws: int) -> Self:
         """With the mean of each draw's seeds in place of the seeds. Seeds that share their rows are not independent."""
@@ -78,7 +82,10 @@ class Estimate:
         """
         if not self._is_enough():
             return None
-        mean, squares = float(np.clip(self.mean, 0, 1)), np.square(min(self._shares, key=_effective))
+        mean, squares = (
+            float(np.clip(self.mean, 0, 1)),
+            np.square(min(self.group_shares or self._shares, key=_effective)),
+        )
         binomial = _quantile(1 / squares.sum() - 1) ** 2 * squares.sum()  # each spread is t² / trials
         margin = self._margin(self.scores, self.effects)
         observed = margin**2 / (mean * (1 - mean)) if 1e-9 < mean < 1 - 1e-9 else binomial
@@ -141,6 +148,11 @@ class OverSplits:
             return None
         margin = _quantile(len(values) - 1) * (values.var(ddof=1) * (1 / len(values) + self.ratio[0])) ** 0.5
         return _rounded(values.mean() - margin, values.mean() + margin)
+
+
+def stored_fields(kind: type[Estimate | OverSplits]) -> list[str]:
+    """The arrays that `over` needs, and that a run therefore keeps."""
+    return [each.name for each in fields(kind) if not each.kw_only]
 
 
 def _effective(shares: np.ndarray) -> float:

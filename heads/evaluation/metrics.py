@@ -5,6 +5,7 @@ A unit is a group of rows, or a random batch of groups. Scores and intervals thu
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -24,6 +25,8 @@ class Jackknife:
     """[ways, rows] each row's unit, for each way of grouping the rows. No two ways share a unit's number."""
     ways: np.ndarray
     """[units] the way to which each unit belongs. It is empty if only the plain score is wanted."""
+    groups: np.ndarray | None = None
+    """[ways, rows] each row's group, if a unit is a batch of them."""
 
     @classmethod
     def whole(cls, rows: int) -> Self:
@@ -33,10 +36,11 @@ class Jackknife:
     def of(cls, groupings: Sequence[np.ndarray], truth: np.ndarray) -> Self:
         """Each group is a unit. Very many groups are dealt into random batches first, which bounds the work."""
         most, units, ways = int(np.clip(5e5 / truth.sum(0).clip(1, CURVE_STEPS).sum(), 100, 1000)), [], list[int]()
-        for way, (numbers, distinct) in enumerate(map(pd.factorize, groupings)):
-            units.append(len(ways) + np.random.default_rng(0).permutation(len(distinct))[numbers] % most)
-            ways += [way] * min(len(distinct), most)
-        return cls(np.array(units), np.array(ways, np.intp))
+        groups = np.array([pd.factorize(grouping)[0] for grouping in groupings])
+        for way, (numbers, count) in enumerate(zip(groups, groups.max(1, initial=-1) + 1, strict=True)):
+            units.append(len(ways) + np.random.default_rng(0).permutation(count)[numbers] % most)
+            ways += [way] * min(count, most)
+        return cls(np.array(units), np.array(ways, np.intp), groups if groups.max(initial=0) >= most else None)
 
     def count(self, rows: np.ndarray, bins: np.ndarray, size: int, *, cumulative: bool = False) -> np.ndarray:
         """[samples, size]: how many of `rows` lie in each bin, or in it and the bins before."""
@@ -72,6 +76,7 @@ class Outcome:
     def by_class(self, metric: Metric, jackknife: Jackknife | None = None) -> "ClassScores":
         jackknife = jackknife or Jackknife.whole(len(self.truth))
         support = jackknife.total(self.truth)
+        scored = partial(ClassScores, support=support, truth=self.truth, columns=np.arange(self.truth.shape[1]))
         if metric in ("map", "roc-auc"):
             measure = _average_precision if metric == "map" else _roc_auc
             values = np.full(support.shape, np.nan)
@@ -81,12 +86,12 @@ class Outcome:
                     values[:, column] = measure(ranking.counted(jackknife))
                     if ranking.is_coarse(jackknife):
                         values[:, column] += measure(ranking.counted(Jackknife.whole(len(truth)))) - values[0, column]
-            return ClassScores(np.nan_to_num(values), (support > 0) & ~np.isnan(values), support)
+            return scored(np.nan_to_num(values), (support > 0) & ~np.isnan(values))
         hits = jackknife.total(self.truth & self.decisions)
         if metric == "macro-f1":
             both = support + jackknife.total(self.decisions)
-            return ClassScores(ratio(2 * hits, both), both > 0, support)
-        return ClassScores(ratio(hits, support), support if metric == "accuracy" else support > 0, support)
+            return scored(ratio(2 * hits, both), both > 0)
+        return scored(ratio(hits, support), support if metric == "accuracy" else support > 0)
 
     def score(self, task: Task, metric: Metric) -> float:
         """The metric over all classes; NaN if it is undefined on these rows."""
@@ -95,16 +100,28 @@ class Outcome:
 
 @dataclass(frozen=True)
 class ClassScores:
-    """A metric for each class in each jackknife sample. All fields are [samples, classes]."""
+    """A metric for each class in each jackknife sample. The first three fields are [samples, classes]."""
 
     values: np.ndarray
     weights: np.ndarray
     """Each class's weight in the mean: whether it is present, or for accuracy its rows."""
     support: np.ndarray
     """The rows that truly have the class."""
+    truth: np.ndarray
+    columns: np.ndarray
+    """The outcome's whole truth, and [classes] which of its columns these are."""
 
     def of(self, classes: np.ndarray | slice) -> Self:
-        return type(self)(self.values[:, classes], self.weights[:, classes], self.support[:, classes])
+        chosen = self.values[:, classes], self.weights[:, classes], self.support[:, classes]
+        return type(self)(*chosen, self.truth, self.columns[classes])
+
+    def shares_of(self, groups: np.ndarray) -> np.ndarray:
+        """[groups] each group's weight in the mean, given each row's group number."""
+        of_a_row = np.zeros(self.truth.shape[1])
+        of_a_row[self.columns] = ratio(self.weights[0], self.support[0])
+        rows, columns = np.divmod(np.flatnonzero(self.truth), len(of_a_row))
+        shares = np.bincount(groups[rows], of_a_row[columns])
+        return shares / (shares.sum() or 1)
 
     def mean(self) -> np.ndarray:
         """[samples] NaN where no class has rows."""

@@ -1,7 +1,7 @@
 """A run's scored rows and scores, from which every claim of a report is drawn."""
 
 import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from featcache.data.tables.name_lists import multi_hot
 from featcache.errors import FeatcacheError
 
-from ..evaluation.intervals import Estimate, OverSplits
+from ..evaluation.intervals import Estimate, OverSplits, stored_fields
 from ..runs.record import Gain, Record, Result
 from ..runs.result_tables import on_validation
 from ..runs.run import PREDICTIONS, Run, damaged
@@ -133,7 +133,7 @@ class Contender:
         if 1 in formats or not np.array_equal(self._array("units"), other._array("units")):
             return Gain(lead)
         kind: Any = OverSplits if self.evidence.record.splits > 1 else Estimate
-        return Gain.of(*(kind(**{f.name: c._array(f.name) for f in fields(kind)}) for c in (self, other)))
+        return Gain.of(*(kind(**{name: c._array(name) for name in stored_fields(kind)}) for c in (self, other)))
 
     def _array(self, name: str) -> np.ndarray:
         if (array := self._found(name)) is None:

@@ -3,7 +3,7 @@
 import logging
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -22,6 +22,7 @@ from ..batch import Rows
 from ..data.partition import ALL_ROWS
 from ..data.study import Study
 from ..digest import digest
+from ..evaluation.intervals import stored_fields
 from ..inference.head_weights import save_head
 from ..runs.charts import Figure
 from ..runs.record import FORMAT, Encoder, Gain, Record, Result, Tuning
@@ -92,7 +93,7 @@ class Recorder:
         result = replace(result, repeats=first.repeats, tuning=tuning, checksum=save_head(fit.head, folder))
         arrays = _stored(margins, scorer) | {"units": scorer.jackknife.units}
         if estimate := estimates.get("all"):  # stored so that a report can compare any two variants
-            arrays |= asdict(estimate)
+            arrays |= {name: getattr(estimate, name) for name in stored_fields(type(estimate))}
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
         self._predictions[f"prediction:{variant.row}"] = self._study.task.written(margins, scorer.classes)
         self._estimates[variant.row] = estimates

@@ -84,3 +84,16 @@ def test_a_lead_of_a_few_rows_is_no_verdict():
 def test_an_accuracys_own_interval_is_wilsons(right):
     interval = estimate(np.arange(200) % 2, [np.arange(200) < right], metric="accuracy").interval()
     assert interval == pytest.approx(stats.binomtest(right, 200).proportion_ci(method="wilson"), abs=2e-3)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced-accuracy"])
+def test_a_large_test_set_gets_the_interval_of_its_rows_although_they_are_left_out_in_batches(metric):
+    right = np.random.default_rng(0).random(10_000) < 0.65
+    low, high = estimate(np.arange(10_000) % 100, [right], metric=metric).interval()
+    expected = stats.binomtest(int(right.sum()), 10_000).proportion_ci(method="wilson")
+    assert high - low == pytest.approx(expected.high - expected.low, rel=0.2)
+
+
+def test_a_rare_class_that_is_all_right_stays_uncertain_among_very_many_rows():
+    y = np.r_[np.zeros(20_000, int), np.ones(6, int)]
+    assert estimate(y, [(y > 0) | (np.arange(len(y)) % 10 > 0)]).interval()[0] < 0.85
