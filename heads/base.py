@@ -8,7 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from featcache.errors import FeatcacheError
 
 from .batch import Batch, Data, Need, Problem
 from .config import Config, TrainingConfig
@@ -55,6 +58,30 @@ class Head(nn.Module):
     def scores(self, batch: Batch) -> Tensor:
         """Logits from raw features."""
         return self(self.prepare_batch(batch))
+
+    def embed_images(self, batch: Batch) -> Tensor:
+        """For pairs: [rows, width] vectors whose dot products with `embed_texts` rank a gallery. The batch has no text.
+
+        By default they give the mean cosine over the text towers.
+        """
+        images = self.problem.by_backbone(batch.image)
+        return self._over_towers(images.__getitem__) / len(self.problem.towers)
+
+    def embed_texts(self, batch: Batch) -> Tensor:
+        """For pairs: [rows, width], from a batch that has only the texts' entries of `extra`."""
+        return self._over_towers(lambda tower: F.normalize(batch.extra[f"text:{tower}"], dim=2).sum(1))
+
+    def _over_towers(self, vectors: Callable[[str], Tensor]) -> Tensor:
+        if not self.problem.towers:
+            raise FeatcacheError(
+                f"{type(self).__name__} reads no text tower, so it needs embed_images and embed_texts."
+            )
+        return torch.cat([F.normalize(vectors(tower)) for tower in self.problem.towers], 1)
+
+    @property
+    def rescores(self) -> bool:
+        """Whether `forward` differs from the embeddings' dot product, and so scores each query's shortlist again."""
+        return True
 
     def explain_branches(self, batch: Batch) -> dict[str, Tensor]:
         """Logits [1, classes] by name. `explain` draws a map for each, or else one map for the prediction."""
@@ -221,3 +248,9 @@ class TrainedHead(Head):
 
     def prepare_batch(self, batch: Batch) -> Batch:
         return self.standardise(batch)
+
+    def unstandardised(self, batch: Batch) -> Batch:
+        return replace(batch, image=batch.image.float() / self.scale + self.mean)
+
+    def embed_images(self, batch: Batch) -> Tensor:
+        return super().embed_images(self.unstandardised(batch))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Protocol, Self
 
+import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
@@ -130,6 +131,7 @@ class Batch:
     - "text:NAME", for pairs: [rows, windows, width], a vector for each window of the text and zeros after its last.
     - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
     - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.
+    - "items", in training for retrieval: [rows, 2] integers, equal where rows have the same image, and the same text.
     """
 
 
@@ -222,14 +224,21 @@ class Rows:
         extra |= {name: v.float() for name, v in extra.items() if v.dtype == torch.half and name not in as_stored}
         return Batch(image.float(), extra=extra, **known)
 
+    def batch_size(self, wanted: int) -> int:
+        return min(wanted, TOKEN_ROWS) if "tokens" in self.extra else wanted
+
     def batches(self, size: int, *, as_stored: Collection[str] = ()) -> Iterator[Batch]:
-        size = min(size, TOKEN_ROWS) if "tokens" in self.extra else size
-        for index in torch.arange(len(self), device=self.device).split(size):
+        for index in torch.arange(len(self), device=self.device).split(self.batch_size(size)):
             yield self.take(index, as_stored=as_stored)
 
     def blind(self) -> Self:
         """The same rows without their answers."""
         return replace(self, labels=None, words=None)
+
+
+def first_rows(numbers: Tensor) -> Tensor:
+    """The first row that has each number, from the lowest number up."""
+    return torch.from_numpy(np.unique(numbers.cpu().numpy(), return_index=True)[1]).to(numbers.device)
 
 
 def _floats(flags: Tensor | Flags, index: Tensor) -> Tensor:

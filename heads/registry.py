@@ -16,6 +16,7 @@ from .models.matchers.auto_matcher import AutoMatcher
 from .models.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from .models.matchers.cross_encoder import CrossEncoder
 from .models.matchers.igfe import IGFE
+from .models.matchers.retrievers import AutoRetriever, CosineRetriever
 from .user_files import Entry, class_in_file
 
 CLASSIFIERS: dict[str, type[Head]] = {
@@ -39,7 +40,13 @@ MATCHERS: dict[str, type[Head]] = {
     "image-only": ImageOnly,
     "always-no": AlwaysNo,
 }
-HEADS: dict[str, dict[str, type[Head]]] = {"single": CLASSIFIERS, "multi": CLASSIFIERS, "pairs": MATCHERS}
+RETRIEVERS: dict[str, type[Head]] = {"cosine": CosineRetriever, "auto": AutoRetriever}
+HEADS: dict[str, dict[str, type[Head]]] = {
+    "single": CLASSIFIERS,
+    "multi": CLASSIFIERS,
+    "pairs": MATCHERS,
+    "retrieval": RETRIEVERS,
+}
 """The heads that each `family` of tasks has."""
 
 HeadName = str | Path | type[Head]
@@ -56,7 +63,7 @@ def find_head(name: HeadName, task: Task) -> Entry[Head]:
     elif ".py" in str(name):
         entry = class_in_file(str(name), Head, "head")
     else:
-        raise unknown("head for pairs" if task.paired else "classification head", str(name), heads)
+        raise unknown(f"head for {task.long_name}" if task.paired else "classification head", str(name), heads)
     if not issubclass(entry.kind, TrainedHead | ClosedFormHead):
         raise FeatcacheError(f"{entry.name} is not a head; derive it from TrainedHead or ClosedFormHead.")
     if not {task, task.family} & set(entry.kind.tasks):

@@ -7,12 +7,15 @@ from pydantic import PlainSerializer, PlainValidator
 from featcache.errors import unknown
 from featcache.tasks.matching import Matching
 from featcache.tasks.multi_label import MultiLabel
+from featcache.tasks.retrieval import Retrieval
 from featcache.tasks.single_label import SingleLabel
 from featcache.tasks.task import Metric, Task
 
 __all__ = ["TASKS", "Metric", "StoredTask", "Task", "task_named"]
 
-TASKS: dict[str, Task] = {task: task for task in (SingleLabel("single"), MultiLabel("multi"), Matching("pairs"))}
+TASKS: dict[str, Task] = {
+    task: task for task in (SingleLabel("single"), MultiLabel("multi"), Matching("pairs"), Retrieval("retrieval"))
+}
 
 
 def task_named(name: object) -> Task:

@@ -7,7 +7,7 @@ import numpy as np
 
 from featcache.errors import FeatcacheError, unknown
 
-Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc"]
+Metric = Literal["balanced-accuracy", "accuracy", "macro-f1", "map", "roc-auc", "mean-recall", "recall-at-1"]
 
 
 class Task(str):
@@ -24,6 +24,8 @@ class Task(str):
     """Whether a row has exactly one class. Then a softmax gives the probabilities, and there is no threshold."""
     paired: ClassVar[bool] = False
     """Whether a row is an image together with a text, and heads read both."""
+    ranks: ClassVar[bool] = False
+    """Whether every pair matches, and a head is scored by how it ranks the other rows' images and texts."""
     outputs: ClassVar[tuple[str, ...]] = ()
     """The labels for which a head gives a logit, if not all the classes of the table."""
 

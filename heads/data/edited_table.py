@@ -95,7 +95,7 @@ def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -
     ways, the cache's task decides, because there is no --task here.
     """
     stored = {key: cache.index.manifest.reading.get(key) for key in ("columns", "uncertain")}
-    for options, task in product((stored, stored | {"columns": None}), (None, cache.task)[cache.task.paired :]):
+    for options, task in product((stored, stored | {"columns": None}), (None, cache.task)):
         with suppress(FeatcacheError):
             table = read_table(source, task=task, need_images=False, progress=progress, **options)
             if table.task.paired == cache.task.paired:  # not yes-or-no classes beside captions, taken for pairs

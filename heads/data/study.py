@@ -206,6 +206,10 @@ class Study(Partition):
             layers, weights = read_layers(self.cache, encoder)
             problem = replace(problem, text_layers=layers)
         english = torch.tensor(in_english(self.parts(fold)[0]).to_numpy(), device=self.device)
+        if self.task.ranks:
+            assert data.train.texts is not None
+            items = torch.stack([data.train.image_ids, data.train.texts], 1)
+            data = replace(data, train=replace(data.train, extra={**data.train.extra, "items": items}))
         data = replace(data, problem=problem, pretrained=weights, english=english)
         return self._mixed(data, digest(key, astuple(problem), weights, english, data.train.texts), fold, mixing)
 
@@ -232,7 +236,7 @@ class Study(Partition):
     def _images(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         frames = self.parts(fold)
         counts = count_names(frames[0]["label"])
-        if len(counts) < (2 if self.task.exclusive or self.task.outputs else 1):
+        if len(counts) < (2 if self.task.exclusive or (self.task.outputs and not self.task.ranks) else 1):
             found = f"only the label {counts.index[0]!r}" if len(counts) else "none of the labels"
             where, fix = (
                 (f" outside fold {fold + 1}", ", or drop --folds") if self.validated_on == "folds" else ("", "")

@@ -70,9 +70,6 @@ class Outcome:
         """`margins` are the logits minus the threshold."""
         return cls(*task.outcome(truth, margins))
 
-    def subset(self, rows: np.ndarray) -> Self:
-        return type(self)(self.truth[rows], self.scores[rows], self.decisions[rows])
-
     def by_class(self, metric: Metric, jackknife: Jackknife | None = None) -> "ClassScores":
         jackknife = jackknife or Jackknife.whole(len(self.truth))
         support = jackknife.total(self.truth)

@@ -16,7 +16,7 @@ from ..models.matchers.contrastive import Contrastive
 from ..sweep.fitter import fit_variant
 from ..sweep.variants import Variant
 from ..training.stage_store import StageStore
-from ..training.validation import score_rows, validate
+from ..training.validation import validation_score
 from ..user_files import Entry
 from .tuned_encoders import Sources
 
@@ -50,7 +50,7 @@ def adapted_backbone(study: Study, auto: Variant, asked: str | None, sources: So
 def _validated(study: Study, variant: Variant, store: StageStore) -> float:
     fit = fit_variant(study, variant, study.folds[0], 0, store, {})
     assert fit.val is not None
-    return validate(fit.head.problem, fit.val, score_rows(fit.head, fit.val))[0]
+    return validation_score(fit.head, fit.val)
 
 
 def training_head(study: Study, backbone: str, settings: Mapping[str, Any]) -> Variant:

@@ -140,7 +140,7 @@ class Model:
     ) -> pd.DataFrame:
         """Predict for a MUSTI file, write it again as `out` with the labels filled in, and return the predictions."""
         source, out = Path(source), Path(out)
-        if not self.head.problem.task.paired:
+        if not self.head.problem.task.paired or self.head.problem.task.ranks:
             raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
         table = read_table(source, root=root, task="pairs", progress=progress)
         if (pairs := read_musti(source)[1]) is None:
@@ -162,7 +162,11 @@ class Model:
         facts = f", seed {kept.seed}" if len({repeat.seed for repeat in self.variant.repeats}) > 1 else ""
         if kept.val is not None:
             facts += f", which scored {100 * kept.val:.1f} on validation"
-            facts += "" if problem.task.exclusive else f" with the threshold {kept.threshold:.3g} that was chosen there"
+            facts += (
+                ""
+                if problem.task.exclusive or problem.task.ranks
+                else f" with the threshold {kept.threshold:.3g} that was chosen there"
+            )
         progress.note(f"Predicting with {self.variant.name}{facts}.")
         whole = cache.index.table
         wanted = whole[whole["split"] == split] if split else whole

@@ -26,6 +26,8 @@ def findings(evidence: Evidence) -> list[Finding]:
     """The winner first; then what the controls say of the words, or of the two sides of a pair."""
     if not evidence.record.rows[evidence.record.split]:
         return [Finding(f"{evidence.winner.name} is trained, but not scored", "No row is left to score it on.")]
+    if evidence.record.task.ranks:
+        return [_winner(evidence)]
     return [_winner(evidence), *(_sides(evidence) if evidence.record.task.paired else _words(evidence))]
 
 

@@ -14,6 +14,7 @@ from featcache.data.tables.name_lists import multi_hot
 from featcache.errors import FeatcacheError
 
 from ..evaluation.intervals import Estimate, OverSplits, stored_fields
+from ..runs.rankings import WIDTH
 from ..runs.record import Gain, Record, Result
 from ..runs.result_tables import on_validation
 from ..runs.run import PREDICTIONS, Run, damaged
@@ -109,6 +110,14 @@ class Contender:
         if margins.shape != self.evidence.truth.shape:
             raise damaged(self.evidence.run.path / PREDICTIONS)
         return margins
+
+    @cached_property
+    def rankings(self) -> np.ndarray:
+        """What a retrieval run keeps in place of margins."""
+        ranked, rows = self._array("margins").astype(int), len(self.evidence.rows)
+        if ranked.shape != (rows, WIDTH) or ranked[:, 2:].max(initial=-1) >= rows:
+            raise damaged(self.evidence.run.path / PREDICTIONS)
+        return ranked
 
     @cached_property
     def decisions(self) -> np.ndarray:

@@ -79,7 +79,7 @@ def training(evidence: Evidence) -> Figure | None:
 
 def precision_recall(evidence: Evidence) -> Figure | None:
     truth, series = evidence.truth[:, 0], []
-    if not evidence.record.task.outputs or not truth.any():
+    if not evidence.record.task.outputs or evidence.record.task.ranks or not truth.any():
         return None
     for contender, colour in _coloured(evidence, _drawn(evidence)):
         series.append(Series("line", *precision_curve(truth, contender.margins[:, 0]), contender.name, colour))

@@ -23,6 +23,7 @@ from .chart_layout import FigureLayout
 from .comparing import Comparison
 from .evidence import Evidence
 from .pages import refuse_others_file, render, write_figure, write_page
+from .queries import images_of
 from .run_page import RunPage
 from .table_export import table_paths, write_tables
 
@@ -126,7 +127,7 @@ def _add_costly_parts(
             if classes or head:
                 raise
             page.no_spaces = f"There is no t-SNE. {error}"
-    images = {mistake.image for gallery in page.mistakes.values() for mistake in gallery}
+    images = {mistake.image for gallery in page.mistakes.values() for mistake in gallery} | images_of(page.queries)
     page.thumbnails = thumbnails(cache, Path(root or cache.root), images)
     if absent := len(images) - len(page.thumbnails):
         page.no_thumbnails = f"Image files that are missing or changed: {absent}. If they have moved, give --root."

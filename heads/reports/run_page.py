@@ -14,6 +14,7 @@ from ..runs.result_tables import TextTable
 from . import answer, figures, mistakes
 from .evidence import ONE_SIDED, Evidence
 from .pages import render
+from .queries import example_queries
 
 
 class RunPage:
@@ -24,7 +25,8 @@ class RunPage:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.record, self.measure = evidence, evidence.record, figures.class_measure(evidence)
-        self.mistakes = mistakes.worst(evidence.winner)
+        self.mistakes = {} if self.record.task.ranks else mistakes.worst(evidence.winner)
+        self.queries = example_queries(evidence.winner) if self.record.task.ranks else {}
         self.thumbnails: dict[str, Image.Image] = {}
         drawn = {name: draw(evidence) for name, draw in figures.FIGURES.items()}
         self.figures = {name: figure for name, figure in drawn.items() if figure}

@@ -172,6 +172,7 @@ class Record:
     rows: dict[str, int]
     """Counts: the rows in "train", "val" and "test"; those "set aside" at extraction; the scored rows that were "seen",
     as they share a group with a training or validation row; and the "groups" that the scored rows form.
+    Retrieval also has the "images" and the "texts" of the gallery.
     """
     classes: list[str]
     counts: list[int]

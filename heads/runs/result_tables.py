@@ -113,6 +113,9 @@ def _range(spread: Spread | None) -> str:
 
 def scored_rows(record: Record) -> str:
     rows = f"{record.rows[record.split]:,} {'test' if record.split == 'test' else 'validation'} {record.task.unit}"
+    if record.task.ranks:
+        each = " in each fold" * (record.split == "val" and record.validation == "folds")
+        rows += f" (a gallery of {record.rows['images']:,} images and {record.rows['texts']:,} texts{each})"
     return f"{record.splits} splits with about {rows} each" if record.splits > 1 else rows
 
 

@@ -105,6 +105,7 @@ class Run:
         task = self.record.task
         if task.exclusive and (isinstance(data, pd.DataFrame) or not Path(data).expanduser().is_dir()):
             task = TASKS["multi"]
+        task = TASKS["pairs"] if task.ranks else task  # or its NO rows would be left out
         columns = columns if task.paired else {"label": "none", **(columns or {})}
         root = Path(root) if root else None
         return read_table(data, root=root, columns=columns, task=task, encoding=encoding, progress=progress)

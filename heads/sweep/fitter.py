@@ -21,7 +21,7 @@ from ..digest import digest
 from ..training import forking
 from ..training.fitting import Choices, Fit, agreed, fit_head, is_small, unfitted
 from ..training.stage_store import StageStore
-from ..training.validation import Failed, failures_named, score_rows, validate
+from ..training.validation import Failed, failures_named, validation_score
 from .plan import Plan
 from .variants import Variant
 
@@ -93,7 +93,7 @@ class Fitter:
         def score(jobs: list[Job]) -> float:
             with suppress(Failed), failures_named():
                 fits = (self.fit(job) for job in jobs if job.fold != ALL_ROWS)
-                return fmean(validate(f.head.problem, f.val, score_rows(f.head, f.val))[0] for f in fits if f.val)
+                return fmean(validation_score(fit.head, fit.val) for fit in fits if fit.val)
             return -1.0
 
         every, chosen = list(map(self.jobs_of, candidates)), list[Job]()

@@ -32,6 +32,7 @@ from ..training.fitting import Fit
 from . import notes
 from .over_splits import over_splits
 from .plan import Plan
+from .rank_scoring import RankScorer
 from .run_folder import write_results
 from .scoring import Scorer
 from .tally import Tally
@@ -56,13 +57,14 @@ class Recorder:
             raise unknown("variant", plan.baseline, names)
         studies = {size: study.drawn(size) for size in dict.fromkeys(variant.size for variant in variants)}
         bounds = plan.bounds or study.cache.bounds
+        kind = RankScorer if study.task.ranks else Scorer
         self._scorers = {
-            size: Scorer(drawn, bounds, plan.by, plan.draws // plan.splits) for size, drawn in studies.items()
+            size: kind(drawn, bounds, plan.by, plan.draws // plan.splits) for size, drawn in studies.items()
         }
         largest = max(studies, key=lambda size: len(studies[size].training))
         self._study, self._scorer, self._size = studies[largest], self._scorers[largest], str(largest or "")
         others = [study.drawn(None, draw) for draw in range(1, plan.splits)]
-        self._splits = [(self._study, self._scorer), *((each, Scorer(each, bounds, plan.by)) for each in others)]
+        self._splits = [(self._study, self._scorer), *((each, kind(each, bounds, plan.by)) for each in others)]
         self._whole = [size for size, drawn in studies.items() if size and len(drawn.training) == len(study.training)]
         self._plan, self._variants = plan, variants
         self._results: list[Result] = []
@@ -95,9 +97,9 @@ class Recorder:
         if estimate := estimates.get("all"):  # stored so that a report can compare any two variants
             arrays |= {name: getattr(estimate, name) for name in stored_fields(type(estimate))}
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
-        self._predictions[f"prediction:{variant.row}"] = self._study.task.written(margins, scorer.classes)
+        self._predictions[f"prediction:{variant.row}"] = scorer.written(margins)
         self._estimates[variant.row] = estimates
-        for first_seed in first.margins[1][:1]:
+        for first_seed in first.margins[1][: not scorer.task.ranks]:
             self._twins.add(variant.row, first_seed)
         self._results.append(_with_hooks(replace(result, resolved=dict(fit.resolved), uses=list(fit.uses)), fit.head))
         self._tallies.clear()
@@ -132,7 +134,7 @@ class Recorder:
         tuned = [each for each in self._results if each.tuning and each.head != "auto" and not study.folds]
         chosen = choose(tuned or largest, self._is_clearly_better).name
         rows = {"train": len(study.training), "val": len(study.validation), "test": len(study.test)}
-        rows |= {"set aside": len(cache.failures), "seen": int((~scorer.unseen).sum())}
+        rows |= {"set aside": len(cache.failures)} | scorer.counted_rows()
         used = pd.concat([study.development, study.test])[["label", "words", "text", "split"]]
         record = Record(
             format=FORMAT,
@@ -145,7 +147,7 @@ class Recorder:
             task=study.task,
             metric=study.metric,
             split="test" if len(study.test) else "val",
-            rows=rows | {"groups": scorer.group_count},
+            rows=rows,
             classes=scorer.classes,
             counts=scorer.counts.tolist(),
             groups=scorer.groups.tolist(),

@@ -116,7 +116,7 @@ def open_study(
     study = Study(cache, frame, task, plan.metric, chosen, **options)
     precision = "bfloat16, which it has natively" if has_fast_bf16(chosen) else "float32, as it has no fast bfloat16"
     progress.note(f"Training on {chosen} ({reason}), by default in {precision}.")
-    if not task.exclusive and study.folds:
+    if not task.exclusive and not task.ranks and study.folds:
         aim = "accuracy" if study.metric == "accuracy" else "macro-F1"
         progress.note(f"Each head gets the one threshold with the best {aim} on the validation rows.")
     return study

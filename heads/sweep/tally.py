@@ -7,11 +7,8 @@ import numpy as np
 
 from ..batch import Rows
 from ..data.study import Study
-from ..evaluation.metrics import Outcome
-from ..evaluation.thresholds import choose_threshold
 from ..runs.record import Point, Repeat
 from ..training.fitting import Fit
-from ..training.validation import score_rows
 from .scoring import Scorer
 
 
@@ -22,7 +19,7 @@ class Tally:
         self.kept: tuple[Fit, np.ndarray] | None = None
         """The final fit that is best on validation, with its margins on the scored rows."""
         self._test: list[np.ndarray] = []
-        shape = len(study.validation), len(scorer.classes)
+        shape = len(study.validation), scorer.width
         self._val: dict[int, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
         """The validation logits, by seed. With folds, each fold's head fills in the rows that it did not train on."""
         self._curves: dict[int, list[Point]] = {}
@@ -41,23 +38,14 @@ class Tally:
         self._seconds[seed] += fit.seconds
         if fit.val is not None:
             rows = study.fold_of[study.fold_of >= 0] == fold
-            self._val[seed][rows] = scorer.widen(score_rows(fit.head, fit.val), problem.classes)
+            self._val[seed][rows] = scorer.outputs(fit.head, fit.val, np.flatnonzero(rows))
         if fold != study.final:
             return
-        val, threshold = self._validated(self._val[seed]) if study.folds else (None, 0.0)
+        val, threshold = scorer.validated(self._val[seed]) if study.folds else (None, 0.0)
         margins = self._val[seed]
         margins -= threshold
         if len(study.test):
-            logits = score_rows(fit.head, test or study.test_rows(problem))
-            self._test.append(margins := scorer.widen(logits - threshold, problem.classes))
+            self._test.append(margins := scorer.outputs(fit.head, test or study.test_rows(problem)) - threshold)
         if all((val or 0) > (repeat.val or 0) for repeat in self.repeats):
             self.kept = replace(fit, val=None), margins
         self.repeats.append(Repeat(seed, 0, val, threshold, round(self._seconds[seed], 3), self._curves[seed]))
-
-    def _validated(self, logits: np.ndarray) -> tuple[float, float]:
-        """The score on the validation rows, and the threshold that is chosen on them."""
-        study, truth, trained = self._study, self.scorer.val_truth, self.scorer.counts > 0
-        lowest = logits.min(where=np.isfinite(logits), initial=0)  # for a class that some fold did not train on
-        threshold = choose_threshold(study.task, study.metric, truth[:, trained], logits[:, trained].clip(lowest))
-        score = Outcome.of(study.task, truth, logits - threshold).score(study.task, study.metric)
-        return float(np.nan_to_num(score)), threshold

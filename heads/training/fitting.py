@@ -74,7 +74,7 @@ def fit_head(
     key = digest(key, kind.__qualname__, our_source())
     if isinstance(head, ClosedFormHead):
         _solve(head, data, store, digest(key, _arithmetic(device)))
-        if data.tuned and head.borrows:
+        if data.tuned and head.borrows and not data.problem.task.ranks:
             made[CALIBRATION] = calibrated(head, data.val) if data.val else (choices or {}).get(CALIBRATION, Choice())
             head.rescale(made[CALIBRATION].scale, made[CALIBRATION].shift)
     elif isinstance(head, TrainedHead):

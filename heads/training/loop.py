@@ -19,7 +19,7 @@ from ..runs.record import Point
 from .augmentation import Augmenter
 from .optimizer import Adam, rate
 from .stage_store import Choice
-from .validation import SCORING_ROWS, Diverged, finite, validate
+from .validation import SCORING_ROWS, Diverged, finite, validate, validation_score
 
 CURVE_POINTS = 6
 SHRINKAGES = (0.1, 0.3, 1.0)
@@ -185,6 +185,8 @@ class StageTrainer:
             return None
         self.head.eval()
         with self.autocast:
+            if self.data.problem.task.ranks:
+                return validation_score(self.head, self.data.val)
             logits = finite(self._validation_logits())
         return validate(self.data.problem, self.data.val, logits)[0]
 

@@ -13,6 +13,7 @@ from ..base import Head
 from ..batch import Problem, Rows
 from ..evaluation.metrics import Outcome
 from ..evaluation.thresholds import choose_threshold
+from .galleries import rank_rows
 
 SCORING_ROWS = 512
 
@@ -55,6 +56,21 @@ def validate(problem: Problem, rows: Rows, logits: np.ndarray) -> tuple[float, f
     threshold = choose_threshold(problem.task, problem.metric, truth, logits)
     score = Outcome.of(problem.task, truth, logits - threshold).score(problem.task, problem.metric)
     return float(np.nan_to_num(score)), threshold
+
+
+def ranked_rows(head: Head, rows: Rows) -> np.ndarray:
+    """For retrieval, how the head ranks these rows among each other: see `runs/rankings.py`."""
+    return rank_rows(head, rows, lambda scores: finite([scores]))
+
+
+def validation_score(head: Head, rows: Rows) -> float:
+    """The head's metric on labelled rows."""
+    problem = head.problem
+    if not problem.task.ranks:
+        return validate(problem, rows, score_rows(head, rows))[0]
+    assert rows.texts is not None
+    items = torch.stack([rows.texts, rows.image_ids], 1).cpu().numpy()
+    return Outcome.of(problem.task, items, ranked_rows(head, rows)).score(problem.task, problem.metric)
 
 
 def finite(parts: Iterable[Tensor]) -> np.ndarray:

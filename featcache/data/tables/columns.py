@@ -46,9 +46,10 @@ def clean(rows: Rows, source: Source) -> tuple[pd.DataFrame, Task, frozenset[str
     accented = frame["text"].str.contains(r"[^\x00-\x7f]")
     frame.loc[accented, "text"] = frame["text"][accented].str.normalize("NFC")
 
-    if task is None and _seems_pairs(frame):
-        task = TASKS["pairs"]
-    if task and task.paired:
+    task = task or _paired_task(frame)
+    if task and task.ranks:
+        frame = _matching_pairs(frame, source)
+    elif task and task.paired:
         frame["label"] = _pair_labels(frame, source, guessed=source.task is None)
     else:
         notation.refuse_absent_labels(frame, source)
@@ -72,6 +73,8 @@ def clean(rows: Rows, source: Source) -> tuple[pd.DataFrame, Task, frozenset[str
 
 def inferred_task_reason(labels: pd.Series, task: Task) -> str:
     """Say why `clean` inferred this task, as a clause that follows "as"."""
+    if task.ranks:
+        return "the table has texts and no labels but YES; if its images are to be classified, pass --task single"
     if task.paired:
         return "the table has texts and only yes/no labels; if those labels are classes, pass --task single"
     if task.exclusive:
@@ -100,14 +103,28 @@ def _data_rows(cells: pd.DataFrame, source: Source) -> pd.DataFrame:
     return frame
 
 
-def _seems_pairs(frame: pd.DataFrame) -> bool:
-    """Whether the table has texts and mostly yes/no labels. `_pair_labels` reports any other label as a mistake."""
+def _paired_task(frame: pd.DataFrame) -> Task | None:
+    """The task of a table with texts and mostly yes/no labels, or none. `_pair_labels` refuses any other label."""
     if not (frame["text"] != "").any():
-        return False
+        return None
     counts = frame["label"][frame["label"] != ""].value_counts()
     keys = counts.index.str.lower()
     spelt_out = counts[keys.isin(["yes", "no", "true", "false"])].sum()
-    return len(counts) > 0 and bool(keys.isin(list(_ANSWERS)).all() or spelt_out > counts.sum() / 2)
+    if all(_ANSWERS.get(key) == "YES" for key in keys):
+        return TASKS["retrieval"]
+    return TASKS["pairs"] if keys.isin(list(_ANSWERS)).all() or spelt_out > counts.sum() / 2 else None
+
+
+def _matching_pairs(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """The rows for retrieval, labelled YES. A row without a text, or left empty among labelled ones, is unlabelled."""
+    used = frame["label"] != "" if (frame["label"] != "").any() else frame["text"] != ""
+    labels = _pair_labels(frame[used], source, guessed=source.task is None).replace("", "YES")
+    frame = frame.assign(label=labels.reindex(frame.index, fill_value=""))
+    if (labels == "NO").all():
+        raise FeatcacheError(f"{source.name} has no matching pair to learn retrieval from; label some rows YES.")
+    if wrong := (labels == "NO").sum():
+        source.progress.note(f"Leaving out the {wrong:,} NO rows of {source.name}, as retrieval reads only matches.")
+    return frame[frame["label"] != "NO"]
 
 
 def _pair_labels(frame: pd.DataFrame, source: Source, guessed: bool) -> pd.Series:

@@ -17,12 +17,11 @@ from torch import Tensor
 
 from ...config import LayersConfig
 from .baselines import Matcher, side_biases
+from .bridge import bridged, how_english, if_mixed
 from .pairs import Pairs, banks, hubness
-from .regression import Fitted, logistic, pair_dots, ridge, two_way_ridge
+from .regression import Fitted, logistic, pair_dots, two_way_ridge
 
-BRIDGE_PENALTY, TWO_WAY_PENALTY, LANGUAGE_PENALTY = 0.3, 1.0, 1.0
-FEWEST_TEXTS = 10
-"""The language detector is fitted only with at least this many English texts, and this many others."""
+TWO_WAY_PENALTY = 1.0
 
 
 class AutoMatcher(Matcher):
@@ -30,9 +29,7 @@ class AutoMatcher(Matcher):
     needs = ("texts",)
 
     def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
-        labels, towers, english = pairs.labels, self.problem.towers, pairs.english
-        if english is not None and min(int(english.sum()), int((~english).sum())) < FEWEST_TEXTS:
-            english = None
+        labels, towers, english = pairs.labels, self.problem.towers, if_mixed(pairs.english)
         rows, groups = (pairs.text, pairs.image, labels), (pairs.text_groups, pairs.image_groups)
         columns = [
             two_way_ridge(fitted / "two-way" / n, texts, pairs.joined, *rows, TWO_WAY_PENALTY, *groups)
@@ -44,11 +41,11 @@ class AutoMatcher(Matcher):
             columns += [pairs.best_cosine(tower), *_similarities(fitted / "tower" / n, pairs, texts, images, english)]
             if others:
                 targets = None if labels is None else texts
-                bridged = _bridge(fitted / "bridge" / n, others, targets, english, pairs.text_groups)
-                columns += _similarities(fitted / "bridged" / n, pairs, bridged, images, None)
+                guess = bridged(fitted / "bridge" / n, others, targets, english, pairs.text_groups)
+                columns += _similarities(fitted / "bridged" / n, pairs, guess, images, None)
         evidence = torch.stack(columns, 1)
         if towers and (english is not None or fitted / "english"):
-            gate = _how_english(fitted / "english", pairs.texts[towers[0]], english, pairs.text_groups)[pairs.text]
+            gate = how_english(fitted / "english", pairs.texts[towers[0]], english, pairs.text_groups)[pairs.text]
             if labels is not None:
                 fitted["centre"] = evidence.mean(0)  # or each product would be little more than the gate itself
             evidence = torch.cat([evidence, gate, gate * (evidence - fitted["centre"])], 1)
@@ -75,21 +72,3 @@ def _similarities(fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tensor, r
             hubness(right, part["texts"])[pairs.image],
         ]
     return columns
-
-
-def _bridge(
-    fitted: Fitted, spaces: list[Tensor], tower: Tensor | None, english: Tensor | None, groups: Tensor | None
-) -> Tensor:
-    """[texts, width]: the tower's vectors, from whichever of `spaces` predicts the English ones best."""
-    if tower is not None:
-        known = slice(None) if english is None else english
-        guesses = (ridge(Fitted({}), space, tower, BRIDGE_PENALTY, english, groups) for space in spaces)
-        fitted["chosen"] = torch.stack([(guess - tower)[known].norm() for guess in guesses]).argmin()
-    return F.normalize(ridge(fitted, spaces[int(fitted["chosen"])], tower, BRIDGE_PENALTY, english, groups))
-
-
-def _how_english(fitted: Fitted, texts: Tensor, english: Tensor | None, groups: Tensor | None) -> Tensor:
-    """[texts, 1] the probability of English. It comes from the tower's vector, so a new pair needs no `language`."""
-    flags = None if english is None else english.float()
-    guess = ridge(fitted / "guess", texts, None if flags is None else flags[:, None], LANGUAGE_PENALTY, groups=groups)
-    return logistic(fitted, guess, flags).sigmoid()[:, None]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from featcache.accel.matmul import dots
 from featcache.data.groups.linking import linked
 
-from ...batch import Batch, Data, Problem
+from ...batch import Batch, Data, Problem, first_rows
 from ...group_blocks import sums
 from .regression import ROWS_AT_ONCE, pair_dots
 
@@ -45,15 +44,14 @@ class Pairs:
     @classmethod
     def to_predict(cls, problem: Problem, batch: Batch) -> Self:
         rows = torch.arange(len(batch.image), device=batch.image.device)
-        windows = {name: _unit(batch.extra[f"text:{name}"]) for name in problem.encoders("text")}
-        return cls({name: _unit(part) for name, part in problem.by_backbone(batch.image).items()}, windows, rows, rows)
+        return cls(unit_images(problem, batch), unit_windows(problem, batch), rows, rows)
 
     @classmethod
     def to_learn(cls, data: Data) -> Self:
         problem, train = data.problem, data.train
         assert train.texts is not None
         assert train.labels is not None
-        images, texts = _first_rows(train.image_ids), _first_rows(train.texts)
+        images, texts = first_rows(train.image_ids), first_rows(train.texts)
         image_groups = text_groups = None
         if train.groups is not None:
             joined = torch.from_numpy(linked([train.image_ids.cpu().numpy(), train.groups.cpu().numpy()])).to(images)
@@ -89,9 +87,22 @@ class Pairs:
         return cosines.masked_fill(~self.windows[tower].any(2)[self.text], -1).amax(1)
 
 
+def unit_images(problem: Problem, batch: Batch) -> dict[str, Tensor]:
+    return {name: _unit(part) for name, part in problem.by_backbone(batch.image).items()}
+
+
+def unit_windows(problem: Problem, batch: Batch) -> dict[str, Tensor]:
+    return {name: _unit(batch.extra[f"text:{name}"]) for name in problem.encoders("text")}
+
+
+def evenly(items: Tensor, most: int) -> Tensor:
+    """An evenly spaced sample."""
+    return items[torch.linspace(0, len(items) - 1, min(len(items), most)).long()]
+
+
 def banks(texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
     """Evenly spaced samples of the texts and of the images, scaled so that their dot products have unit variance."""
-    texts, images = (side[torch.linspace(0, len(side) - 1, min(len(side), BANK)).long()] for side in (texts, images))
+    texts, images = evenly(texts, BANK), evenly(images, BANK)
     spread = dots(texts, images).std(correction=0).clamp(min=1e-3)
     return texts / spread, images / spread
 
@@ -123,7 +134,3 @@ def _text_groups(text: Tensor, group: Tensor, yes: Tensor) -> Tensor:
 
 def _unit(vectors: Tensor) -> Tensor:
     return F.normalize(vectors.float(), dim=-1)
-
-
-def _first_rows(numbers: Tensor) -> Tensor:
-    return torch.from_numpy(np.unique(numbers.cpu().numpy(), return_index=True)[1]).to(numbers.device)

@@ -1,0 +1,136 @@
+"""Ranking a gallery of images for each text, and of texts for each image, a block of queries at a time.
+
+A head embeds each side once, and a dot product ranks the gallery. A head that reads both sides together then scores
+each query's shortlist again, as doing so for every pair would take hours.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from featcache.accel.matmul import QuickLayers, dots
+from featcache.tasks.retrieval import CUTOFFS
+
+from ..base import Head
+from ..batch import Batch, Rows, first_rows
+from ..runs.rankings import TOP
+
+SHORTLIST = 20
+CELLS_AT_ONCE = 2**23
+ITEMS_AT_ONCE = 512
+TIE = 1e-6
+"""Scores that differ by less than this share of their size are tied, as rounding alone could separate them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """Images or texts, as a head reads them."""
+
+    head: Head
+    rows: Rows
+    """Without the inputs of the other side."""
+    first: Tensor
+    """[items] the row of each item."""
+    is_text: bool
+
+    @classmethod
+    def images(cls, head: Head, rows: Rows) -> Self:
+        """The distinct images of the rows, in the order of their `image_ids`."""
+        extra = {key: column for key, column in rows.extra.items() if not _is_text(key)}
+        return cls(head, replace(rows.blind(), extra=extra), first_rows(rows.image_ids), False)
+
+    @classmethod
+    def texts(cls, head: Head, rows: Rows) -> Self:
+        assert rows.texts is not None
+        extra = {key: column for key, column in rows.extra.items() if _is_text(key)}
+        return cls(head, replace(rows.blind(), image=rows.image[:, :0], extra=extra), first_rows(rows.texts), True)
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def take(self, items: Tensor) -> Batch:
+        return self.rows.take(self.first[items], as_stored=self.head.as_stored)
+
+    @cached_property
+    @torch.no_grad()
+    def vectors(self) -> Tensor:
+        """[items, width]"""
+        vectors, head = torch.empty(0), self.head.eval()
+        for items in torch.arange(len(self), device=self.first.device).split(self.rows.batch_size(ITEMS_AT_ONCE)):
+            with QuickLayers():
+                batch = self.take(items)
+                part = head.embed_texts(batch) if self.is_text else head.embed_images(head.prepare_batch(batch))
+            if not len(vectors):
+                vectors = torch.empty(len(self), part.shape[1], device=part.device)
+            vectors[items] = part.float()
+        return vectors
+
+    @torch.no_grad()
+    def pair_scores(self, items: Tensor, other: "Side", others: Tensor) -> Tensor:
+        """[pairs] the head's own score of each of these `items` with one of the `others`."""
+        if self.is_text:
+            return other.pair_scores(others, self, items)
+        size, scores = other.rows.batch_size(ITEMS_AT_ONCE), []
+        for images, texts in zip(map(self.take, items.split(size)), map(other.take, others.split(size)), strict=True):
+            with QuickLayers():
+                scores.append(self.head.eval().scores(replace(images, extra={**images.extra, **texts.extra})))
+        return torch.cat(scores)[:, 0].float()
+
+
+def similarities(images: Side, texts: Side) -> Tensor:
+    """[images, texts] the head's score of every pair."""
+    if not images.head.rescores:
+        return dots(images.vectors, texts.vectors)
+    every = torch.arange(len(texts), device=texts.first.device)
+    return torch.stack([images.pair_scores(torch.full_like(every, n), texts, every) for n in range(len(images))])
+
+
+def scored_blocks(queries: Side, gallery: Side, shortlist: int = SHORTLIST) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield some queries' numbers, and their scores [queries, gallery], which are -inf outside any shortlist."""
+    for items in torch.arange(len(queries), device=queries.first.device).split(1 + CELLS_AT_ONCE // len(gallery)):
+        scores = dots(queries.vectors[items], gallery.vectors)
+        if queries.head.rescores:
+            best = scores.topk(min(shortlist, len(gallery))).indices
+            again = queries.pair_scores(items.repeat_interleave(best.shape[1]), gallery, best.flatten())
+            scores = torch.full_like(scores, -torch.inf).scatter(1, best, again.view(best.shape))
+        yield items, scores
+
+
+def rank_rows(head: Head, rows: Rows, check: Callable[[Tensor], object]) -> np.ndarray:
+    """The rows' ranks and top results, as `runs/rankings.py` lays them out. `check` sees each block's best scores."""
+    assert rows.texts is not None
+    images, texts = Side.images(head, rows), Side.texts(head, rows)
+    ways = (texts, images, rows.texts, rows.image_ids), (images, texts, rows.image_ids, rows.texts)
+    ranks, tops = zip(*(_ranked(*way, check) for way in ways), strict=True)
+    return torch.cat([torch.stack(ranks, 1), *tops], 1).cpu().float().numpy()
+
+
+def _ranked(
+    queries: Side, gallery: Side, query: Tensor, match: Tensor, check: Callable[[Tensor], object]
+) -> tuple[Tensor, Tensor]:
+    """For rows that each have a `query` and its `match`: the match's rank [rows], and the top results [rows, TOP].
+
+    A rank counts the wrong results that score at least as high. The query's other matches do not count against it.
+    """
+    ranks, tops = torch.empty_like(query), query.new_empty(len(query), TOP)
+    for items, scores in scored_blocks(queries, gallery):
+        rows = ((query >= items[0]) & (query <= items[-1])).nonzero()[:, 0]
+        cells = query[rows] - items[0], match[rows]
+        best = scores.topk(min(TOP, len(gallery)))
+        check(best.values)
+        tops[rows] = F.pad(gallery.first[best.indices], (0, TOP - best.indices.shape[1]), value=-1)[cells[0]]
+        own = scores[cells] - TIE * best.values.abs().amax(1)[cells[0]]
+        scores[cells] = -torch.inf
+        wrong = scores.topk(min(max(CUTOFFS), len(gallery))).values
+        ranks[rows] = 1 + (wrong[cells[0]] >= own[:, None]).sum(1)
+    return ranks, tops
+
+
+def _is_text(key: str) -> bool:
+    return key.startswith("text:") or key in ("tokens", "spans")
