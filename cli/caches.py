@@ -15,7 +15,9 @@ commands = typer.Typer()
 _SHOWN = 20
 
 CacheOption = Annotated[Path | None, Option(metavar="DIR", help="The cache's folder [default: one under cache/].")]
-TaskOption = Annotated[Any, Option(parser=str, metavar="single|multi|pairs", help="[default: follows from the data]")]
+TaskOption = Annotated[
+    Any, Option(parser=str, metavar="single|multi|pairs|retrieval", help="[default: follows from the data]")
+]
 """Reading the table checks it."""
 Uncertain = Annotated[
     Any, Option(parser=str, metavar="positive|negative|unlabelled", help="What a label of -1 counts as.")

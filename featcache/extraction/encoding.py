@@ -4,22 +4,26 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
+import pandas as pd
 
 from featcache.data.images.ranges import PixelRange
 from featcache.devices import choose_device
+from featcache.encoders.encoder import Backbone, TextEncoder
 from featcache.encoders.runtime.image_engine import ImageEngine, ImageSource
 from featcache.encoders.runtime.text_engine import TextEngine
-from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.forecast import bar_with_forecast
 from featcache.extraction.missing_items import ImageWork
-from featcache.extraction.scanning import read_image
+from featcache.extraction.scanning import read_image, refuse_mostly_failed, set_aside
 from featcache.kinds import Setting
 from featcache.progress import Progress
+from featcache.store import EncoderRecord
 from featcache.store.index import thumbnail_shelf
 from featcache.store.shards import EXACT, text_keys
 from featcache.store.writer import Writer, stored_bytes
@@ -28,13 +32,25 @@ _STRINGS_A_STEP = 256  # words or class names that are encoded before the writer
 _BYTES_A_TOKEN = 3  # a token is about a Chinese character or a short piece of a word, in UTF-8
 
 
+class Encoders(Protocol):
+    """Records by name, and the models that they stand for."""
+
+    backbones: dict[str, EncoderRecord]
+    text_encoders: dict[str, EncoderRecord]
+
+    def backbone(self, name: str) -> Backbone: ...
+
+    def text_encoder(self, name: str) -> TextEncoder: ...
+
+
 class Encoding:
     def __init__(
-        self, encoders: EncoderSet, device: str, exact: bool, seconds: dict[str, float], progress: Progress
+        self, encoders: Encoders, device: str, exact: bool, seconds: dict[str, float], progress: Progress, engines: dict
     ) -> None:
+        """The engines that are made ready are kept in `engines`, with which a later `Encoding` can go on."""
         self._encoders, self._exact, self._seconds, self._progress = encoders, exact, seconds, progress
         self._device, reason = choose_device(device)
-        self._engines: dict[tuple[str, ...], ImageEngine] = {}
+        self._engines = engines
         progress.note(f"Computing on {self._device}: {reason}.")
 
     def size(self, images: list[ImageWork], texts: dict[str, dict[str, list[str]]]) -> int:
@@ -55,9 +71,27 @@ class Encoding:
         return size
 
     def images(
+        self, writer: Writer, todo: list[ImageWork], rows: pd.DataFrame, root: Path, pixel_range: PixelRange
+    ) -> int:
+        """Encode and store images, and return how many. The `rows` of unreadable ones are set aside, in place."""
+        reasons = dict[str, str]()
+        counts = rows["picture"][rows["reason"] == ""].value_counts()
+        usable = counts.sum()
+        with closing(self._batches(writer, todo, root, pixel_range)) as batches:
+            for failures in batches:
+                reasons |= failures
+                usable -= sum(counts[key] for key in failures)
+                if 2 * usable < len(rows):
+                    set_aside(rows, reasons)
+                    refuse_mostly_failed(rows, root)
+        writer.publish()
+        set_aside(rows, reasons)
+        return sum(len(work.files) for work in todo) - len(reasons)
+
+    def _batches(
         self, writer: Writer, todo: list[ImageWork], root: Path, pixel_range: PixelRange
     ) -> Generator[dict[str, str], None, None]:
-        """Encode and store images. For each batch, yield the reasons why any of its images could not be read."""
+        """For each batch that is stored, yield the reasons why any of its images could not be read."""
         engine = self._engine(todo)
         before, thumbnails = dict(engine.seconds), writer.shelf(thumbnail_shelf(pixel_range))
         total = sum(len(work.files) for work in todo)
@@ -71,7 +105,7 @@ class Encoding:
                         small = [pixels[None] for pixels in compress(batch.thumbnails, wanted)]
                         writer.add(thumbnail_shelf(pixel_range), EXACT, list(compress(batch.keys, wanted)), small)
                         for (name, kind), items in batch.features.items():
-                            shelf = self._encoders.backbones[name].shelf(kind)
+                            shelf = replace(self._encoders.backbones[name], pixel_range=pixel_range).shelf(kind)
                             writer.add(shelf, engine.runners[name].precision, batch.keys, items)
                         yield batch.failures
                         advance(len(batch.keys) + len(batch.failures))
@@ -85,7 +119,9 @@ class Encoding:
             weights = model.remaining_layers(record.text_layer)[1]
             writer.add(record.shelf("layers"), EXACT, text_keys(tensors), [weights[t].reshape(-1, 1) for t in tensors])
 
-        engine = TextEngine(model, self._device, exact=self._exact, progress=self._progress)
+        if record.identity not in self._engines:
+            self._engines[record.identity] = TextEngine(model, self._device, exact=self._exact, progress=self._progress)
+        engine = self._engines[record.identity]
         short: dict[str, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
         texts = list(dict.fromkeys(lacking.get("texts", []) + lacking.get("tokens", [])))
         total = len(texts) + sum(len(lacking.get(kind, ())) for kind in short)

@@ -8,7 +8,6 @@ The ranks never communicate.
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +27,7 @@ from featcache.extraction.missing_items import ImageWork, image_work, text_work
 from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
 from featcache.extraction.pixel_range import Ranging
 from featcache.extraction.request import Names, Request
-from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
+from featcache.extraction.scanning import refuse_mostly_failed, scan
 from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.extraction.takeover import cache_folder, imported_keys, overlap, refuse_takeover
 from featcache.progress import Progress
@@ -166,7 +165,7 @@ class _Extraction:
         images, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
         writer.require_room(self._encoding.size(images, texts) * share.ranks)
         if images:
-            self._encode_images(writer, images)
+            self._encoded["images"] += self._encoding.images(writer, images, self._rows, self._table.root, self._range)
         for name, lacking in texts.items():
             self._encoding.texts(writer, name, lacking)
             self._encoded["strings"] += len({text for kind in lacking.keys() - {"layers"} for text in lacking[kind]})
@@ -220,7 +219,7 @@ class _Extraction:
     def _encoding(self) -> "Encoding":
         from featcache.extraction.encoding import Encoding
 
-        return Encoding(self._encoders, self._device, self._exact, self.seconds, self._progress)
+        return Encoding(self._encoders, self._device, self._exact, self.seconds, self._progress, {})
 
     def _work(self, writer: Writer, share: Share) -> tuple[list[ImageWork], dict[str, dict[str, list[str]]]]:
         exact, backbones = self._exact, self._encoders.backbones.values()
@@ -232,18 +231,3 @@ class _Extraction:
         }
         images = image_work(writer, backbones, rows, exact, share)
         return images, {name: lacking for name, lacking in texts.items() if lacking}
-
-    def _encode_images(self, writer: Writer, todo: list[ImageWork]) -> None:
-        rows, reasons = self._rows, dict[str, str]()
-        counts = rows["picture"][rows["reason"] == ""].value_counts()
-        usable = counts.sum()
-        with closing(self._encoding.images(writer, todo, self._table.root, self._range)) as batches:
-            for failures in batches:
-                reasons |= failures
-                usable -= sum(counts[key] for key in failures)
-                if 2 * usable < len(rows):
-                    set_aside(rows, reasons)
-                    refuse_mostly_failed(rows, self._table.root)
-        writer.publish()
-        set_aside(rows, reasons)
-        self._encoded["images"] += sum(len(work.files) for work in todo) - len(reasons)

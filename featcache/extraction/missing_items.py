@@ -1,7 +1,7 @@
 """What a cache lacks: the difference between what its table and encoders call for and what is on its shelves."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def image_work(
 
 
 def text_work(
-    writer: Writer, record: EncoderRecord, strings: dict[str, list[str]], exact: bool, share: Share
+    writer: Writer, record: EncoderRecord, strings: Mapping[str, list[str]], exact: bool, share: Share
 ) -> dict[str, list[str]]:
     """The strings that a text encoder has yet to encode, for the kinds that have any."""
     work = {}

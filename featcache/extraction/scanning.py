@@ -3,6 +3,7 @@
 import os
 import stat
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,11 +27,22 @@ _MISSING = "the file is missing"
 
 
 def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFrame:
-    """The `file`, `picture`, `depth`, `stamp` and `reason` of each row, as `Index.rows` has them."""
-    known = {}
-    if earlier and DEPTH in earlier.rows:
-        stamps, keys, depths = (earlier.rows[column].tolist() for column in ("stamp", "picture", DEPTH))
-        known = dict(zip(stamps, zip(keys, depths, strict=True), strict=True))
+    """`look_at` a table that is to take the place of the `earlier` one in its cache."""
+    rows = look_at(table, [earlier] if earlier else [], progress)
+    if earlier:
+        _compare(rows, earlier, table.root, progress)
+    return rows
+
+
+def look_at(table: Table, indexes: Iterable[Index], progress: Progress) -> pd.DataFrame:
+    """The `file`, `picture`, `depth`, `stamp` and `reason` of each row, as `Index.rows` has them.
+
+    A file that has not changed since one of the `indexes` was made is not read.
+    """
+    known: dict[str, tuple[str, str]] = {}
+    for index in (index for index in indexes if DEPTH in index.rows):
+        stamps, keys, depths = (index.rows[column].tolist() for column in ("stamp", "picture", DEPTH))
+        known |= dict(zip(stamps, zip(keys, depths, strict=True), strict=True))
     known.pop("", None)
     codes, files = pd.factorize(pd.Series(table.files, dtype=str))
     names, found = files.tolist(), []
@@ -41,8 +53,6 @@ def scan(table: Table, earlier: Index | None, progress: Progress) -> pd.DataFram
             advance(len(batch))
     rows = pd.DataFrame(found, columns=["picture", DEPTH, "stamp", "reason"]).iloc[codes].reset_index(drop=True)
     rows.insert(0, "file", table.files)
-    if earlier:
-        _compare(rows, earlier, table.root, progress)
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Encoding rows in a cache of their own: new images for a head, or cached ones under fine-tuned encoders."""
+"""Encoding rows in a cache of their own under fine-tuned encoders, and reading a cache by a head's names."""
 
 import weakref
 from collections.abc import Collection, Mapping

@@ -1,9 +1,9 @@
 """The encoders that a stored head learned from: finding their features in a cache, or computing them again."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,12 @@ from featcache.encoders import CustomBackbone, Source, load_backbone, load_text_
 from featcache.encoders.base_model import weights_of
 from featcache.encoders.names import is_built_in, is_custom, is_int8
 from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.known_encoders import KnownEncoders
 from featcache.extraction.request import listed_encoders
+from featcache.kinds import Setting
 from featcache.kinds.middle_layers import parse_layers
 from featcache.progress import Progress
-from featcache.store import Cache, EncoderRecord
+from featcache.store import Cache, EncoderRecord, open_cache
 from featcache.store.index import IMPORTED
 
 from ..batch import Problem, Rows
@@ -27,7 +29,7 @@ from ..data.needs import absent_kind
 from ..runs import Run
 from ..runs.record import Encoder, Result, Tuning
 from ..runs.run import damaged
-from .reencoding import Features, renamed, texts_read
+from .reencoding import renamed, texts_read
 
 if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, TextEncoder
@@ -55,7 +57,7 @@ class RunEncoders:
         return read_rows(cache, frame, self.problem.backbones, self.problem.sizes, self.device)
 
     def new_inputs(self, table: Table, progress: Progress = Progress()) -> Rows:
-        """What the head reads for the rows of a table, whose images must all be readable. They are encoded now."""
+        """What the head reads for the rows of a table, whose images must all be readable."""
         cache = self.extract(table, None, progress)
         return self.inputs(cache, cache.table)
 
@@ -81,6 +83,9 @@ class RunEncoders:
                 f"This head learned from {what} {encoder.name!r}, so featcache has no model to look into; "
                 "train on a cache that `featcache extract` made with a named backbone."
             )
+        return self._verified(encoder, load)
+
+    def _verified(self, encoder: Encoder, load: Callable[[Source], Loaded]) -> Loaded:
         loaded = load(self._source(encoder))
         _refuse_other_weights(encoder, loaded.identity)
         return loaded
@@ -131,56 +136,76 @@ class RunEncoders:
 
     def _held_in(self, cache: Cache) -> tuple[dict[str, EncoderRecord], dict[str, EncoderRecord]]:
         """The cache's backbones and text encoders that have all that the head reads, by the head's names."""
-        (backbones, texts), problem, manifest = self._records, self.problem, cache.index.manifest
+        (backbones, texts), manifest = self._records, cache.index.manifest
 
         def suits(record: EncoderRecord, encoder: Encoder) -> bool:
-            wanted = {"layers": problem.layers[encoder.name]} if encoder.name in problem.layers else {}
-            wanted |= problem.extras if encoder.name == problem.backbones[0] else {}
-            return record.identity == encoder.identity and wanted.items() <= record.extras.items()
+            return record.identity == encoder.identity and self._extras(encoder.name).items() <= record.extras.items()
 
         read = {e.name: r for e in texts for r in manifest.text_encoders if r.identity == e.identity}
         read = {e.name: read[e.name] for e in texts if e.name in read and read[e.name].text_layer == e.text_layer}
-        lacking = set(problem.towers) - read.keys()  # a tower is encoded together with its backbone
-        return {e.name: r for e in backbones for r in manifest.backbones if suits(r, e) and e.name not in lacking}, read
+        return {e.name: r for e in backbones for r in manifest.backbones if suits(r, e)}, read
 
     def extract(self, table: Table, split: str | None, progress: Progress, cached: Cache | None = None) -> Cache:
-        """The features of the table's rows in a `split`. If it is the table of `cached`, what that holds is reused."""
-        held = self._held_in(cached) if cached and cached.index.manifest.pixel_range == self.pixel_range else ({}, {})
-        backbones, texts = (
-            [e for e in kind if e.name not in has] for kind, has in zip(self._records, held, strict=True)
-        )
-        if not backbones:  # an extraction needs one
-            (backbones, texts), cached = self._records, None
-        if imported := [encoder.name for encoder in backbones if encoder.source is None]:
-            raise FeatcacheError(
-                f"This head learned from the imported features {imported[0]!r}, which featcache cannot compute; "
-                "import the new images' features under that name, and predict with --cache."
-            )
-        for encoder in (*self._tuning.backbones, *self._tuning.text_encoders):
-            if not (folder := self.run.path / str(encoder.source)).is_dir():
-                raise damaged(folder)
+        """The features of the table's rows in a `split`. Only what the run's own cache lacks is encoded.
+
+        If it is the table of `cached`, what that holds is reused too.
+        """
         rows = np.flatnonzero(table.frame["split"] == split) if split else np.arange(len(table.frame))
         if not len(rows):
             raise FeatcacheError(f"The table has no {split} rows; drop --split.")
-        problem, frame = self.problem, table.frame.iloc[rows].reset_index(drop=True)
+        imported = [encoder.name for encoder in self._records[0] if encoder.source is None]
+        held = self._held_in(cached)[0] if cached else {}
+        for name in (name for name in imported if name not in held):
+            raise _not_computable(name)
+        frame = table.frame.iloc[rows].reset_index(drop=True)
         part = replace(table, frame=frame, files=[table.files[i] for i in rows])
-        sources = [{encoder.name: self._source(encoder) for encoder in kind} for kind in (backbones, texts)]
-        layer = next((encoder.text_layer for encoder in texts if encoder.name in problem.encoders("tokens")), None)
-        read = problem.towers, problem.extras, problem.layers, layer
-        cache = Features(sources[0], sources[1], *read, self.pixel_range).of(part, self.device, progress)
-        if cached and any(held):
-            old, new = cached.index.rows.iloc[rows].reset_index(drop=True), cache.index.rows
-            if ((new["reason"] == "") & ((old["picture"] != new["picture"]) | (old["reason"] != ""))).any():
-                return self.extract(table, split, progress)  # the images are not those whose features are cached
-            index = replace(cache.index, rows=new.join(old.filter(like=IMPORTED)))
-            fresh = {r.name: r for r in index.manifest.backbones}, {r.name: r for r in index.manifest.text_encoders}
-            cache = renamed(Cache(cache.path, index, cache.shelves), held[0] | fresh[0], held[1] | fresh[1], cached)
+        known = self._new_known() if self.custom else self._known  # a user's module may have changed since
+        cache = known.features(part, [*filter(None, [cached]), *self._own_cache()], progress)
+        if cached and imported:
+            cache = _with_imported(cache, cached, rows, {name: held[name] for name in imported})
         if isinstance(self.pixel_range, str) and isinstance(found := cache.index.manifest.pixel_range, tuple):
             progress.warn(
                 f"This head learned from 8-bit images, so the range {spelled(found)} comes from these deep images "
                 "alone; to fix it, extract them with --pixel-range and predict with --cache."
             )
         return cache
+
+    def _own_cache(self) -> list[Cache]:
+        """The cache that the run trained on, if it can still be opened. Its features are taken by identity alone."""
+        try:
+            return [open_cache(self.run.record.cache)]
+        except (FeatcacheError, OSError, ValueError):
+            return []
+
+    @cached_property
+    def _known(self) -> KnownEncoders:
+        return self._new_known()
+
+    def _new_known(self) -> KnownEncoders:
+        (backbones, texts), tokens = self._records, self.problem.encoders("tokens")
+        return KnownEncoders(
+            [
+                _record(each, extras=self._extras(each.name), pixel_range=self.pixel_range)
+                for each in backbones
+                if each.source
+            ],
+            [_record(each, text_layer=each.text_layer if each.name in tokens else None) for each in texts],
+            self._model,
+            str(self.device),
+        )
+
+    def _model(self, record: EncoderRecord, text: bool) -> "Backbone | TextEncoder":
+        for encoder in (*self._tuning.backbones, *self._tuning.text_encoders):
+            if not (folder := self.run.path / str(encoder.source)).is_dir():
+                raise damaged(folder)
+        encoder = next(each for each in self._records[text] if each.name == record.name)
+        return self._verified(encoder, load_text_encoder) if text else self._verified(encoder, load_backbone)
+
+    def _extras(self, backbone: str) -> dict[str, Setting]:
+        """The feature kinds that the head reads of a backbone beside its vectors, with their settings."""
+        problem = self.problem
+        layers = {"layers": problem.layers[backbone]} if backbone in problem.layers else {}
+        return layers | (problem.extras if backbone == problem.backbones[0] else {})
 
     def refuse_other_task(self, cache: Cache) -> None:
         if cache.task.paired != self.problem.task.paired:
@@ -224,6 +249,27 @@ class RunEncoders:
                     f"The cache {cache.path} lacks the middle layers of {name!r} that this head reads; "
                     f"extract with --backbone {name} --layers {parse_layers(setting)}."
                 )
+
+
+def _record(encoder: Encoder, **stored: Any) -> EncoderRecord:
+    return EncoderRecord(encoder.name, encoder.source, encoder.identity, encoder.width, **stored)
+
+
+def _with_imported(cache: Cache, cached: Cache, rows: np.ndarray, imported: Mapping[str, EncoderRecord]) -> Cache:
+    """`cache`, whose table is these `rows` of the table of `cached`, with the features that were imported there."""
+    old, new, manifest = cached.index.rows.iloc[rows].reset_index(drop=True), cache.index.rows, cache.index.manifest
+    if ((new["reason"] == "") & ((old["picture"] != new["picture"]) | (old["reason"] != ""))).any():
+        raise _not_computable(next(iter(imported)))  # the images are not those whose features were imported
+    joined = Cache(cache.path, replace(cache.index, rows=new.join(old.filter(like=IMPORTED))), cache.shelves)
+    backbones, texts = ({r.name: r for r in records} for records in (manifest.backbones, manifest.text_encoders))
+    return renamed(joined, {**backbones, **imported}, texts, cached)
+
+
+def _not_computable(imported: str) -> FeatcacheError:
+    return FeatcacheError(
+        f"This head learned from the imported features {imported!r}, which featcache cannot compute; "
+        "import the new images' features under that name, and predict with --cache."
+    )
 
 
 def _refuse_other_range(learned: PixelRange, cache: Cache) -> None:

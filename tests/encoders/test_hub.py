@@ -128,7 +128,9 @@ def test_a_cache_and_a_run_keep_their_commit_when_the_tag_moves(hub, table, tmp_
         featcache.extract(table, cache.path, backbones=name)
     hub.refs["v1"] = SECOND
     hub.forget()
+    cache.path.rename(tmp_path / "away")  # or no model would be needed
     again = featcache.load_model(run, download=True).predict(table, scores=True)
+    (tmp_path / "away").rename(cache.path)
     np.testing.assert_array_equal(again, expected)
     hub.forget()
     with pytest.raises(FeatcacheError, match=f"name them with --backbone .*@{FIRST}"):
@@ -142,6 +144,7 @@ def test_a_run_downloads_only_when_asked(hub, table, tmp_path):
     from featcache.cli import app
 
     run, image = trained(table, tmp_path, "hf:someone/model")[1], table["image"][0]
+    shutil.rmtree(run.record.cache)
     for command in ("predict", "explain"):
         hub.forget()
         refusal = CliRunner().invoke(app, [command, str(run.path), image])
@@ -155,6 +158,9 @@ def test_a_short_name_is_downloaded_unasked_but_a_revision_of_it_is_not(hub, tab
     monkeypatch.setitem(SHORT_NAMES, "short", "hf:someone/model")
     plain, pinned = (trained(table, tmp_path / name, name)[1] for name in ("short", f"short@{SECOND}"))
     hub.forget()
+    assert len(featcache.load_model(pinned).predict(table)) == len(table)  # its cache has these images
+    for run in (plain, pinned):
+        shutil.rmtree(run.record.cache)
     assert len(featcache.load_model(plain).predict(table)) == len(table)
     with pytest.raises(FeatcacheError, match="add --download"):
         featcache.load_model(pinned).predict(table)
