@@ -59,6 +59,12 @@ def extract(
     grid: Annotated[bool, Option("--grid", help="Also store each image's spatial grid.")] = False,
     views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training image.")] = 0,
     extra: Annotated[list[str] | None, Option(metavar="KIND", help="Also store this kind of feature.")] = None,
+    detector: Annotated[
+        bool, Option("--detector", help="Also store the objects that DETR finds in each image.")
+    ] = False,
+    detector_model: Annotated[
+        str | None, Option(metavar="NAME", help="As --detector, with another DETR model: hf:REPO or a folder.")
+    ] = None,
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
@@ -99,6 +105,7 @@ def extract(
         grid=grid,
         views=views,
         extras=dict.fromkeys(extra or (), True),
+        detector=detector_model or detector,
         text_layer=text_layer,
         pixel_range=pixel_range,
         replace=replace,
@@ -162,11 +169,13 @@ def inspect(
             print_line(f"{len(facts['classes']):,} classes; imbalance in training {facts['imbalance']:,.1f} to 1")
         encoders = [
             [e["name"], e["width"], _stored(e), ", ".join(e["precisions"]), file_size(e["bytes"])]
-            for e in facts["backbones"] + facts["text_encoders"]
+            for e in [*facts["backbones"], *filter(None, [facts["detector"]]), *facts["text_encoders"]]
         ]
         section(["Encoder", "Width", "Stored", "Precision", "Size"], encoders, (0, 2, 3))
         classes = [[c["name"], *(f"{c[split]:,}" for split in facts["splits"])] for c in facts["classes"]]
         section(["Class", *facts["splits"]], classes)
+        objects = facts["detector"]["objects"] if facts["detector"] else []
+        section(["Detected object", "Images"], [[o["name"], f"{o['images']:,}"] for o in objects])
         section(["Set aside", "Reason"], [[f["image"], f["reason"]] for f in facts["failures"]], (0, 1))
     if damaged := facts["damaged"]:
         raise Damaged(cache, f"has {len(damaged)} bad shards ({damaged[0]['shard']} {damaged[0]['problem']})")
@@ -233,6 +242,8 @@ def _stored(encoder: dict[str, Any]) -> str:
         "classes": "class names",
         "tokens": f"texts' token states at layer {encoder.get('text_layer')}",
     }
+    if "objects" in encoder:
+        names["vectors"] = "images' detected objects"
     if "text_layer" in encoder:
         names["layers"] = "tensors of later layers"
     return ", ".join(f"{count:,} {names[kind]}" for kind, count in encoder["stored"].items())

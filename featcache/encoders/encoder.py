@@ -65,6 +65,7 @@ class Backbone(Encoder):
     preprocessing: Preprocessing
     has_tower: bool = False
     resized: "Callable[[int], Backbone] | None" = None  # gives it another input size, if the model allows that
+    objects: tuple[str, ...] = ()  # of a detector: what the columns of its vectors are the confidences in
 
     @property
     def int8(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Literal
 from featcache.encoders.custom import CustomBackbone
 from featcache.errors import FeatcacheError, unknown
 
-Family = Literal["open_clip", "timm", "hf", "torchvision", "custom", "adapters"]
+Family = Literal["open_clip", "timm", "hf", "torchvision", "custom", "adapters", "detr"]
 HUB_FAMILIES: tuple[Family, ...] = ("open_clip", "timm", "hf")
 CUSTOM = "custom:"  # before the name of a user's own module, which cannot be loaded from its source alone
 TORCHVISION_CONFIG = "torchvision_config.json"
@@ -22,7 +22,7 @@ ADAPTERS = "adapters.safetensors"
 BASE = "base.json"  # in a folder that holds only adapters: the model that they belong to
 INT8 = "int8:"  # before a backbone's source, so that whoever loads it again gets the same arithmetic
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
-QUICK_BACKBONE = "clip-b32"
+QUICK_BACKBONE, DEFAULT_DETECTOR = "clip-b32", "detr"
 DEFAULT_BACKBONES = ("siglip2-b16", "dinov2-s", QUICK_BACKBONE)
 SHORT_NAMES = {
     "clip-b32": "open_clip:ViT-B-32/openai",
@@ -37,6 +37,7 @@ SHORT_NAMES = {
     "swin-t": "timm:swin_tiny_patch4_window7_224.ms_in1k",
     "dinov2-s": "hf:facebook/dinov2-small",
     "dinov2-b": "hf:facebook/dinov2-base",
+    "detr": "hf:facebook/detr-resnet-50",
     "mbert": "hf:google-bert/bert-base-multilingual-cased",
     "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
     "minilm-multilingual": "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
@@ -197,7 +198,9 @@ def folder_family(folder: Path) -> Family:
             f"The folder {folder} has no readable config.json or open_clip_config.json; give a folder in which "
             "timm, transformers or open_clip saved a model."
         ) from None
-    return "timm" if "architecture" in config else "hf"
+    if "architecture" in config:
+        return "timm"
+    return "detr" if isinstance(config, dict) and config.get("model_type") == "detr" else "hf"
 
 
 def no_tower(source: Source) -> FeatcacheError:

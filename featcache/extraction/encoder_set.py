@@ -50,19 +50,25 @@ class EncoderSet:
         self._models: dict[tuple[str, bool], Any] = {}
         self._named: dict[str, Source] = {}
         self._said: set[str] = set()
+        self._detector: str | None = None
 
     def gather(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
         request = self._request
         self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
-        extracted = [name for name, record in self.backbones.items() if record.source]
+        self._detector = earlier.detector.name if earlier and earlier.detector else None
+        extracted = [name for name, record in self.backbones.items() if record.source and not record.objects]
         backbones = request.backbones or ([] if extracted else self._default_backbones())
         if request.precision == "fp32":  # int8 features are not exact, so such a backbone is loaded again in float
             self.backbones |= {name: _in_float(self.backbones[name]) for name in extracted}
         if request.precision == "int8" and not backbones:
             for name in extracted:
                 self._require_int8(name)
+        if request.detector:
+            self._add_detector(request.detector)
         for source in backbones:
+            if source.name == self._detector:
+                raise _misplaced(source.name, is_detector=True)
             if source.name in self.backbones and source.name not in extracted:
                 raise FeatcacheError(f"The cache has imported features named {source.name!r}; give another --cache.")
             if self._is_new(self.backbones, self._at_precision(source)):
@@ -111,8 +117,10 @@ class EncoderSet:
         """Load a backbone and update its record. Its identity may change, and with it the names of its shelves."""
         record = self.backbones[name]
         model = self._load(record, text=False)
+        if bool(model.objects) != (name == self._detector):
+            raise _misplaced(name, is_detector=bool(model.objects))
         self.backbones[name] = _identified(
-            record, model, has_tower=model.has_tower, preprocessing=model.preprocessing.settings
+            record, model, has_tower=model.has_tower, preprocessing=model.preprocessing.settings, objects=model.objects
         )
         if record.identity != model.identity:
             self.backbones[name] = replace(self.backbones[name], extras=fitting_extras(record, model))
@@ -131,6 +139,18 @@ class EncoderSet:
         facts = {fact: getattr(model, fact) for fact in ("width", "is_tower", "multilingual", "layers")}
         self.text_encoders[name] = _identified(record, model, **facts)
         return model
+
+    def _add_detector(self, source: Source) -> None:
+        """A cache has one detector, so another takes its place."""
+        if source.name != self._detector:
+            if source.name in self.backbones:
+                raise _misplaced(source.name, is_detector=False)
+            if self._detector:
+                self._note(f"The detector {source.name} takes the place of {self._detector}.")
+                del self.backbones[self._detector]
+        self._detector = source.name
+        if self._is_new(self.backbones, source):
+            self.backbone(source.name)
 
     def _at_precision(self, source: Source) -> Source:
         """`source` in int8 or in floating point.
@@ -175,6 +195,7 @@ class EncoderSet:
                 )
             if named is None and not may_load(record):
                 option = "--text" if text and record.name not in self.backbones else "--backbone"
+                option = "--detector-model" if record.objects else option
                 raise FeatcacheError(
                     f"The cache also holds {record.name!r}, which has new rows to encode, and its weights are not "
                     f"where they were; name it with {option} (it was {record.source!r}), or drop it with --replace."
@@ -246,7 +267,7 @@ class EncoderSet:
         if all(record.is_tower for record in records):
             if pairs:
                 names.append(("mbert", "IGFE needs BERT's token states"))
-            elif not records and (frame[["words", "text"]] != "").any(axis=None):
+            elif not records and (self._detector or (frame[["words", "text"]] != "").any(axis=None)):
                 names.append(("mbert", "the table has words and no backbone has a text tower"))
         if pairs and "minilm-multilingual" not in self.text_encoders and (reason := beyond_english(frame)):
             names.append(("minilm-multilingual", reason))
@@ -279,6 +300,14 @@ def _identified(record: EncoderRecord, model: "Encoder", **facts: Any) -> Encode
     facts["file_fingerprint"] = f"{_file_fingerprint(source, model.files)}/{LOADERS}"
     facts |= {"learned": tuple(sorted(learned_images(source))), "untuned": untuned_identity(source)}
     return replace(record, source=source, identity=model.identity, files=model.files, **facts)
+
+
+def _misplaced(name: str, *, is_detector: bool) -> FeatcacheError:
+    if is_detector:
+        return FeatcacheError(f"The encoder {name!r} is a detector and not a backbone; give it to --detector-model.")
+    return FeatcacheError(
+        f"The encoder {name!r} is not a DETR detector; give --detector alone to use the built-in one."
+    )
 
 
 def _in_float(record: EncoderRecord) -> EncoderRecord:

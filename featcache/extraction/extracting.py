@@ -21,6 +21,7 @@ from featcache.data.readers.reading import read_table
 from featcache.data.tables.source import Uncertain
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
+from featcache.extraction.detected_words import with_detected_words
 from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.leaks import refuse_learned_images
 from featcache.extraction.missing_items import ImageWork, image_work, text_work
@@ -33,7 +34,7 @@ from featcache.extraction.takeover import cache_folder, imported_keys, overlap, 
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord, open_cache
-from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest, strings_of
+from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest
 from featcache.store.writer import Writer, earlier_index, writing
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def extract(
     grid: bool = False,
     views: int = 0,
     extras: Mapping[str, Any] | None = None,
+    detector: bool | str | Path = False,
     text_layer: int | None = None,
     pixel_range: str | Sequence[float] | None = "auto",
     root: str | Path | None = None,
@@ -69,13 +71,15 @@ def extract(
     `replace` is given. `layers` is "auto", "none", "all" or blocks such as [7, "class9"], or a mapping from backbones
     to those. By default the cache keeps its middle layers, and a backbone without a choice yet gets "auto".
     `extras` asks for feature kinds by name: `grid=True, views=4` is short for `extras={"grid": True, "views": 4}`.
+    `detector` is True, or names a DETR model. The cache then has each image's objects, which become the words of a
+    classification table that has none.
     `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
     `pixel_range` is the values of black and white in deep images, such as (0, 4095). Under "auto" the cache keeps
     its range, or finds one from the images. None reads them as format 1 did, for the runs that were made then.
     """
     start = time.perf_counter()
     extras = {"grid": grid, "views": views, **(extras or {})}
-    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range)
+    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range, detector)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     if isinstance(data, Table):
@@ -125,7 +129,6 @@ class _Extraction:
         self._encoders = EncoderSet(request, table, progress)
         self._ranging = Ranging(request.pixel_range, table.root, progress)
         self._range: PixelRange = "plain"
-        self._strings = strings_of(table.frame, table.task)
         self._rows = pd.DataFrame()
         self._earlier: Index | None = None
         self._encoded: Counter = Counter()
@@ -184,19 +187,21 @@ class _Extraction:
             changed(record, width=writer.shelf(record.shelf("vectors")).width) if record.source else record
             for record in self._encoders.backbones.values()
         )
-        index = self._index(backbones, self._progress)
+        index = with_detected_words(self._index(backbones, self._progress), writer, self._progress)
         records, table = (*backbones, *index.manifest.text_encoders), index.table
         refuse_learned_images(records, self._rows["picture"], table["split"] == "train", table["label"] != "")
         imported = {record.shelf("vectors") for record in backbones if not record.source}
         writer.commit(index, index.manifest.shelves() - imported)
 
-    def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
+    def _manifest(self, backbones: Iterable[EncoderRecord]) -> Manifest:
         table, texts = self._table, tuple(self._encoders.text_encoders.values())
         shards = self._earlier.manifest.shards if self._earlier else ()
-        manifest = Manifest(
+        return Manifest(
             table.task, str(table.root), table.bounds, tuple(backbones), texts, shards, no_text=self._no_text
         )
-        return split_index(manifest, table, self._rows, self._earlier, progress)
+
+    def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
+        return split_index(self._manifest(backbones), self._table, self._rows, self._earlier, progress)
 
     def report(self, cache: Cache, total: float) -> None:
         self._encoders.warn_of_changed_weights()
@@ -225,8 +230,9 @@ class _Extraction:
         exact, backbones = self._exact, self._encoders.backbones.values()
         trains = self._encoders.need_splits and (self._index(backbones, None).table["split"] == "train").to_numpy()
         rows = self._rows[["picture", "file"]].assign(trains=trains)[self._rows["reason"] == ""]
+        strings = self._manifest(backbones).strings(self._table.frame)
         texts = {
-            name: text_work(writer, record, self._strings, exact, share)
+            name: text_work(writer, record, strings, exact, share)
             for name, record in self._encoders.text_encoders.items()
         }
         images = image_work(writer, backbones, rows, exact, share)

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from featcache.encoders.names import QUICK_BACKBONE
+from featcache.encoders.names import DEFAULT_DETECTOR, QUICK_BACKBONE
 from featcache.encoders.runtime.threads import worker_count
 from featcache.progress import Progress, duration
 
 TRIAL_SECONDS, LONG_MINUTES = 4.0, 1.5
-QUICK = {QUICK_BACKBONE, "resnet18", "resnet34", "resnet50"}
+QUICK = {QUICK_BACKBONE, "resnet18", "resnet34", "resnet50", DEFAULT_DETECTOR}
+"""Encoders for which there is no quicker choice to name."""
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from featcache.data.readers.reading import read_table
 from featcache.data.tables.source import Uncertain
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
+from featcache.extraction.detected_words import with_detected_words
 from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.extraction.takeover import by_image, cache_folder, imported_keys, refuse_takeover
 from featcache.progress import Progress
@@ -50,6 +51,7 @@ def import_features(
 
     with writing(path, progress) as writer:
         index = _new_index(path, read, keys, None if replace else writer.earlier, progress)
+        index = with_detected_words(index, writer, progress)
         wanted = {array: writer.shelf(array.shelf).lacks(keys[array]) & ~keys[array].duplicated() for array in arrays}
         writer.require_room(sum(stored_bytes(new.sum(), new.sum() * array.width) for array, new in wanted.items()))
         for array, new in wanted.items():

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from featcache.data.images.ranges import Range, parse_range
 from featcache.encoders.custom import CustomBackbone
-from featcache.encoders.names import BACKBONES, TEXT_ENCODERS, Name, Source, in_run, parse_name
+from featcache.encoders.names import BACKBONES, DEFAULT_DETECTOR, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
 from featcache.kinds import FEATURE_KINDS, Setting
 from featcache.kinds.middle_layers import parse_layers
@@ -31,6 +31,7 @@ class Request:
     """A result of `parse_layers`, or one for each of some backbones."""
     text_layer: int | None
     pixel_range: Asked
+    detector: Source | None
 
     @classmethod
     def parse(
@@ -42,6 +43,7 @@ class Request:
         layers: Any,
         text_layer: int | None,
         pixel_range: Any,
+        detector: Any,
     ) -> Self:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
@@ -61,7 +63,9 @@ class Request:
         asked: Asked = None
         if pixel_range is not None:
             asked = "auto" if str(pixel_range) == "auto" else parse_range(pixel_range)
-        return cls(_sources(backbones, BACKBONES), texts, precision, parsed, layers, text_layer, asked)
+        return cls(
+            _sources(backbones, BACKBONES), texts, precision, parsed, layers, text_layer, asked, _detector(detector)
+        )
 
     @property
     def exact(self) -> bool:
@@ -79,6 +83,17 @@ def listed_encoders(names: Any) -> list[Name]:
                 "give a module of your own as featcache.CustomBackbone(module, transform)."
             )
     return [fspath(name) if isinstance(name, PathLike) else name for name in listed]
+
+
+def _detector(asked: Any) -> Source | None:
+    if asked is None or asked is False:
+        return None
+    if asked is not True and not isinstance(asked, str | PathLike):
+        raise FeatcacheError(f"A {type(asked).__name__} is not a detector; give True, or the name of a DETR model.")
+    source = parse_name(DEFAULT_DETECTOR if asked is True else fspath(asked))
+    if source.int8:
+        raise FeatcacheError("Only backbones run in int8; drop `int8:` from --detector-model.")
+    return source
 
 
 def _sources(names: Names, home: str) -> list[Source] | None:

@@ -16,6 +16,7 @@ from featcache.encoders.names import DEFAULT_BACKBONES
 from featcache.errors import FeatcacheError, unknown
 from featcache.kinds import feature_kind
 from featcache.store.checksummed import Damaged
+from featcache.store.detections import found_objects
 from featcache.store.index import EncoderRecord, Index, finished_index, packed
 from featcache.store.items import Items, Shelves
 from featcache.store.row_groups import image_groups, row_groups
@@ -44,7 +45,8 @@ class Cache:
         self.task = index.manifest.task
         self.bounds = index.manifest.bounds
         self.root = Path(index.manifest.root)
-        self.backbones = [record.name for record in index.manifest.backbones]
+        self.backbones = [record.name for record in index.manifest.backbones if not record.objects]
+        self.detector = next((record.name for record in index.manifest.backbones if record.objects), None)
         self.text_encoders = [record.name for record in index.manifest.text_encoders]
 
     def __repr__(self) -> str:
@@ -88,7 +90,7 @@ class Cache:
         return self.index.rows["file"][self._usable].tolist()
 
     def encoder(self, name: str | None = None) -> EncoderRecord:
-        """The record of the backbone of this name, or else of the text encoder."""
+        """The record of the backbone or the detector of this name, or else of the text encoder."""
         if name in self.text_encoders and name not in self.backbones:
             return self.text_encoder(name)
         return self._backbone(name)
@@ -137,6 +139,12 @@ class Cache:
     def views(self, name: str | None = None, *, rows: npt.ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Augmented views [rows, N, width] in the stored type, and which rows have them (all training rows do)."""
         return self.read("views", name, rows=rows)
+
+    def objects(self, *, rows: npt.ArrayLike | None = None) -> list[list[str]]:
+        """For each row, the names of the objects that the detector found in its image, the most confident first."""
+        if self.detector is None:
+            raise FeatcacheError(f"The cache {self.path} has no detected objects; extract with --detector.")
+        return found_objects(self.features(self.detector, rows=rows), self.encoder(self.detector).objects)
 
     def read(
         self, kind: str, name: str | None = None, *, rows: Any = None, dtype: npt.DTypeLike | None = None
@@ -208,9 +216,10 @@ class Cache:
     def _backbone(self, name: str | None) -> EncoderRecord:
         if name is None and len(self.backbones) != 1 and tuple(self.backbones) != DEFAULT_BACKBONES:
             raise FeatcacheError(f"The cache {self.path} has several backbones; name one of {self.backbones}.")
-        if name is not None and name not in self.backbones:
-            raise unknown("cached backbone", name, self.backbones)
-        return self.index.manifest.backbones[0 if name is None else self.backbones.index(name)]
+        if name not in (None, self.detector, *self.backbones):
+            raise unknown("cached backbone", str(name), self.backbones)
+        name = self.backbones[0] if name is None else name
+        return next(record for record in self.index.manifest.backbones if record.name == name)
 
     def _mean_vectors(self, encoder: str, kind: str, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         record = self.text_encoder(encoder)

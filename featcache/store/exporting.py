@@ -12,11 +12,11 @@ from featcache.data.tables.table_files import write_table
 from featcache.errors import FeatcacheError
 from featcache.kinds import feature_kind
 from featcache.store.cache import Cache
-from featcache.store.index import strings_of
 from featcache.store.shards import offsets_of
 
 _VALUES_A_STEP = 1 << 24
 _TEXTS_A_STEP = 1000
+_OBJECTS = "detected_objects"
 _GROUPS = ("table", "backbones", "text_encoders")
 
 
@@ -24,7 +24,7 @@ def export(cache: Cache, out: str | Path) -> None:
     """Write `out`: everything if it ends in .h5 or .hdf5, else the usable rows with their splits, as a table."""
     out = Path(out)
     if out.suffix.lower() not in (".h5", ".hdf5"):
-        write_table(cache.table, out)
+        write_table(_with_objects(cache), out)
         return
     if out.resolve().is_relative_to(cache.path.resolve()):
         raise FeatcacheError(f"{out} is inside the cache; export to another folder.")
@@ -35,8 +35,17 @@ def export(cache: Cache, out: str | Path) -> None:
             _strings(table, str(column), cache.table[column])
         for name in cache.backbones:
             _backbone(cache, name, backbones.create_group(_link(name)))
+        if cache.detector:
+            _detector(cache, cache.detector, file.create_group("detector"))
         for name in cache.text_encoders:
             _text_encoder(cache, name, texts.create_group(_link(name)))
+
+
+def _with_objects(cache: Cache) -> pd.DataFrame:
+    """The table, with a column of any detected objects. A column of the user's own is never replaced."""
+    if cache.detector is None or _OBJECTS in cache.table:
+        return cache.table
+    return cache.table.assign(**{_OBJECTS: list(map("|".join, cache.objects()))})
 
 
 def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:
@@ -53,16 +62,22 @@ def _backbone(cache: Cache, name: str, group: h5py.Group) -> None:
             group[f"has_{kind}"] = found
 
 
+def _detector(cache: Cache, name: str, group: h5py.Group) -> None:
+    group.attrs["name"], group["confidences"] = name, cache.features(name, dtype=None)
+    _strings(group, "names", pd.Series(cache.encoder(name).objects, dtype=str))
+    _strings(group, "objects", pd.Series(map("|".join, cache.objects()), dtype=str))
+
+
 def _text_encoder(cache: Cache, name: str, group: h5py.Group) -> None:
     readers = {"words": cache.word_vectors, "classes": cache.class_vectors, "texts": cache.text_vectors}
-    for kind, strings in strings_of(cache.table, cache.task).items():
+    for kind, strings in cache.index.manifest.strings(cache.table).items():
         vectors, found = readers[kind](name, strings)
         if not found.any():
             continue
         part, strings = group.create_group(kind), [strings[position] for position in np.flatnonzero(found)]
         _strings(part, "strings", pd.Series(strings, dtype=str))
         part["vectors"] = vectors[found]
-        if cache.text_encoder(name).text_layer is not None:
+        if kind == "texts" and cache.text_encoder(name).text_layer is not None:
             _token_states(cache, name, strings, part)
 
 

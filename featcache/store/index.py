@@ -28,7 +28,7 @@ IMPORTED, COPY, DEPTH = "imported:", "copy", "depth"
 
 @dataclass(frozen=True)
 class EncoderRecord:
-    """What a cache knows of a backbone, of a text encoder, or of imported features."""
+    """What a cache knows of a backbone, of a detector, of a text encoder, or of imported features."""
 
     name: str
     source: str | None
@@ -54,6 +54,8 @@ class EncoderRecord:
     """Whether its middle layers were decided on. If so, and `extras` has none, `extract` adds none unasked."""
     pixel_range: PixelRange = None
     """How its images were read. All backbones of a cache have the same."""
+    objects: tuple[str, ...] = ()
+    """If it has any, it is a detector, and its vectors hold its confidence in each of them."""
 
     # Text encoders
     is_tower: bool = False
@@ -71,7 +73,7 @@ class EncoderRecord:
         return {"vectors": True, **self.extras}
 
     def text_items(self, strings: Mapping[str, list[str]]) -> dict[str, list[str]]:
-        """What a text encoder stores, given `strings_of` a table: the strings that key each kind of item."""
+        """What a text encoder stores, given `Manifest.strings`: the strings that key each kind of item."""
         items = {kind: strings.get(kind, []) for kind in ("words", "classes", "texts")}
         if self.text_layer is not None:
             items |= {"tokens": items["texts"], "layers": list(self.layer_shapes)}
@@ -100,6 +102,7 @@ class Manifest:
     root: str
     bounds: tuple[int, int] | None
     backbones: tuple[EncoderRecord, ...]
+    """All that is stored for each image comes from one of these, so any detector is among them."""
     text_encoders: tuple[EncoderRecord, ...]
     shards: tuple[str, ...] = ()
     group: str | None = None
@@ -121,6 +124,17 @@ class Manifest:
     @property
     def pixel_range(self) -> PixelRange:
         return next((record.pixel_range for record in self.backbones if record.source), "plain")
+
+    @property
+    def detector(self) -> EncoderRecord | None:
+        return next((record for record in self.backbones if record.objects), None)
+
+    def strings(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        """What the text encoders read: the `strings_of` the table, and as words all that the detector can find."""
+        strings = strings_of(table, self.task)
+        if self.detector:
+            strings["words"] = list(dict.fromkeys([*strings.get("words", ()), *self.detector.objects]))
+        return strings
 
     def shelves(self) -> set[str]:
         """The names of all the shelves that the cache's encoders and thumbnails use."""

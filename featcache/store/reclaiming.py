@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from featcache.progress import Progress
-from featcache.store.index import SHARDS, Index, finished_index, strings_of, thumbnail_shelf
+from featcache.store.index import SHARDS, Index, finished_index, thumbnail_shelf
 from featcache.store.shards import SHARD_NAME, Shard, text_keys
 from featcache.store.stage_files import STAGES, prune_checkpoints, prune_stages
 from featcache.store.writer import writing
@@ -40,7 +40,7 @@ def _keys_in_use(index: Index) -> dict[str, list[str]]:
             keep[record.shelf(kind)] += index.keys(record).tolist()
     if index.manifest.has_images:
         keep[thumbnail_shelf(index.manifest.pixel_range)] = index.rows["picture"].tolist()
-    strings = strings_of(index.table, index.manifest.task)
+    strings = index.manifest.strings(index.table)
     for record in index.manifest.text_encoders:
         for kind, texts in record.text_items(strings).items():
             keep[record.shelf(kind)] += text_keys(texts)

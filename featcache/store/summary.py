@@ -1,8 +1,11 @@
 """What a cache holds, as plain data for `featcache inspect` and `featcache list`."""
 
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from featcache.data.tables.name_lists import count_names
@@ -22,7 +25,7 @@ def overview(cache: Cache) -> dict[str, Any]:
         "task": cache.task,
         "rows": len(cache.table),
         "set_aside": len(cache.failures),
-        "encoders": list(dict.fromkeys(cache.backbones + cache.text_encoders)),
+        "encoders": list(dict.fromkeys([*cache.backbones, *filter(None, [cache.detector]), *cache.text_encoders])),
         "bytes": shard_bytes(cache.path) + (cache.path / INDEX).stat().st_size,
     }
 
@@ -70,13 +73,23 @@ def summary(cache: Cache) -> dict[str, Any]:
         "splits": {split: int((table["split"] == split).sum()) for split in SPLITS},
         "classes": classes.reset_index().to_dict("records"),
         "imbalance": float(trained.max() / trained.min()) if len(trained) else None,
-        "backbones": [described(r, list(r.image_kinds)) | {"views": 0, **r.extras} for r in manifest.backbones],
+        "backbones": [
+            described(r, list(r.image_kinds)) | {"views": 0, **r.extras} for r in map(cache.encoder, cache.backbones)
+        ],
+        "detector": manifest.detector
+        and described(manifest.detector, ["vectors"]) | {"objects": [] if damaged else _object_counts(cache)},
         "text_encoders": [
             described(r, list(r.text_items({}))) | {"text_layer": r.text_layer} for r in manifest.text_encoders
         ],
         "failures": cache.failures[["image", "reason"]].to_dict("records"),
         "damaged": damaged,
     }
+
+
+def _object_counts(cache: Cache) -> list[dict[str, Any]]:
+    """In how many distinct images each object was found, the commonest first."""
+    counts = Counter(chain.from_iterable(cache.objects(rows=np.unique(cache.image_keys, return_index=True)[1])))
+    return [{"name": name, "images": count} for name, count in counts.most_common()]
 
 
 def _class_counts(table: pd.DataFrame) -> pd.DataFrame:

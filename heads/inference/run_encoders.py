@@ -69,7 +69,13 @@ class RunEncoders:
     def load_backbones(self) -> "list[Backbone]":
         """The image encoders behind the head's image vectors, in the head's order."""
         records = {encoder.name: encoder for encoder in self._records[0]}
-        return [self._loaded(records[name], load_backbone) for name in self.problem.backbones]
+        backbones = [self._loaded(records[name], load_backbone) for name in self.problem.backbones]
+        if any(backbone.objects for backbone in backbones):
+            raise FeatcacheError(
+                f"The variant {self.variant.name!r} reads only the names of detected objects, so it has no backbone "
+                "to look into; choose another with --variant."
+            )
+        return backbones
 
     def load_token_encoder(self) -> "TextEncoder":
         """The text encoder whose token states the head reads."""
@@ -216,7 +222,7 @@ class RunEncoders:
         self.refuse_other_task(cache)
         problem, (backbones, texts) = self.problem, self._records
         for encoders, names, find in (
-            (backbones, cache.backbones, cache.encoder),
+            (backbones, [*cache.backbones, cache.detector], cache.encoder),
             (texts, cache.text_encoders, cache.text_encoder),
         ):
             for encoder in encoders:

@@ -91,6 +91,16 @@ def save(source: Source, module: torch.nn.Module, folder: Path) -> None:
 
 
 def _load(folder: Path) -> tuple[Any, list[Path]]:
+    model, files = load_weights(folder, transformers.AutoModel)
+    if model.config.is_encoder_decoder:
+        raise FeatcacheError(f"The model in {folder} has a decoder; choose one that is an encoder only.")
+    if _has_towers(model):
+        refuse_additions_to_towers(folder)
+    return model, files
+
+
+def load_weights(folder: Path, kind: Any) -> tuple[Any, list[Path]]:
+    """The model in `folder` as this class of transformers, and the files that it came from."""
     files = [*weight_files(folder, WEIGHTS), folder / "config.json"]
     config = read_config(files[-1])
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
@@ -99,13 +109,9 @@ def _load(folder: Path) -> tuple[Any, list[Path]]:
             "never run; upgrade transformers or choose another."
         )
     with _quietly():
-        model, report = transformers.AutoModel.from_pretrained(
+        model, report = kind.from_pretrained(
             folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-    if model.config.is_encoder_decoder:
-        raise FeatcacheError(f"The model in {folder} has a decoder; choose one that is an encoder only.")
-    if _has_towers(model):
-        refuse_additions_to_towers(folder)
     # transformers fills what a checkpoint lacks with random numbers. Classifiers are saved without the pooler.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise ValueError(f"it has no weights for {missing[0]}")
