@@ -71,6 +71,10 @@ class Head(nn.Module):
         """For pairs: [rows, width], from a batch that has only the texts' entries of `extra`."""
         return self._over_towers(lambda tower: F.normalize(batch.extra[f"text:{tower}"], dim=2).sum(1))
 
+    def likeness(self, batch: Batch) -> Tensor:
+        """[rows, width] vectors whose cosines say how alike two images are, for a search by image."""
+        return torch.cat([F.normalize(part) for part in self.problem.by_backbone(batch.image).values()], 1)
+
     def _over_towers(self, vectors: Callable[[str], Tensor]) -> Tensor:
         if not self.problem.towers:
             raise FeatcacheError(

@@ -236,6 +236,11 @@ class Rows:
         return replace(self, labels=None, words=None)
 
 
+def is_of_text(key: str) -> bool:
+    """Whether a key of `Batch.extra` or of `Problem.sizes` belongs to a pair's text."""
+    return key.partition(":")[0] in ("text", "tokens", "spans")
+
+
 def first_rows(numbers: Tensor) -> Tensor:
     """The first row that has each number, from the lowest number up."""
     return torch.from_numpy(np.unique(numbers.cpu().numpy(), return_index=True)[1]).to(numbers.device)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from featcache.data.images.ranges import PixelRange
-from featcache.data.tables.table import Table
+from featcache.data.tables.table import COLUMNS, Table
 from featcache.extraction.missing_items import image_work, text_work
 from featcache.extraction.pixel_range import Ranging
 from featcache.extraction.scanning import look_at, refuse_mostly_failed
@@ -27,6 +27,7 @@ from featcache.store.borrowing import borrow
 from featcache.store.index import Index, Manifest
 from featcache.store.shards import text_keys
 from featcache.store.writer import Writer, writing
+from featcache.tasks import TASKS
 
 if TYPE_CHECKING:
     from featcache.encoders.encoder import Backbone, TextEncoder
@@ -67,12 +68,18 @@ class KnownEncoders:
         refuse_mostly_failed(rows, table.root)
         span = self._range_for(rows, table.root, progress)
         backbones = tuple(replace(record, pixel_range=span) for record in self.backbones.values())
-        texts = tuple(self.text_encoders.values())
+        texts = tuple(self.text_encoders.values()) if table.task.paired else ()
         manifest = Manifest(table.task, str(table.root), None, backbones, texts)
         frame = table.frame.assign(label="", words="", split="test")
-        return self.filled(Index(manifest, frame, rows), frame["text"].unique().tolist(), held, progress)
+        return self._filled(Index(manifest, frame, rows), frame["text"].unique().tolist(), held, progress)
 
-    def filled(self, index: Index, texts: list[str], held: Sequence[Cache], progress: Progress) -> Cache:
+    def of_texts(self, texts: list[str], held: Sequence[Cache], progress: Progress) -> Cache:
+        """A temporary cache without rows, which has the features of these distinct texts. No backbone is loaded."""
+        manifest = Manifest(TASKS["pairs"], "", None, (), tuple(self.text_encoders.values()))
+        table, rows = (pd.DataFrame(columns=names, dtype=str) for names in (COLUMNS, ["picture", "reason"]))
+        return self._filled(Index(manifest, table, rows), texts, held, progress)
+
+    def _filled(self, index: Index, texts: list[str], held: Sequence[Cache], progress: Progress) -> Cache:
         """A temporary cache with this index. It has the features of the index's images, and those of `texts`."""
         folder = TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True)
         path, manifest = Path(folder.name, "cache"), index.manifest

@@ -28,10 +28,12 @@ from ..registry import HEADS, HeadName, find_head
 from ..runs import Run, open_run
 from ..runs.record import Result
 from ..runs.run_rows import refuse_other_imports, run_splits
+from ..training.galleries import similarities
 from ..training.validation import score_rows
 from .head_weights import changed_description, load_head
 from .listed_images import listed_images
 from .run_encoders import RunEncoders
+from .sides import new_images, new_texts
 
 ROWS_AT_ONCE = 65_536
 
@@ -134,6 +136,20 @@ class Model:
             elif not isinstance(data, Table):
                 data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
             return self._predict(self.encoders.extract(data, split, progress), None, scores, progress)
+
+    def similarity(
+        self, images: Any, texts: Any, *, root: str | Path | None = None, progress: Progress = Progress()
+    ) -> np.ndarray:
+        """[images, texts] the head's score of every pair; higher is a better match. For YES and NO it is the logit.
+
+        `images` are paths or PIL images. What the run's cache holds is not encoded again.
+        """
+        if not self.head.problem.task.paired:
+            raise FeatcacheError("This run is for classification, so it cannot read texts; use `predict`.")
+        known, held = self.encoders.known, self.encoders.own_cache()
+        columns = new_texts(self.head, known, texts, held, self.device, progress)
+        rows = new_images(self.head, known, images, Path(root or "."), held, self.device, progress)
+        return similarities(rows, columns)[rows.item_of][:, columns.item_of].cpu().numpy()
 
     def submit(
         self, source: str | Path, out: str | Path, *, root: Path | None = None, progress: Progress = Progress()

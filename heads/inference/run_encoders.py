@@ -22,6 +22,7 @@ from featcache.kinds.middle_layers import parse_layers
 from featcache.progress import Progress
 from featcache.store import Cache, EncoderRecord, open_cache
 from featcache.store.index import IMPORTED
+from featcache.tasks import TASKS
 
 from ..batch import Problem, Rows
 from ..data.inputs import read_rows
@@ -29,6 +30,7 @@ from ..data.needs import absent_kind
 from ..runs import Run
 from ..runs.record import Encoder, Result, Tuning
 from ..runs.run import damaged
+from ..runs.run_rows import refuse_other_imports
 from .reencoding import renamed, texts_read
 
 if TYPE_CHECKING:
@@ -165,8 +167,7 @@ class RunEncoders:
             raise _not_computable(name)
         frame = table.frame.iloc[rows].reset_index(drop=True)
         part = replace(table, frame=frame, files=[table.files[i] for i in rows])
-        known = self._new_known() if self.custom else self._known  # a user's module may have changed since
-        cache = known.features(part, [*filter(None, [cached]), *self._own_cache()], progress)
+        cache = self.known.features(part, [*filter(None, [cached]), *self.own_cache()], progress)
         if cached and imported:
             cache = _with_imported(cache, cached, rows, {name: held[name] for name in imported})
         if isinstance(self.pixel_range, str) and isinstance(found := cache.index.manifest.pixel_range, tuple):
@@ -176,12 +177,30 @@ class RunEncoders:
             )
         return cache
 
-    def _own_cache(self) -> list[Cache]:
+    def images_of(self, cache: Cache, progress: Progress) -> Cache:
+        """The images of any cache, as the head reads them. They are encoded if it lacks the head's backbones."""
+        if len(held := self._held_in(cache)[0]) < len(self._records[0]):
+            progress.note(f"The cache {cache.path} lacks features that this run reads, so they are computed now.")
+            found = self.extract(Table(cache.table, TASKS["single"], cache.root, cache.files), None, progress, cache)
+            if len(found.failures):
+                progress.warn(f"{len(found.failures):,} rows are left out, as their images could not be read.")
+            table = cache.table.set_axis(found.index.table.index)
+            return Cache(found.path, replace(found.index, table=table), found.shelves)
+        if any(encoder.source for encoder in self._records[0]):
+            _refuse_other_range(self.pixel_range, cache)
+        refuse_other_imports(self.run, view := renamed(cache, held, {}), self.problem.backbones)
+        return view
+
+    def own_cache(self) -> list[Cache]:
         """The cache that the run trained on, if it can still be opened. Its features are taken by identity alone."""
         try:
             return [open_cache(self.run.record.cache)]
         except (FeatcacheError, OSError, ValueError):
             return []
+
+    @property
+    def known(self) -> KnownEncoders:
+        return self._new_known() if self.custom else self._known  # a user's module may have changed since
 
     @cached_property
     def _known(self) -> KnownEncoders:
@@ -214,7 +233,7 @@ class RunEncoders:
         return layers | (problem.extras if backbone == problem.backbones[0] else {})
 
     def refuse_other_task(self, cache: Cache) -> None:
-        if cache.task.paired != self.problem.task.paired:
+        if cache.task.paired != self.problem.task.paired and not cache.task.ranks:  # unlabelled, with captions
             ours, theirs = ("matching", "classification")[:: 1 if self.problem.task.paired else -1]
             raise FeatcacheError(f"This run is for {ours}, but the cache {cache.path} is for {theirs}.")
 

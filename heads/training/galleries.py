@@ -18,7 +18,7 @@ from featcache.accel.matmul import QuickLayers, dots
 from featcache.tasks.retrieval import CUTOFFS
 
 from ..base import Head
-from ..batch import Batch, Rows, first_rows
+from ..batch import Batch, Rows, first_rows, is_of_text
 from ..runs.rankings import TOP
 
 SHORTLIST = 20
@@ -42,13 +42,13 @@ class Side:
     @classmethod
     def images(cls, head: Head, rows: Rows) -> Self:
         """The distinct images of the rows, in the order of their `image_ids`."""
-        extra = {key: column for key, column in rows.extra.items() if not _is_text(key)}
+        extra = {key: column for key, column in rows.extra.items() if not is_of_text(key)}
         return cls(head, replace(rows.blind(), extra=extra), first_rows(rows.image_ids), False)
 
     @classmethod
     def texts(cls, head: Head, rows: Rows) -> Self:
         assert rows.texts is not None
-        extra = {key: column for key, column in rows.extra.items() if _is_text(key)}
+        extra = {key: column for key, column in rows.extra.items() if is_of_text(key)}
         return cls(head, replace(rows.blind(), image=rows.image[:, :0], extra=extra), first_rows(rows.texts), True)
 
     def __len__(self) -> int:
@@ -57,15 +57,22 @@ class Side:
     def take(self, items: Tensor) -> Batch:
         return self.rows.take(self.first[items], as_stored=self.head.as_stored)
 
+    @property
+    def item_of(self) -> Tensor:
+        """[rows] each row's item."""
+        return self.rows.texts if self.is_text and self.rows.texts is not None else self.rows.image_ids
+
     @cached_property
-    @torch.no_grad()
     def vectors(self) -> Tensor:
+        return self.embedded(self.head.embed_texts if self.is_text else self.head.embed_images)
+
+    @torch.no_grad()
+    def embedded(self, embed: Callable[[Batch], Tensor]) -> Tensor:
         """[items, width]"""
         vectors, head = torch.empty(0), self.head.eval()
         for items in torch.arange(len(self), device=self.first.device).split(self.rows.batch_size(ITEMS_AT_ONCE)):
             with QuickLayers():
-                batch = self.take(items)
-                part = head.embed_texts(batch) if self.is_text else head.embed_images(head.prepare_batch(batch))
+                part = embed(self.take(items) if self.is_text else head.prepare_batch(self.take(items)))
             if not len(vectors):
                 vectors = torch.empty(len(self), part.shape[1], device=part.device)
             vectors[items] = part.float()
@@ -87,8 +94,9 @@ def similarities(images: Side, texts: Side) -> Tensor:
     """[images, texts] the head's score of every pair."""
     if not images.head.rescores:
         return dots(images.vectors, texts.vectors)
-    every = torch.arange(len(texts), device=texts.first.device)
-    return torch.stack([images.pair_scores(torch.full_like(every, n), texts, every) for n in range(len(images))])
+    cells = torch.arange(len(images) * len(texts), device=texts.first.device).split(2**16)
+    scores = [images.pair_scores(part // len(texts), texts, part % len(texts)) for part in cells]
+    return torch.cat(scores).view(len(images), len(texts))
 
 
 def scored_blocks(queries: Side, gallery: Side, shortlist: int = SHORTLIST) -> Iterator[tuple[Tensor, Tensor]]:
@@ -104,20 +112,17 @@ def scored_blocks(queries: Side, gallery: Side, shortlist: int = SHORTLIST) -> I
 
 def rank_rows(head: Head, rows: Rows, check: Callable[[Tensor], object]) -> np.ndarray:
     """The rows' ranks and top results, as `runs/rankings.py` lays them out. `check` sees each block's best scores."""
-    assert rows.texts is not None
     images, texts = Side.images(head, rows), Side.texts(head, rows)
-    ways = (texts, images, rows.texts, rows.image_ids), (images, texts, rows.image_ids, rows.texts)
-    ranks, tops = zip(*(_ranked(*way, check) for way in ways), strict=True)
+    ranks, tops = zip(_ranked(texts, images, check), _ranked(images, texts, check), strict=True)
     return torch.cat([torch.stack(ranks, 1), *tops], 1).cpu().float().numpy()
 
 
-def _ranked(
-    queries: Side, gallery: Side, query: Tensor, match: Tensor, check: Callable[[Tensor], object]
-) -> tuple[Tensor, Tensor]:
-    """For rows that each have a `query` and its `match`: the match's rank [rows], and the top results [rows, TOP].
+def _ranked(queries: Side, gallery: Side, check: Callable[[Tensor], object]) -> tuple[Tensor, Tensor]:
+    """For rows that each have a query and its match: the match's rank [rows], and the top results [rows, TOP].
 
     A rank counts the wrong results that score at least as high. The query's other matches do not count against it.
     """
+    query, match = queries.item_of, gallery.item_of
     ranks, tops = torch.empty_like(query), query.new_empty(len(query), TOP)
     for items, scores in scored_blocks(queries, gallery):
         rows = ((query >= items[0]) & (query <= items[-1])).nonzero()[:, 0]
@@ -130,7 +135,3 @@ def _ranked(
         wrong = scores.topk(min(max(CUTOFFS), len(gallery))).values
         ranks[rows] = 1 + (wrong[cells[0]] >= own[:, None]).sum(1)
     return ranks, tops
-
-
-def _is_text(key: str) -> bool:
-    return key.startswith("text:") or key in ("tokens", "spans")

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.preprocessing import normalize
 
 import featcache
 from featcache import FeatcacheError, encoders
 from featcache.encoders.runtime.text_engine import TextEngine
-from featcache.extraction.queries import QueryEncoders
 
 
 @pytest.fixture
@@ -97,19 +97,24 @@ def test_queries_get_the_vectors_that_an_extraction_would_store(album, tiny_hf_c
     album.add(1)
     album.table.loc[12, "text"] = "a {new} text"
     whole = album.extract(tiny_hf_clip, precision="fp32", cache=album.folder / "whole")
-    queries, before = QueryEncoders(cache, "cpu"), state_of(album.cache)
+    searcher, before = featcache.Searcher(cache, device="cpu"), state_of(album.cache)
+    images = normalize(cache.features())
+
+    def assert_cosines(query, vector):
+        scores = searcher.search(query, top=12).set_index("image")["score"][cache.table["image"]]
+        assert_allclose(scores, images @ normalize(vector)[0], atol=0.02)
+
     loads.clear()
-    assert (queries.images(name, [album.folder / "4.bmp"]) == cache.features(rows=[4])).all()
-    assert (queries.texts(name, ["a pet"]) == cache.text_vectors(name, ["a pet"])[0]).all()
+    assert_cosines(album.folder / "4.bmp", cache.features(rows=[4]))
+    assert_cosines("a pet", cache.text_vectors(name, ["a pet"])[0])
     assert loads == []
-    texts = ["a {new} text", "a pet", "a {new} text"]
-    assert_allclose(queries.texts(name, texts), whole.text_vectors(name, texts)[0], atol=0.05)
+    for _ in range(2):
+        assert_cosines("a {new} text", whole.text_vectors(name, ["a {new} text"])[0])
     assert loads == ["text_encoder"]
-    files = [album.folder / "12.bmp", album.folder / "0.bmp"]
-    assert_allclose(queries.images(name, files), whole.features(rows=[12, 0]), atol=0.1)
+    assert_cosines(album.folder / "12.bmp", whole.features(rows=[12]))
     assert state_of(album.cache) == before
     with pytest.raises(FeatcacheError, match=r"absent\.bmp"):
-        queries.images(name, [*files, "absent.bmp"])
+        searcher.search("absent.bmp")
 
 
 def test_a_query_is_never_encoded_with_other_weights_than_the_caches(album, tiny_timm, tiny_hf_vit):
@@ -119,7 +124,7 @@ def test_a_query_is_never_encoded_with_other_weights_than_the_caches(album, tiny
     shutil.copytree(tiny_hf_vit, folder)
     album.add(1)
     with pytest.raises(FeatcacheError, match="moved or changed"):
-        QueryEncoders(cache).images("model", [album.folder / "12.bmp"])
+        featcache.search(cache, album.folder / "12.bmp")
     imported = featcache.import_features(album.table, {"x": np.eye(13)}, album.folder / "imported")
-    with pytest.raises(FeatcacheError, match="were imported"):
-        QueryEncoders(imported).images("x", [album.folder / "12.bmp"])
+    with pytest.raises(FeatcacheError, match="imported features"):
+        featcache.search(imported, album.folder / "12.bmp")

@@ -56,6 +56,9 @@ class AutoRetriever(Retriever):
     def embed_images(self, batch: Batch) -> Tensor:
         return shared_space.embed(Fitted(self.fitted), "images", unit_images(self.problem, batch))
 
+    def likeness(self, batch: Batch) -> Tensor:
+        return shared_space.points(Fitted(self.fitted), "images", unit_images(self.problem, batch))
+
     def embed_texts(self, batch: Batch) -> Tensor:
         fitted, windows = Fitted(self.fitted), unit_windows(self.problem, batch)
         texts = {name: F.normalize(each.sum(1)) for name, each in windows.items()}

@@ -29,7 +29,7 @@ from .regression import ROWS_AT_ONCE, Fitted
 SideName = Literal["images", "texts"]
 DIFFERENCE_PENALTY = 2.0
 CCA = ((False, 1.5, 1), (True, 0.3, 1), (True, 1.5, 2))
-"""For each CCA: whether it reads the middle layers, its penalty, and the power of the correlations that weigh its axes."""
+"""For each CCA: whether it reads the middle layers, its penalty, and the power of the correlations on its axes."""
 PENALTY_WIDTH, RANK = 512, 192
 """A penalty is in units of the mean variance that the vectors would have at this width. CCA keeps `RANK` axes."""
 FOLDS, FOLD_IMAGES, HELD_OUT_IMAGES, FOLD_TEXTS = 4, 500, 1000, 1500
@@ -76,17 +76,22 @@ def fit(fitted: Fitted, matches: Matches, weights: Tensor | None = None) -> None
     fitted["weights"] = weights
     for n in weights.nonzero()[:, 0].tolist():
         part, learner = fitted / n, learners[n]
-        part["images"], part["texts"], part["starts"] = *learner[:2], torch.tensor(learner.starts)
+        part["images"], part["texts"], part["starts"] = learner.images, learner.texts, torch.tensor(learner.starts)
     _fit_hubness(fitted, matches, images, texts)
 
 
 def embed(fitted: Fitted, side: SideName, vectors: Mapping[str, Tensor]) -> Tensor:
     """[items, width], such that an image's dot product with a text is their score less the hubness of both."""
-    points = _points(fitted, side, _centred(fitted, side, vectors))
+    own = points(fitted, side, vectors)
     bank, sharpness = fitted / "bank" / ("texts" if side == "images" else "images"), fitted["sharpness"]
-    hubness = dots(sharpness * points, bank["points"], -bank["hubness"]).logsumexp(1, keepdim=True) / sharpness
+    hubness = dots(sharpness * own, bank["points"], -bank["hubness"]).logsumexp(1, keepdim=True) / sharpness
     pair = [-hubness, torch.ones_like(hubness)]
-    return torch.cat([points, *(pair if side == "images" else pair[::-1])], 1)
+    return torch.cat([own, *(pair if side == "images" else pair[::-1])], 1)
+
+
+def points(fitted: Fitted, side: SideName, vectors: Mapping[str, Tensor]) -> Tensor:
+    """[items, width] without the hubness."""
+    return _points(fitted, side, _centred(fitted, side, vectors))
 
 
 def _centred(fitted: Fitted, side: SideName, vectors: Mapping[str, Tensor], *, fit: bool = False) -> Tensor:
@@ -247,6 +252,6 @@ def _fit_hubness(fitted: Fitted, matches: Matches, images: Tensor, texts: Tensor
     for _ in range(BALANCING_STEPS):
         of_images = (scores - of_texts).logsumexp(1)
         of_texts = (scores - of_images[:, None]).logsumexp(0)
-    for side, points, hubness in (("images", left, of_images), ("texts", right, of_texts)):
+    for side, items, hubness in (("images", left, of_images), ("texts", right, of_texts)):
         bank = fitted / "bank" / side
-        bank["points"], bank["hubness"] = points, hubness - hubness.mean() + math.log(len(points))
+        bank["points"], bank["hubness"] = items, hubness - hubness.mean() + math.log(len(items))
