@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from featcache.heads.explaining import explain as explain
     from featcache.heads.finetuning import finetune as finetune
     from featcache.heads.inference.model import load_model as load_model
-    from featcache.heads.inference.searching import Searcher as Searcher
-    from featcache.heads.inference.searching import search as search
+    from featcache.heads.inference.searcher import Searcher as Searcher
+    from featcache.heads.inference.searcher import search as search
     from featcache.heads.reports.notebook import Run as Run
     from featcache.heads.reports.notebook import open_run as open_run
     from featcache.heads.reports.reporting import report as report
@@ -37,7 +37,7 @@ _HOMES = {
     "CustomBackbone": "featcache.encoders",
     "HeadClassifier": "featcache.heads.estimators",
     "Run": "featcache.heads.reports.notebook",
-    "Searcher": "featcache.heads.inference.searching",
+    "Searcher": "featcache.heads.inference.searcher",
     "explain": "featcache.heads.explaining",
     "extract": "featcache.extraction",
     "finetune": "featcache.heads.finetuning",
@@ -46,7 +46,7 @@ _HOMES = {
     "open_cache": "featcache.store",
     "open_run": "featcache.heads.reports.notebook",
     "report": "featcache.heads.reports.reporting",
-    "search": "featcache.heads.inference.searching",
+    "search": "featcache.heads.inference.searcher",
     "train_heads": "featcache.heads.sweep",
 }
 

@@ -16,6 +16,7 @@ from .models.matchers.auto_matcher import AutoMatcher
 from .models.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from .models.matchers.cross_encoder import CrossEncoder
 from .models.matchers.igfe import IGFE
+from .models.matchers.igfe_retriever import IGFERetriever
 from .models.matchers.retrievers import AutoRetriever, CosineRetriever
 from .user_files import Entry, class_in_file
 
@@ -40,7 +41,7 @@ MATCHERS: dict[str, type[Head]] = {
     "image-only": ImageOnly,
     "always-no": AlwaysNo,
 }
-RETRIEVERS: dict[str, type[Head]] = {"cosine": CosineRetriever, "auto": AutoRetriever}
+RETRIEVERS: dict[str, type[Head]] = {"cosine": CosineRetriever, "auto": AutoRetriever, "igfe": IGFERetriever}
 HEADS: dict[str, dict[str, type[Head]]] = {
     "single": CLASSIFIERS,
     "multi": CLASSIFIERS,

@@ -103,6 +103,8 @@ def finetune(
     named = model.variant.head if model and not model.variant.own_head else head
     if named is not None and is_auto(find_head(named, study.task)):
         passes = _for_auto(study, plan, model, sources, settings, make, progress)
+    elif study.task.ranks:
+        raise FeatcacheError("For retrieval only auto is fine-tuned, through adapters; drop --head and --from.")
     else:
         passes = _for_head(study, plan, model, head, sources, settings, recipe, make)
     require_images(study.cache, passes.jobs[-1].frame, root, progress)

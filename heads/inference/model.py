@@ -146,6 +146,7 @@ class Model:
         """
         if not self.head.problem.task.paired:
             raise FeatcacheError("This run is for classification, so it cannot read texts; use `predict`.")
+        self.encoders.refuse_imported()
         known, held = self.encoders.known, self.encoders.own_cache()
         columns = new_texts(self.head, known, texts, held, self.device, progress)
         rows = new_images(self.head, known, images, Path(root or "."), held, self.device, progress)

@@ -191,6 +191,10 @@ class RunEncoders:
         refuse_other_imports(self.run, view := renamed(cache, held, {}), self.problem.backbones)
         return view
 
+    def refuse_imported(self) -> None:
+        for encoder in (encoder for encoder in self._records[0] if encoder.source is None):
+            raise _not_computable(encoder.name)
+
     def own_cache(self) -> list[Cache]:
         """The cache that the run trained on, if it can still be opened. Its features are taken by identity alone."""
         try:

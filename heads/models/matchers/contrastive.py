@@ -28,24 +28,25 @@ class Contrastive(TrainedHead):
     No run stores this head, so what `_start` computes is not part of its state.
     """
 
-    tasks = ("pairs",)
+    tasks = ("pairs", "retrieval")
     needs = ("texts",)
 
     def __init__(self, config: TrainingConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.encoders = problem.towers or tuple(problem.encoders("text"))
-        self.answer = nn.Linear(1, 1)
+        self.answer = nn.Linear(1, 1).requires_grad_(not problem.task.ranks)
         self.to_images, self.bank, self.sharpness = Fitted({}), torch.empty(0), 1.0
 
     def forward(self, batch: Batch) -> Tensor:
         return self.answer(self._logits(batch)[1])
 
     def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
-        """The loss of the YES or NO, and for a YES row the cross-entropy of finding its text in the bank."""
+        """For a YES row the cross-entropy of finding its text in the bank, and the loss of any YES or NO."""
         with torch.autocast(batch.image.device.type, enabled=False):  # bfloat16 is too coarse for scaled cosines
             others, own = self._logits(batch)
             contrast = torch.cat([own, others], 1).logsumexp(1) - own[:, 0]
-            return criterion(self.answer(own), batch.labels) + masked_mean(contrast, batch.labels[:, 0])
+            loss = masked_mean(contrast, batch.labels[:, 0])
+            return loss if self.problem.task.ranks else loss + criterion(self.answer(own), batch.labels)
 
     def stages(self) -> list[Stage]:
         return [replace(stage, starts=[self._start]) for stage in super().stages()]
@@ -77,6 +78,8 @@ class Contrastive(TrainedHead):
         images, texts = self._images(pairs), self._texts(pairs)
         self.bank = texts[torch.randperm(len(texts), device=texts.device)[:BANK]]
         self.sharpness = SHARPNESS / float((images[:BANK] @ self.bank.T).std(1, correction=0).mean().clamp(min=1e-2))
+        if self.problem.task.ranks:
+            return
         own = self.sharpness * pair_dots(texts, pairs.text, images, pairs.image)
         for weight, start in zip(self.answer.parameters(), logistic_weights(own[:, None], pairs.labels), strict=True):
             weight.copy_(start)

@@ -4,7 +4,7 @@ The layer of the cached token states decides the text encoder. If BERT has layer
 encoder, and at layer 0 this is the paper's model. After BERT's last layer a small new encoder takes their place.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from ...base import Stage, TrainedHead
 from ...batch import Batch, Data, Problem
-from .pairs import BANK, Pairs, banks, hubness
-from .regression import logistic_weights
+from ...losses.criterion import Criterion
+from .auto_matcher import AutoMatcher
+from .pairs import Pairs
 from .transformer import EncoderConfig, TokenLinear, Transformer, mean_of
+from .votes import AlignedVote, FittedVote
 
 COSINE_SCALE = 10.0
 """The factor on the cosines. They span too little to be logits, and short training would not scale them up enough."""
@@ -29,17 +31,18 @@ class IGFEConfig(EncoderConfig):
     keep: Literal["last", "best"] = "best"
     instructor: bool = True
     voting: Literal["learned", "equal"] = "learned"
-    aligned: bool = True
-    """Whether the cosines of the backbones' own text towers vote too. The paper has no such vote."""
+    aligned: bool | Literal["auto"] = "auto"
+    """Who else votes: the head `auto`, the backbones' own text towers (true), or as in the paper nobody (false)."""
     pretrained_lr: NonNegativeFloat = 2e-5
     """The learning rate of BERT's own layers; 0 freezes them."""
 
 
-class IGFE(TrainedHead):
+class ImageGuided(TrainedHead):
+    """The paper's model, up to its vote."""
+
     Config = IGFEConfig
-    tasks = ("pairs",)
     needs = ("tokens",)
-    uses = ("tower",)
+    uses = ("texts",)
     as_stored = ("tokens",)
     paper: ClassVar[Mapping[str, Any]] = {
         **{"loss": "focal", "gamma": 2.0, "alpha": 0.3, "aligned": False, "noise": 0.0, "dropout": 0.0},
@@ -55,38 +58,45 @@ class IGFE(TrainedHead):
         self.encode = Transformer(width, bert) if bert else Transformer.small(config)
         self.project = nn.ModuleList(nn.Linear(size, width) for size in problem.vectors.values())
         self.instruct = Instructor(width, encoders) if config.instructor else None
-        self.aligned = AlignedVote(problem) if config.aligned and problem.towers else None
         votes = encoders if config.voting == "learned" else 1
         self.vote = self._at_base_rates(votes, problem.counts)
-        nn.init.constant_(self.vote.weight, 0 if self.aligned else 1 / votes)
-        if self.aligned:  # training starts from the towers' answer
-            nn.init.zeros_(self.vote.bias)
+        nn.init.constant_(self.vote.weight, 1 / votes)
 
     def standardise(self, batch: Batch) -> Batch:
         """The towers' vote needs the image vectors as they came, and free of the noise that training adds."""
         batch = self.mix_layers(batch)
         return replace(super().standardise(batch), extra={**batch.extra, "raw": batch.image})
 
-    def forward(self, batch: Batch) -> Tensor:
-        images = self.image_vectors(batch)
-        text = mean_of(self.token_states(batch, images), batch.extra["spans"].sum(1))
+    def unstandardised(self, batch: Batch) -> Batch:
+        return replace(batch, image=batch.extra["raw"])
+
+    def own_vote(self, images: Tensor, states: Tensor, spans: Tensor) -> Tensor:
+        """[rows, 1] from `image_vectors` and `narrowed` states."""
+        text = mean_of(self.encoded(states, spans, images), spans.sum(1))
         votes = COSINE_SCALE * F.cosine_similarity(images.float(), text[:, None], dim=2)
         with torch.autocast(votes.device.type, enabled=False):
-            logits = self.vote(votes if self.config.voting == "learned" else votes.mean(1, keepdim=True))
-            return logits + self.aligned(replace(batch, image=batch.extra["raw"])) if self.aligned else logits
+            return self.vote(votes if self.config.voting == "learned" else votes.mean(1, keepdim=True))
+
+    def guided(self, batch: Batch) -> Tensor:
+        return self.own_vote(self.image_vectors(batch), self.narrowed(batch), batch.extra["spans"])
 
     def image_vectors(self, batch: Batch) -> Tensor:
         """[rows, backbones, width]: each image vector at the text's width (3.1.1)."""
         parts = self.problem.by_backbone(batch.image).values()
         return torch.stack([project(part) for project, part in zip(self.project, parts, strict=True)], 1)
 
-    def token_states(self, batch: Batch, images: Tensor | None) -> Tensor:
+    def narrowed(self, batch: Batch) -> Tensor:
+        """[tokens, width] the cached states at the encoder's width."""
+        return batch.extra["tokens"].float() if self.problem.text_layers else self.narrow(batch.extra["tokens"])
+
+    def encoded(self, states: Tensor, spans: Tensor, images: Tensor | None) -> Tensor:
         """[tokens, width]: the text as the encoder reads it under the images' guidance, or under none (3.1.3)."""
-        states, spans = batch.extra["tokens"], batch.extra["spans"]
-        states = states.float() if self.problem.text_layers else self.narrow(states)
         if self.instruct is not None and images is not None:
             states = add_and_normalise(states, self.instruct(states, images, spans.sum(1)))
         return self.encode(states, spans[spans > 0])
+
+    def token_states(self, batch: Batch, images: Tensor | None) -> Tensor:
+        return self.encoded(self.narrowed(batch), batch.extra["spans"], images)
 
     def explain_tokens(self, batch: Batch) -> list[float]:
         """The reference is the average training image.
@@ -101,54 +111,51 @@ class IGFE(TrainedHead):
 
     def stages(self) -> list[Stage]:
         rates: dict[nn.Module, float] = {self.encode: self.config.pretrained_lr} if self.problem.text_layers else {}
-        return [Stage("all", [self], self.loss, self.forward, starts=[self._start], effort=0.5, rates=rates)]
+        return [Stage("all", [self], self.loss, self.forward, starts=[self.start], effort=0.5, rates=rates)]
 
-    def _start(self, data: Data) -> None:
+    def start(self, data: Data) -> None:
         if self.problem.text_layers:
             self.encode.load_bert(data.pretrained)
+
+    def defer(self) -> None:
+        """Make its own vote zero, so that training starts from the other voters' answer."""
+        for parameter in self.vote.parameters():
+            nn.init.zeros_(parameter)
+
+
+class IGFE(ImageGuided):
+    """For YES and NO pairs.
+
+    `auto` has seen the training pairs, so beside its vote there would seem to be nothing left to learn. The model
+    therefore trains beside the towers' vote, which is about as good on those pairs as on new ones.
+    """
+
+    tasks = ("pairs",)
+
+    def __init__(self, config: IGFEConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.aligned = AlignedVote(problem) if config.aligned and problem.towers else None
+        self.auto = FittedVote(AutoMatcher, problem) if self.aligned and config.aligned == "auto" else None
         if self.aligned:
-            self.aligned.start(Pairs.to_learn(data))
-
-
-class AlignedVote(nn.Module):
-    """A logit from each tower's mean and best cosine and from the hubness of both sides. Only its weight trains."""
-
-    texts: Tensor
-    pictures: Tensor
-    """The bank of image vectors. Stored runs have it under this name."""
-    slopes: Tensor
-    bias: Tensor
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__()
-        self.problem, self.widths = problem, [problem.sizes[f"text:{tower}"] for tower in problem.towers]
-        self.weight = nn.Parameter(torch.ones(()))
-        self.register_buffer("texts", torch.zeros(BANK, sum(self.widths)))
-        self.register_buffer("pictures", torch.zeros(BANK, sum(self.widths)))
-        self.register_buffer("slopes", torch.zeros(4 * len(self.widths)))
-        self.register_buffer("bias", torch.zeros(()))
+            self.defer()
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.weight * (self._evidence(Pairs.to_predict(self.problem, batch)) @ self.slopes + self.bias)[:, None]
+        return self._beside(self.auto.head if self.auto else self.aligned, batch)
 
-    def start(self, pairs: Pairs) -> None:
-        assert pairs.labels is not None
-        for tower, *stored in self._towers():
-            for bank, sample in zip(stored, banks(pairs.texts[tower], pairs.images[tower]), strict=True):
-                bank[: len(sample)] = sample
-        self.slopes, self.bias = logistic_weights(self._evidence(pairs), pairs.labels)
+    def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
+        return criterion(self._beside(self.aligned, batch), batch.labels)
 
-    def _towers(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        texts, images = self.texts.split(self.widths, 1), self.pictures.split(self.widths, 1)
-        return zip(self.problem.towers, texts, images, strict=True)
+    def start(self, data: Data) -> None:
+        super().start(data)
+        if self.aligned:
+            self.aligned.start(Pairs.to_learn(data))
+        if self.auto:
+            self.auto.start(data)
 
-    def _evidence(self, pairs: Pairs) -> Tensor:
-        columns = []
-        for tower, texts, images in self._towers():
-            columns += [pairs.cosine(tower), pairs.best_cosine(tower)]
-            columns += [hubness(pairs.texts[tower], images)[pairs.text]]
-            columns += [hubness(pairs.images[tower], texts)[pairs.image]]
-        return torch.stack(columns, 1)
+    def _beside(self, voter: nn.Module | None, batch: Batch) -> Tensor:
+        logits = self.guided(batch)
+        with torch.autocast(logits.device.type, enabled=False):
+            return logits + voter(self.unstandardised(batch)) if voter else logits
 
 
 class Instructor(nn.Module):

@@ -21,16 +21,18 @@ def query_encoders(cache: Cache, name: str, device: str, *, tower: bool) -> Know
             "--backbone clip-b32, or train for retrieval and give --run."
         )
 
+    if (source := backbone.source) is None:
+        raise _cannot_encode(name, "has imported features")
+
     @remembered
     def model(text: bool) -> Any:
-        if backbone.source is None or is_custom(backbone.source):
-            what = "is a module of your own" if backbone.source else "has imported features"
-            raise FeatcacheError(f"The backbone {name!r} {what}, so it cannot encode a query; choose another.")
+        if is_custom(source):
+            raise _cannot_encode(name, "is a module of your own")
         if not may_load(backbone):
             raise _changed(cache, backbone)
         if text:
-            return encoders.load_text_encoder(in_float(backbone.source))
-        return encoders.load_backbone(backbone.source)
+            return encoders.load_text_encoder(in_float(source))
+        return encoders.load_backbone(source)
 
     def load(record: EncoderRecord, text: bool) -> Any:
         if model(text).identity != record.identity:
@@ -44,6 +46,10 @@ def query_encoders(cache: Cache, name: str, device: str, *, tower: bool) -> Know
     if not is_here(backbone):  # a cache without texts has no record of the tower, so the backbone vouches for it
         load(backbone, False)
     return KnownEncoders([], [EncoderRecord(name, backbone.source, model(True).identity, backbone.width)], load, device)
+
+
+def _cannot_encode(name: str, why: str) -> FeatcacheError:
+    return FeatcacheError(f"The backbone {name!r} {why}, so it cannot encode a query; name one of the cache's images.")
 
 
 def _changed(cache: Cache, backbone: EncoderRecord) -> FeatcacheError:

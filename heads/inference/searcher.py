@@ -16,7 +16,7 @@ from featcache.data.tables.listing import is_image
 from featcache.devices import choose_device
 from featcache.errors import FeatcacheError
 from featcache.extraction.known_encoders import KnownEncoders
-from featcache.extraction.queries import query_encoders
+from featcache.extraction.query_encoders import query_encoders
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 
@@ -136,6 +136,8 @@ class Searcher:
 
     def _known(self, text: bool) -> KnownEncoders:
         if self._model:
+            if not text:
+                self._model.encoders.refuse_imported()
             return self._model.encoders.known
         if text not in self._encoders:
             name = self._head.problem.backbones[0]
