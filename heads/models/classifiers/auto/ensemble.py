@@ -82,6 +82,8 @@ class Auto(ClosedFormHead):
                 yield number, kind(examples, None, columns, None)  # words add nothing here, and would double its size
 
     def forward(self, batch: Batch) -> Tensor:
+        if torch.compiler.is_compiling():  # an exported graph would hold only as many chunks as its example had
+            return self._logits(batch.image)
         return torch.cat([self._logits(image) for image in batch.image.split(CHUNK)])
 
     def report_figures(self) -> list[Figure]:
