@@ -38,8 +38,11 @@ ONEDNN_LINEAR = Probe("oneDNN's matrix product", "it uses torch's own, which can
 
 
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
-    """Whether oneDNN's operator is safe and faster. It has no gradient, and ignores autocast and a bias's strides."""
-    if not left.is_cpu or torch.is_autocast_enabled("cpu") or right.dim() != 2:
+    """Whether oneDNN's operator is safe and faster.
+
+    It has no gradient, ignores autocast and a bias's strides, and cannot be exported.
+    """
+    if torch.compiler.is_compiling() or not left.is_cpu or torch.is_autocast_enabled("cpu") or right.dim() != 2:
         return False
     parts = (left, right) if bias is None else (left, right, bias)
     return (
