@@ -1,4 +1,4 @@
-"""The command that writes a cache in a form for other programs."""
+"""The command that writes a cache or a trained model in a form for other programs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,24 +7,43 @@ import typer
 from typer import Argument
 
 import featcache
+from featcache.errors import FeatcacheError
 
-from .options import CachePath, file_size
+from .options import Download, OwnHead, VariantOption, file_size
 
 commands = typer.Typer()
 
 
 @commands.command()
 def export(
-    cache: CachePath,
+    source: Annotated[Path, Argument(metavar="RUN|CACHE", help="A run's folder, or a cache's.")],
     out: Annotated[
-        Path, Argument(help="A .h5 file for everything; .csv, .tsv, .xlsx, .jsonl or .parquet for the table.")
+        Path,
+        Argument(
+            help="For a run, a .onnx file. For a cache, a .h5 file for everything; .csv, .tsv, .xlsx, .jsonl or "
+            ".parquet for the table."
+        ),
     ],
+    variant: VariantOption = None,
+    head: OwnHead = None,
+    download: Download = False,
 ) -> None:
-    """Write a cache as one HDF5 file, or its table with the stored split."""
-    from featcache.store import exporting
+    """Write a run's model as one ONNX file, or a cache as one HDF5 file or as its table with the stored split."""
+    from featcache.heads.runs.run import RECORD
 
-    from .output import print_line
+    from .output import RichProgress, print_line
 
-    opened = featcache.open_cache(cache)
-    exporting.export(opened, out)
-    print_line(f"{out}: {len(opened.table):,} rows, {file_size(out.stat().st_size)}")
+    if out.suffix.lower() == ".onnx" or (source / RECORD).is_file():
+        run = featcache.open_run(source)
+        model = featcache.load_model(run, variant, head=head, device="cpu", download=download)
+        model.export(out, progress=RichProgress())
+        held = f"{model.variant.name}, {len(model.head.problem.classes):,} classes"
+    else:
+        from featcache.store import exporting
+
+        cache = featcache.open_cache(source)
+        if variant or head or download:
+            raise FeatcacheError(f"{source} is a cache, and --variant, --head and --download are for a run; drop them.")
+        exporting.export(cache, out)
+        held = f"{len(cache.table):,} rows"
+    print_line(f"{out}: {held}, {file_size(out.stat().st_size)}")
