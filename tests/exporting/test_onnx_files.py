@@ -20,7 +20,6 @@ import featcache
 from featcache.cli import app
 from featcache.encoders.adapters import adapters_of
 from featcache.heads.base import Head
-from featcache.heads.exporting import export_onnx
 from featcache.heads.exporting.whole_model import WholeModel
 from featcache.heads.models.classifiers.auto.examples import CHUNK
 from featcache.heads.registry import CLASSIFIERS
@@ -126,13 +125,13 @@ def test_an_earlier_export_is_replaced_but_not_by_a_file_that_disagrees(exported
 class SideBySide(Head):
     """The logits of several heads, joined, so that one conversion covers them all."""
 
-    def __init__(self, heads, task):
+    def __init__(self, heads):
         problems = [head.problem for head in heads]
         classes = tuple(f"{number}:{name}" for number, problem in enumerate(problems) for name in problem.classes)
         sizes, settings = (
             {k: v for p in problems for k, v in getattr(p, part).items()} for part in ("sizes", "settings")
         )
-        super().__init__(None, replace(problems[0], task=task, classes=classes, sizes=sizes, settings=settings))
+        super().__init__(None, replace(problems[0], task="multi", classes=classes, sizes=sizes, settings=settings))
         self.heads, self.layer_mixer = torch.nn.ModuleList(WholeModel([], head, 0).head for head in heads), None
 
     def forward(self, batch):
@@ -147,8 +146,9 @@ def test_every_classifier_agrees_with_predict_in_both_tasks(run_of, tiny_clip, m
             heads.remove("auto")  # it is the slowest to convert, and `exported` covers it
         cache, run = run_of(tiny_clip, heads, task, text=tiny_clip, grid=True, layers="none")
         models += [(featcache.load_model(run, name, device="cpu"), cache) for name in heads]
-    out, threshold = tmp_path / "all.onnx", -0.4
-    export_onnx(SideBySide([model.head for model, _ in models], "multi"), threshold, models[0][0].encoders, out)
+    last, out = models[-1][0], tmp_path / "all.onnx"
+    replace(last, head=SideBySide([model.head for model, _ in models])).export(out)
+    threshold = last.variant.kept.threshold
 
     about, images = metadata_of(out), [manual["read"](cache.root / file) for file in cache.files]
     pixels = np.stack([manual["resized"](image, **about["inputs"]["pixels"]) for image in images])
