@@ -76,7 +76,8 @@ class Backbone(Encoder):
         """One forward pass, as `forward` makes it, with the outputs of the blocks."""
         with block_outputs() as outputs:
             vectors, maps = self.forward(module, pixels, with_map)
-        return Activations(vectors, maps, [_as_block(out, pixels) for out in outputs if len(out) == len(pixels)])
+        whole = [out for out in outputs if out.shape[0] == pixels.shape[0]]  # `len` would fix an export's batch size
+        return Activations(vectors, maps, [_as_block(out, pixels) for out in whole])
 
     @cached_property
     def sample_blocks(self) -> Sequence[Block]:

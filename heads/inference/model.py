@@ -24,6 +24,7 @@ from featcache.store import Cache, open_cache
 from ..base import Head
 from ..config import validated
 from ..data.inputs import read_rows
+from ..exporting import export_onnx
 from ..registry import HEADS, HeadName, find_head
 from ..runs import Run, open_run
 from ..runs.record import Result
@@ -171,6 +172,10 @@ class Model:
             progress.warn(f"A submission must answer every pair, so the {unread:,} unread pairs get NO.")
         write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
         return frame
+
+    def export(self, out: str | Path, *, progress: Progress = Progress()) -> None:
+        """Write the backbones and the head as one ONNX file, which runs without torch. See docs/export.md."""
+        export_onnx(self.head, self.variant.kept.threshold, self.encoders, Path(out), progress)
 
     def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
         problem, kept = self.head.problem, self.variant.kept

@@ -7,11 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 from featcache import FeatcacheError, open_cache
-from featcache.cli.caches import commands
+from featcache.cli import app
 
 
 def run(*arguments):
-    return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False).stdout
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 @pytest.fixture
