@@ -265,11 +265,17 @@ class EncoderSet:
         pairs = self._table.task.paired
         names = []
         if all(record.is_tower for record in records):
-            if pairs:
+            if pairs and not self._table.task.ranks:
                 names.append(("mbert", "IGFE needs BERT's token states"))
+            elif pairs:
+                names += [("minilm-multilingual", "no backbone has a text tower")] * (not records)
             elif not records and (self._detector or (frame[["words", "text"]] != "").any(axis=None)):
                 names.append(("mbert", "the table has words and no backbone has a text tower"))
-        if pairs and "minilm-multilingual" not in self.text_encoders and (reason := beyond_english(frame)):
+        if (
+            pairs
+            and "minilm-multilingual" not in {*self.text_encoders, *dict(names)}
+            and (reason := beyond_english(frame))
+        ):
             names.append(("minilm-multilingual", reason))
         for name, reason in names:
             if (name, True) not in self._models:

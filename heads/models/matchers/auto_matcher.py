@@ -8,8 +8,11 @@ number for a pair, without using the labels of its group, and a logistic regress
   lets an English tower judge every language that the other encoder knows;
 - a two-way ridge regression from each text encoder to the images, which needs no tower;
 - each of these times the probability that the text is English, if some training texts are not;
+- the hubness again, in balanced banks;
 - the remaining bias towards YES of similar texts, and of similar images.
 """
+
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +20,9 @@ from torch import Tensor
 
 from ...config import LayersConfig
 from .baselines import Matcher, side_biases
-from .bridge import bridged, how_english, if_mixed
-from .pairs import Pairs, banks, hubness
+from .bridge import bridged, how_english, if_mixed, readable_towers
+from .hubness import balanced_evidence, banks, hubness
+from .pairs import Pairs
 from .regression import Fitted, logistic, pair_dots, two_way_ridge
 
 TWO_WAY_PENALTY = 1.0
@@ -50,19 +54,36 @@ class AutoMatcher(Matcher):
                 fitted["centre"] = evidence.mean(0)  # or each product would be little more than the gate itself
             evidence = torch.cat([evidence, gate, gate * (evidence - fitted["centre"])], 1)
 
+        if labels is not None or fitted / "balanced":
+            evidence = torch.cat([evidence, *_balanced(fitted / "balanced", pairs, towers)], 1)
+
         first = None if labels is None else logistic(Fitted({}), evidence, labels)
         of_texts = side_biases(fitted / "texts", pairs.texts.values(), pairs.text, pairs.text_groups, labels, first)
         of_images = side_biases(fitted / "pictures", [pairs.joined], pairs.image, pairs.image_groups, labels, first)
         return logistic(fitted, torch.cat([evidence, of_texts, of_images], 1), labels)
 
 
+def _balanced(fitted: Fitted, pairs: Pairs, towers: Sequence[str]) -> Iterator[Tensor]:
+    """[rows, columns] for each tower, plain and then centred, with the bridge in its place for other languages."""
+    readable = readable_towers(fitted / "languages", pairs.texts, towers, pairs.english, pairs.text_groups)
+    for n, tower in enumerate(towers):
+        texts, images = readable.get(f"bridged:{tower}", readable[tower]), pairs.images[tower]
+        for name, sides in (("plain", (texts, images)), ("centred", _centred(fitted / n, pairs, texts, images))):
+            yield torch.stack(balanced_evidence(fitted / n / name, pairs, *sides), 1)
+
+
+def _centred(
+    fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tensor, known: Tensor | slice = slice(None)
+) -> tuple[Tensor, Tensor]:
+    if pairs.labels is not None:
+        fitted["text"], fitted["picture"] = texts[known].mean(0), images.mean(0)
+    return F.normalize(texts - fitted["text"]), F.normalize(images - fitted["picture"])
+
+
 def _similarities(fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tensor, readable: Tensor | None) -> list[Tensor]:
     """Six columns: the cosine and the hubness of each side, both before and after each side is centred."""
     known = slice(None) if readable is None else readable
-    if pairs.labels is not None:
-        fitted["text"], fitted["picture"] = texts[known].mean(0), images.mean(0)
-    centred = F.normalize(texts - fitted["text"]), F.normalize(images - fitted["picture"])
-    columns = []
+    centred, columns = _centred(fitted, pairs, texts, images, known), []
     for part, (left, right) in ((fitted / "plain", (texts, images)), (fitted / "centred", centred)):
         if pairs.labels is not None:
             part["texts"], part["pictures"] = banks(left[known], right)

@@ -19,8 +19,9 @@ from ...batch import Batch, Data, Problem
 from ...config import LayerChoice, Layers
 from ...data.stored_columns import Packed
 from ...losses.criterion import Criterion
+from .hubness import banks
 from .igfe import COSINE_SCALE, IGFEConfig, ImageGuided
-from .pairs import Pairs, banks
+from .pairs import Pairs
 from .retrievers import AutoRetriever
 from .shared_space import USUAL_SPREAD
 from .transformer import mean_of

@@ -1,4 +1,4 @@
-"""Pairs as unit vectors, with their cosines and hubness in a space that images and texts share."""
+"""Pairs as unit vectors, with their cosines in a space that images and texts share."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.accel.matmul import dots
 from featcache.data.groups.linking import linked
 
 from ...batch import Batch, Data, Problem, first_rows
 from ...group_blocks import sums
-from .regression import ROWS_AT_ONCE, pair_dots
-
-BANK = 1024
-"""The most training images, and the most training texts, that a new one is compared with."""
+from .regression import pair_dots
 
 
 @dataclass(frozen=True)
@@ -98,23 +94,6 @@ def unit_windows(problem: Problem, batch: Batch) -> dict[str, Tensor]:
 def evenly(items: Tensor, most: int) -> Tensor:
     """An evenly spaced sample."""
     return items[torch.linspace(0, len(items) - 1, min(len(items), most)).long()]
-
-
-def banks(texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Evenly spaced samples of the texts and of the images, scaled so that their dot products have unit variance."""
-    texts, images = evenly(texts, BANK), evenly(images, BANK)
-    spread = dots(texts, images).std(correction=0).clamp(min=1e-3)
-    return texts / spread, images / spread
-
-
-def hubness(vectors: Tensor, bank: Tensor) -> Tensor:
-    """[items] the log-sum-exp of each vector's similarities to a bank. Rows of zeros in the bank are ignored.
-
-    A vague caption is close to many images, and a typical image to many captions, so their cosines mean less.
-    """
-    used = torch.linalg.vector_norm(bank, dim=1) > 0
-    bias = (used | ~used.any()).float().log()  # a lone text is all zeros once centred
-    return torch.cat([dots(part, bank, bias).logsumexp(1) for part in vectors.split(ROWS_AT_ONCE)])
 
 
 def _text_groups(text: Tensor, group: Tensor, yes: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from torch import Tensor
 from featcache.accel.matmul import dots
 
 from ...batch import MIXED
+from .hubness import balanced
 from .pairs import Pairs, evenly
 from .regression import ROWS_AT_ONCE, Fitted
 
@@ -35,7 +36,7 @@ PENALTY_WIDTH, RANK = 512, 192
 FOLDS, FOLD_IMAGES, HELD_OUT_IMAGES, FOLD_TEXTS = 4, 500, 1000, 1500
 USUAL_SPREAD, PRIOR = 3.0, 2.0
 """With no held-out pairs, the scores get this standard deviation. `PRIOR` is the precision of that belief."""
-BANK, SHARPNESS, BALANCING_STEPS = 2048, 2.0, 5
+BANK, SHARPNESS = 2048, 2.0
 
 
 class Learner(NamedTuple):
@@ -236,10 +237,7 @@ def _weights(matches: Matches, images: Tensor, texts: Tensor, learners: Sequence
 
 
 def _fit_hubness(fitted: Fitted, matches: Matches, images: Tensor, texts: Tensor) -> None:
-    """Banks of training items, each with its own hubness, found by Sinkhorn's balancing of their scores.
-
-    A new item's hubness is the soft maximum of its scores with the other side's bank, less the bank's own hubness.
-    """
+    """Balanced banks of training items, whose scores are scaled to a standard deviation of `SHARPNESS`."""
     shown, written = (evenly(torch.arange(len(side), device=side.device), BANK) for side in (images, texts))
     left, right = _points(fitted, "images", images[shown]), _points(fitted, "texts", texts[written])
     scores = dots(left, right)
@@ -247,11 +245,7 @@ def _fit_hubness(fitted: Fitted, matches: Matches, images: Tensor, texts: Tensor
     scores *= fitted["sharpness"]
     both = torch.isin(matches.image, shown) & torch.isin(matches.text, written)
     own = torch.searchsorted(shown, matches.image[both]), torch.searchsorted(written, matches.text[both])
-    scores[own] = scores.mean()  # a new item has no match in the bank, and the learners have seen these
-    of_images, of_texts = scores.new_zeros(len(left)), scores.new_zeros(len(right))
-    for _ in range(BALANCING_STEPS):
-        of_images = (scores - of_texts).logsumexp(1)
-        of_texts = (scores - of_images[:, None]).logsumexp(0)
+    of_images, of_texts = balanced(scores, own)
     for side, items, hubness in (("images", left, of_images), ("texts", right, of_texts)):
         bank = fitted / "bank" / side
-        bank["points"], bank["hubness"] = items, hubness - hubness.mean() + math.log(len(items))
+        bank["points"], bank["hubness"] = items, hubness + math.log(len(items))

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ...base import ClosedFormHead
 from ...batch import Batch, Data, Problem
-from .pairs import BANK, Pairs, banks, hubness
+from .hubness import BANK, banks, hubness
+from .pairs import Pairs
 from .regression import logistic_weights
 
 Voter = TypeVar("Voter", bound=ClosedFormHead)
