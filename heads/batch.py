@@ -132,6 +132,7 @@ class Batch:
     - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
     - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.
     - "items", in training for retrieval: [rows, 2] integers, equal where rows have the same image, and the same text.
+    - "products", when retrieval scores a shortlist: [rows, width], the image's embedding times the text's.
     """
 
 

@@ -84,9 +84,13 @@ class Side:
         if self.is_text:
             return other.pair_scores(others, self, items)
         size, scores = other.rows.batch_size(ITEMS_AT_ONCE), []
-        for images, texts in zip(map(self.take, items.split(size)), map(other.take, others.split(size)), strict=True):
+        for images, texts in zip(items.split(size), others.split(size), strict=True):
+            batch = self.take(images)
+            extra = {**batch.extra, **other.take(texts).extra}
+            if self.head.problem.task.ranks:
+                extra["products"] = self.vectors[images] * other.vectors[texts]
             with QuickLayers():
-                scores.append(self.head.eval().scores(replace(images, extra={**images.extra, **texts.extra})))
+                scores.append(self.head.eval().scores(replace(batch, extra=extra)))
         return torch.cat(scores)[:, 0].float()
 
 

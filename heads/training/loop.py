@@ -184,9 +184,9 @@ class StageTrainer:
         if self.stage.logits is None or self.data.val is None:
             return None
         self.head.eval()
+        if self.data.problem.task.ranks:
+            return validation_score(self.head, self.data.val)
         with self.autocast:
-            if self.data.problem.task.ranks:
-                return validation_score(self.head, self.data.val)
             logits = finite(self._validation_logits())
         return validate(self.data.problem, self.data.val, logits)[0]
 

@@ -30,6 +30,9 @@ def describe_table(table: Table) -> list[str]:
         or "no column names one",
         "Unlabelled": _unlabelled(frame),
     }
+    if table.task.ranks:
+        texts = frame["text"][frame["label"] != ""].nunique()
+        lines["Classes"] = f"none; {texts:,} texts go with {frame['image'][frame['label'] != ''].nunique():,} images"
     return [f"{title + ':':<12}{text}." for title, text in lines.items()]
 
 

@@ -53,7 +53,7 @@ class ImageGuided(TrainedHead):
         super().__init__(config, problem)
         [stored] = problem.encoders("tokens").values()
         bert, encoders = problem.text_layers, len(problem.vectors)
-        width = stored if bert else config.width
+        self.width = width = stored if bert else config.width
         self.narrow = nn.Identity() if bert else nn.Sequential(TokenLinear(stored, width), nn.LayerNorm(width))
         self.encode = Transformer(width, bert) if bert else Transformer.small(config)
         self.project = nn.ModuleList(nn.Linear(size, width) for size in problem.vectors.values())

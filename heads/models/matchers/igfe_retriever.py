@@ -62,8 +62,11 @@ class IGFERetriever(ImageGuided):
         return self.instruct is not None
 
     def forward(self, batch: Batch) -> Tensor:
-        others = torch.linalg.vecdot(self._others(batch, text=False), self._others(batch, text=True))
-        return self.guided(batch) + others[:, None]
+        if "products" in batch.extra:
+            others = batch.extra["products"][:, self.width :]
+        else:
+            others = self._others(batch, text=False) * self._others(batch, text=True)
+        return self.guided(batch) + others.sum(1, keepdim=True)
 
     def embed_images(self, batch: Batch) -> Tensor:
         return torch.cat([self._images(self.image_vectors(batch)), self._others(batch, text=False)], 1)
