@@ -20,7 +20,9 @@ def listed_images(images: Any, task: Task, root: Path, scratch: Path) -> Table:
     if task.paired:
         raise FeatcacheError("This run matches images with texts; give a table with `image` and `text` columns.")
     names, files = [], []
-    for number, image in enumerate(images if isinstance(images, Iterable) else [images]):
+    for number, image in enumerate(
+        images if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+    ):
         if isinstance(image, Image.Image):
             names.append(os.fsdecode(getattr(image, "filename", "")) or f"image {number}")
             files.append(_saved(image, scratch / str(number)).as_posix())
