@@ -43,6 +43,10 @@ def inputs(size):
         "seen": "featcache.extract('thumbnails/table.csv', 'seen', backbones='./tiny')",
         "extracted": "featcache.extract('photos/labelled.csv', 'extracted', backbones='resnet18', text='none')",
         "with-clip": "featcache.extract('photos/labelled.csv', 'with-clip', backbones='clip-b32', text='none')",
+        "with-tower": "featcache.extract('photos/labelled.csv', 'with-tower', backbones='clip-b32')",
+        "captioned": f"inputs.caption_cache('captioned', *{by((600, 250), (10_000, 5000))}, 'with-tower')",
+        "gallery": f"inputs.gallery_cache('gallery', {by(1000, 100_000)}, 'with-tower')",
+        "caption-run": "featcache.train_heads('captioned', out='caption-run')",
         "photo-run": "featcache.train_heads('extracted', seeds=1, out='photo-run')",
         "class-run": "featcache.train_heads('classes', seeds=1, out='class-run')",
         "linear-run": "featcache.train_heads('imported', 'linear', seeds=1, out='linear-run')",
@@ -109,6 +113,8 @@ def training(size: str) -> Iterator[Case]:
         yield case("cmltnet, three seeds", "classes", "head", "cmltnet", seeds=3)
     for head in MATCHERS:
         yield case(f"{head}, pairs", "pairs", "head", head)
+    for head in ("cosine", "auto"):
+        yield case(f"{head}, retrieval", "captioned", "head", head)
     plain = f"ablation.plain_seconds(*{sized(size, (2000, 512), (121_962, 2048))})"
     yield case("cmltnet-ablation", "imported", "preset", "cmltnet-ablation", "plain script", plain)
 
@@ -163,6 +169,16 @@ def results(size: str) -> Iterator[Case]:
         "heads.inference.model",
         "timm",
     )
+    for name, run in (("search", None), ("search with a run", "caption-run")):
+        yield Case(
+            name,
+            "search gallery dog" + f" --run {run}" * bool(run),
+            f"featcache.search('gallery', 'dog', run={run!r})",
+            "open_clip, numpy",
+            "stock.search('gallery/x.npy', 'dog')",
+            "heads.inference.searcher",
+            "open_clip",
+        )
     files = [f"photos/{number}.jpg" for number in range(sized(size, 1, 64))]
     yield Case(
         "explain",

@@ -9,7 +9,7 @@ import pandas as pd
 from PIL import Image
 
 from featcache.progress import Progress
-from featcache.store import EncoderRecord
+from featcache.store import EncoderRecord, open_cache
 from featcache.store.index import Index, Manifest, strings_of
 from featcache.store.shards import text_keys
 from featcache.store.writer import writing
@@ -160,6 +160,34 @@ def pair_cache(folder, pairs, pictures, texts, tokens, backbones=(512,), channel
     items = {"texts": (strings, _normal(texts, 1, 768)), "tokens": (strings, states)}
     cache.add_text_encoder("bert", 768, items, layers=12, text_layer=12)
     cache.write(folder)
+
+
+def caption_cache(folder, images, tested, like):
+    """Five captions an image, with `tested` more images to score, as from the real encoders of the cache `like`."""
+    manifest, image = open_cache(like).index.manifest, np.arange(images + tested + images // 10).repeat(5)
+    split = np.select([image < images, image < images + tested], ["train", "test"], "val")
+    table = pd.DataFrame({"image": image, "label": "YES", "words": "", "text": np.arange(len(image)), "split": split})
+    cache, vectors = _Cache(table.astype(str), TASKS["retrieval"]), _normal(image[-1] + 1, 512)
+    _like(cache, manifest, vectors, vectors[image] / 6 + _normal(len(image), 512))
+    cache.write(folder)
+
+
+def gallery_cache(folder, images, like):
+    """Unlabelled images to search, also as `x.npy`."""
+    table = pd.DataFrame({"image": np.arange(images), "label": "", "words": "", "text": "", "split": "test"})
+    cache, vectors = _Cache(table.astype(str), TASKS["single"]), _normal(images, 512)
+    _like(cache, open_cache(like).index.manifest, vectors, vectors[:0])
+    cache.write(folder)
+    np.save(Path(folder, "x.npy"), vectors)
+
+
+def _like(cache, manifest, vectors, texts):
+    (backbone,), (tower,), images = manifest.backbones, manifest.text_encoders, cache.table["image"].unique()
+    cache.backbones, cache.text_encoders = [backbone], [tower]
+    layers = np.tile(vectors.astype(np.float16), 15)[:, None]
+    cache.shelves = {backbone.shelf("vectors"): (images, vectors[:, None]), backbone.shelf("layers"): (images, layers)}
+    if len(texts):
+        cache.shelves[tower.shelf("texts")] = cache.table["text"], texts[:, None]
 
 
 def _normal(*shape):

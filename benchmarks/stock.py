@@ -134,6 +134,12 @@ def extract_texts(name, table, beside=None):
     return time.perf_counter() - started + last * (len(texts) - len(timed)) / BATCH
 
 
+def search(array, query):
+    """The ten images whose stored vectors have the highest cosine to the query."""
+    vectors, text = np.load(array), loop(text_encoder("clip-b32"), [[query]])[0][0][0]
+    return np.argsort(-(vectors @ text) / np.linalg.norm(vectors, axis=1))[:10]
+
+
 def finetune(name, table, epochs):
     """All of a timm model under a linear layer, in batches of 32, with validation after each epoch."""
     from torchvision import transforms

@@ -23,9 +23,10 @@ from torch import Tensor
 from featcache.accel.matmul import dots
 
 from ...batch import MIXED
+from ...group_blocks import sums
 from .hubness import balanced
 from .pairs import Pairs, evenly
-from .regression import ROWS_AT_ONCE, Fitted
+from .regression import Fitted
 
 SideName = Literal["images", "texts"]
 DIFFERENCE_PENALTY = 2.0
@@ -132,8 +133,7 @@ def _learners(matches: Matches, images: Tensor, texts: Tensor) -> Iterator[Learn
     of_images, of_texts = (
         _products(side, side * items.bincount()[:, None]) / count for side, items in ((images, image), (texts, text))
     )
-    parts = zip(image.split(ROWS_AT_ONCE), text.split(ROWS_AT_ONCE), strict=True)
-    cross = sum((_products(images[i], texts[t]) for i, t in parts), images.new_zeros(())) / count
+    cross = _products(images, sums(texts[text], image)) / count
 
     for name, own in text_columns.items():
         if (tower := name.removeprefix("bridged:")) in matches.towers:

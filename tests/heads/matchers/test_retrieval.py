@@ -71,12 +71,13 @@ def captioned(*, known=1.0, tower=True, foreign=0.0):
         return torch.randn(shape, generator=random)
 
     turned, rotation, cut = torch.linalg.qr(normal(16, 16)).Q, normal(16, 20), round(16 * known)
+    gibberish = 3 * normal(1, 16)
 
     def rows(count):
         meaning, image, text = normal(count, 16), torch.arange(count).repeat_interleave(2), torch.arange(2 * count)
         said = meaning[image] + 0.5 * normal(2 * count, 16)
         english = torch.rand(2 * count, generator=random) >= foreign
-        clip = torch.cat([said[:, :cut], (said @ turned)[:, cut:]], 1).where(english[:, None], normal(1, 16) * 3)
+        clip = torch.cat([said[:, :cut], (said @ turned)[:, cut:]], 1).where(english[:, None], gibberish)
         offsets, sentence = np.arange(2 * count + 1), (said @ rotation).numpy()
         extra = {
             "text:clip": Padded.of((clip + 0.1 * normal(2 * count, 16)).numpy(), offsets, text),
@@ -112,7 +113,7 @@ def test_auto_gains_most_where_the_tower_knows_least_and_loses_nothing_where_it_
 def test_auto_needs_no_tower_and_reads_languages_that_the_tower_does_not():
     assert recall("auto", captioned(tower=False)) > 0.6
     mixed = captioned(foreign=0.5)
-    assert recall("auto", mixed) > recall("cosine", mixed) + 0.15
+    assert recall("auto", mixed) > 0.85 > 0.65 > recall("cosine", mixed)
 
 
 @pytest.mark.parametrize("instructor", [False, True])
