@@ -92,7 +92,7 @@ class KnownEncoders:
                 for kind, strings in record.text_items({"texts": texts}).items():
                     borrow(writer, record.shelf(kind), text_keys(strings), held)
             self._encode(writer, index, {"texts": texts}, progress)
-            cache = Cache(path, writer.commit(index, manifest.shelves()))
+            cache = Cache(path, writer.uncommitted(index))
         weakref.finalize(cache.shelves, folder.cleanup)
         return cache
 

@@ -136,6 +136,12 @@ class Writer:
         shards[shard.path] = shard
         self.seconds += time.monotonic() - start
 
+    def uncommitted(self, index: Index) -> Index:
+        """`index`, naming the shards of its shelves as they are. It is for a cache that only this process reads."""
+        self.publish()
+        names = sorted(path.name for shelf in index.manifest.shelves() for path in self._published(shelf))
+        return replace(index, manifest=replace(index.manifest, shards=tuple(names)))
+
     def commit(self, index: Index, shelves: Collection[str], keep: Mapping[str, Strings] | None = None) -> Index:
         """Merge `shelves`, down to the keys in `keep` if given, and make `index` the cache's, naming their shards.
 
