@@ -65,6 +65,17 @@ def extract(
     detector_model: Annotated[
         str | None, Option(metavar="NAME", help="As --detector, with another DETR model: hf:REPO or a folder.")
     ] = None,
+    class_names: Annotated[
+        str | None,
+        Option(metavar="FILE|none", help="A table with a name or a description for each class that is a code."),
+    ] = None,
+    prompt: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TEXT|default",
+            help='What a text tower reads for a class, as in "a photo of a {}."; may be repeated.',
+        ),
+    ] = None,
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
@@ -106,6 +117,8 @@ def extract(
         views=views,
         extras=dict.fromkeys(extra or (), True),
         detector=detector_model or detector,
+        class_names=class_names,
+        prompts=prompt or None,
         text_layer=text_layer,
         pixel_range=pixel_range,
         replace=replace,
@@ -142,6 +155,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a cache's rows, classes, encoders and failures, and verify it."""
+    from featcache.data.tables.cells import shortened
     from featcache.store.checksummed import Damaged
     from featcache.store.summary import summary
 
@@ -173,7 +187,12 @@ def inspect(
         ]
         section(["Encoder", "Width", "Stored", "Precision", "Size"], encoders, (0, 2, 3))
         classes = [[c["name"], *(f"{c[split]:,}" for split in facts["splits"])] for c in facts["classes"]]
-        section(["Class", *facts["splits"]], classes)
+        if names := facts["class_names"]:
+            named = [[*row, shortened(names.get(row[0], ""), 60)] for row in classes]
+            section(["Class", *facts["splits"], "Read as"], named, (0, 1 + len(facts["splits"])))
+        else:
+            section(["Class", *facts["splits"]], classes)
+        section(["Prompt"], [[prompt] for prompt in facts["prompts"]])
         objects = facts["detector"]["objects"] if facts["detector"] else []
         section(["Detected object", "Images"], [[o["name"], f"{o['images']:,}"] for o in objects])
         section(["Set aside", "Reason"], [[f["image"], f["reason"]] for f in facts["failures"]], (0, 1))

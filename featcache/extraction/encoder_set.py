@@ -51,12 +51,14 @@ class EncoderSet:
         self._named: dict[str, Source] = {}
         self._said: set[str] = set()
         self._detector: str | None = None
+        self._prompts: tuple[str, ...] = ()
 
     def gather(self, earlier: Manifest | None, pixel_range: PixelRange) -> None:
         request = self._request
         self.backbones = {record.name: record for record in earlier.backbones} if earlier else {}
         self.text_encoders = {record.name: record for record in earlier.text_encoders} if earlier else {}
         self._detector = earlier.detector.name if earlier and earlier.detector else None
+        self._prompts = (earlier.prompts if earlier else ()) if request.prompts is None else request.prompts
         extracted = [name for name, record in self.backbones.items() if record.source and not record.objects]
         backbones = request.backbones or ([] if extracted else self._default_backbones())
         if request.precision == "fp32":  # int8 features are not exact, so such a backbone is loaded again in float
@@ -96,6 +98,7 @@ class EncoderSet:
                 self.text_encoder(source.name)
         for name in self.text_encoders:
             self._set_text_layer(name)
+            self._set_prompts(name)
 
     @property
     def need_splits(self) -> bool:
@@ -138,6 +141,7 @@ class EncoderSet:
         model = self._load(record, text=True)
         facts = {fact: getattr(model, fact) for fact in ("width", "is_tower", "multilingual", "layers")}
         self.text_encoders[name] = _identified(record, model, **facts)
+        self._set_prompts(name)
         return model
 
     def _add_detector(self, source: Source) -> None:
@@ -275,6 +279,10 @@ class EncoderSet:
             if (name, True) not in self._models:
                 self._note(f"Adding the text encoder {name}, as {reason}; --text chooses others.")
         return [parse_name(name) for name, _ in names]
+
+    def _set_prompts(self, name: str) -> None:
+        record = self.text_encoders[name]
+        self.text_encoders[name] = replace(record, prompts=self._prompts if record.is_tower else ())
 
     def _set_text_layer(self, name: str) -> None:
         record, layer = self.text_encoders[name], self._request.text_layer

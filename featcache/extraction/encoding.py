@@ -122,7 +122,8 @@ class Encoding:
         if record.identity not in self._engines:
             self._engines[record.identity] = TextEngine(model, self._device, exact=self._exact, progress=self._progress)
         engine = self._engines[record.identity]
-        short: dict[str, Callable] = {"words": engine.vectors, "classes": engine.class_vectors}
+        classes = partial(engine.class_vectors, prompts=record.prompts)
+        short: dict[str, Callable] = {"words": engine.vectors, "classes": classes}
         texts = list(dict.fromkeys(lacking.get("texts", []) + lacking.get("tokens", [])))
         total = len(texts) + sum(len(lacking.get(kind, ())) for kind in short)
         with bar_with_forecast(

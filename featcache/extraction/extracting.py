@@ -21,6 +21,7 @@ from featcache.data.readers.reading import read_table
 from featcache.data.tables.source import Uncertain
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
+from featcache.extraction.class_wording import asked_names, tell_of_wording
 from featcache.extraction.detected_words import with_detected_words
 from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.leaks import refuse_learned_images
@@ -54,6 +55,8 @@ def extract(
     views: int = 0,
     extras: Mapping[str, Any] | None = None,
     detector: bool | str | Path = False,
+    class_names: str | Path | Mapping[Any, str] | pd.DataFrame | None = None,
+    prompts: str | Sequence[str] | None = None,
     text_layer: int | None = None,
     pixel_range: str | Sequence[float] | None = "auto",
     root: str | Path | None = None,
@@ -73,13 +76,15 @@ def extract(
     `extras` asks for feature kinds by name: `grid=True, views=4` is short for `extras={"grid": True, "views": 4}`.
     `detector` is True, or names a DETR model. The cache then has each image's objects, which become the words of a
     classification table that has none.
+    `class_names` gives the text that is read in place of each class's code, and `prompts` the texts inside which a
+    tower reads it, as in "a photo of a {}.". The cache keeps both, until "none" or "default" is given.
     `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
     `pixel_range` is the values of black and white in deep images, such as (0, 4095). Under "auto" the cache keeps
     its range, or finds one from the images. None reads them as format 1 did, for the runs that were made then.
     """
     start = time.perf_counter()
     extras = {"grid": grid, "views": views, **(extras or {})}
-    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range, detector)
+    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range, detector, prompts)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     if isinstance(data, Table):
@@ -91,13 +96,14 @@ def extract(
         announce(table, data, progress.note)
     if text_layer is not None and not table.task.paired:
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
+    names = asked_names(class_names, table, encoding, progress)
 
     earlier = earlier_index(path)
     table = with_remembered_group(table, None if replace else earlier)
     if earlier and earlier.manifest.no_text and request.text is None and not replace:
         request = changed(request, text=[])
         progress.note("Adding no text encoder, as this cache was made with --text none; --text NAME adds one.")
-    job = _Extraction(path, table, request, device, replace, progress)
+    job = _Extraction(path, table, request, names, device, replace, progress)
     share = Share.from_environment()
     if share.ranks > 1:
         progress.note(f"This is rank {share.rank} of {share.ranks}; the counts and times below are its own.")
@@ -114,18 +120,26 @@ def extract(
         job.commit(writer)
         result = open_cache(path)
     job.seconds["writing"] += writer.seconds
+    tell_of_wording(result.index.manifest, table, bool(request.prompts), progress)
     job.report(result, time.perf_counter() - start)
     return result
 
 
 class _Extraction:
     def __init__(
-        self, path: Path, table: Table, request: Request, device: str, replace: bool, progress: Progress
+        self,
+        path: Path,
+        table: Table,
+        request: Request,
+        names: dict[str, str] | None,
+        device: str,
+        replace: bool,
+        progress: Progress,
     ) -> None:
         self.seconds = {"reading": 0.0, "model": 0.0, "writing": 0.0}
         self._path, self._table, self._progress = path, table, progress
         self._exact, self._device, self._replace = request.exact, device, replace
-        self._no_text = request.text == []
+        self._no_text, self._names = request.text == [], names
         self._encoders = EncoderSet(request, table, progress)
         self._ranging = Ranging(request.pixel_range, table.root, progress)
         self._range: PixelRange = "plain"
@@ -195,10 +209,10 @@ class _Extraction:
 
     def _manifest(self, backbones: Iterable[EncoderRecord]) -> Manifest:
         table, texts = self._table, tuple(self._encoders.text_encoders.values())
-        shards = self._earlier.manifest.shards if self._earlier else ()
-        return Manifest(
-            table.task, str(table.root), table.bounds, tuple(backbones), texts, shards, no_text=self._no_text
-        )
+        manifest = Manifest(table.task, str(table.root), table.bounds, tuple(backbones), texts, no_text=self._no_text)
+        if earlier := self._earlier:
+            manifest = changed(manifest, shards=earlier.manifest.shards, class_names=earlier.manifest.class_names)
+        return manifest if self._names is None else changed(manifest, class_names=self._names)
 
     def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
         return split_index(self._manifest(backbones), self._table, self._rows, self._earlier, progress)

@@ -190,6 +190,7 @@ def _new_index(
                 )
         backbones = {record.name: record for record in before.backbones} | backbones
         manifest = changed(manifest, text_encoders=before.text_encoders, shards=before.shards, no_text=before.no_text)
+        manifest = changed(manifest, class_names=before.class_names)
     rows = rows.assign(**{IMPORTED + name: keys[name] for name in backbones if name in keys})
     manifest = changed(manifest, backbones=tuple(backbones.values()))
     return split_index(manifest, with_remembered_group(table, earlier), rows, earlier, progress)

@@ -9,6 +9,7 @@ from featcache.data.images.ranges import Range, parse_range
 from featcache.encoders.custom import CustomBackbone
 from featcache.encoders.names import BACKBONES, DEFAULT_DETECTOR, TEXT_ENCODERS, Name, Source, in_run, parse_name
 from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.class_wording import asked_prompts
 from featcache.kinds import FEATURE_KINDS, Setting
 from featcache.kinds.middle_layers import parse_layers
 
@@ -32,6 +33,7 @@ class Request:
     text_layer: int | None
     pixel_range: Asked
     detector: Source | None
+    prompts: tuple[str, ...] | None
 
     @classmethod
     def parse(
@@ -44,6 +46,7 @@ class Request:
         text_layer: int | None,
         pixel_range: Any,
         detector: Any,
+        prompts: str | Sequence[str] | None,
     ) -> Self:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
@@ -63,8 +66,9 @@ class Request:
         asked: Asked = None
         if pixel_range is not None:
             asked = "auto" if str(pixel_range) == "auto" else parse_range(pixel_range)
+        named = _sources(backbones, BACKBONES)
         return cls(
-            _sources(backbones, BACKBONES), texts, precision, parsed, layers, text_layer, asked, _detector(detector)
+            named, texts, precision, parsed, layers, text_layer, asked, _detector(detector), asked_prompts(prompts)
         )
 
     @property

@@ -46,6 +46,7 @@ class Cache:
         self.bounds = index.manifest.bounds
         self.root = Path(index.manifest.root)
         self.backbones = [record.name for record in index.manifest.backbones if not record.objects]
+        self.class_names = index.manifest.class_names
         self.detector = next((record.name for record in index.manifest.backbones if record.objects), None)
         self.text_encoders = [record.name for record in index.manifest.text_encoders]
 
@@ -123,6 +124,8 @@ class Cache:
             digest.update(repr((record.name, record.identity)).encode())
         for record in manifest.backbones:
             digest.update(packed(self.index.keys(record))[1].data)
+        if manifest.class_names:
+            digest.update(repr(sorted(manifest.class_names.items())).encode())
         digest.update(self._usable.tobytes())
         return digest.hexdigest()
 
@@ -169,8 +172,8 @@ class Cache:
         return self._mean_vectors(encoder, "words", words)
 
     def class_vectors(self, encoder: str, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """As `word_vectors`, for class names, which a text tower encodes inside prompts."""
-        return self._mean_vectors(encoder, "classes", names)
+        """As `word_vectors`, for labels. Each is read under any name that it was given, by a tower inside prompts."""
+        return self._mean_vectors(encoder, "classes", self.index.manifest.named(names))
 
     def text_vectors(self, encoder: str, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """As `word_vectors`, for texts: the mean of each one's windows."""

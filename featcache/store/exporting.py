@@ -12,6 +12,7 @@ from featcache.data.tables.table_files import write_table
 from featcache.errors import FeatcacheError
 from featcache.kinds import feature_kind
 from featcache.store.cache import Cache
+from featcache.store.index import strings_of
 from featcache.store.shards import offsets_of
 
 _VALUES_A_STEP = 1 << 24
@@ -70,13 +71,17 @@ def _detector(cache: Cache, name: str, group: h5py.Group) -> None:
 
 def _text_encoder(cache: Cache, name: str, group: h5py.Group) -> None:
     readers = {"words": cache.word_vectors, "classes": cache.class_vectors, "texts": cache.text_vectors}
-    for kind, strings in cache.index.manifest.strings(cache.table).items():
+    manifest = cache.index.manifest
+    labels = strings_of(cache.table, cache.task).get("classes", [])
+    for kind, strings in (manifest.strings(cache.table) | {"classes": labels}).items():
         vectors, found = readers[kind](name, strings)
         if not found.any():
             continue
         part, strings = group.create_group(kind), [strings[position] for position in np.flatnonzero(found)]
         _strings(part, "strings", pd.Series(strings, dtype=str))
         part["vectors"] = vectors[found]
+        if kind == "classes":
+            _strings(part, "names", pd.Series(manifest.named(strings), dtype=str))
         if kind == "texts" and cache.text_encoder(name).text_layer is not None:
             _token_states(cache, name, strings, part)
 

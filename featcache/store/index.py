@@ -1,7 +1,7 @@
 """The index: the table, the encoders and the list of shards. Replacing this one file is what changes a cache."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,6 +63,8 @@ class EncoderRecord:
     layers: int = 0
     text_layer: int | None = None
     """The layer whose token states are stored, where 0 is the embeddings; None if none are."""
+    prompts: tuple[str, ...] = ()
+    """The texts inside which a tower reads each class, if not the built-in ones."""
     layer_config: dict[str, Any] = field(default_factory=dict)
     layer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The tensors of the layers after `text_layer`."""
@@ -81,7 +83,8 @@ class EncoderRecord:
 
     def shelf(self, kind: str) -> str:
         """The name of the shelf that holds this encoder's items of one kind."""
-        setting = ({"tokens": self.text_layer, "layers": self.text_layer} | self.extras).get(kind, True)
+        prompts = {"classes": json.dumps(self.prompts)} if self.prompts else {}
+        setting = {"tokens": self.text_layer, "layers": self.text_layer, **prompts, **self.extras}.get(kind, True)
         return _shelf(kind, f"{self.identity}/{'' if setting is True else setting}", self.pixel_range)
 
 
@@ -115,6 +118,8 @@ class Manifest:
     """Whether the stored validation rows are ones that the user marked as train. Format 1 does not say."""
     own_split: bool = False
     """Whether featcache made the whole split, as no table that the cache remembers gave a labelled row one."""
+    class_names: dict[str, str] = field(default_factory=dict)
+    """The text that encoders read in place of a class's code. A class vector's key is that of the text."""
 
     @property
     def has_images(self) -> bool:
@@ -129,9 +134,19 @@ class Manifest:
     def detector(self) -> EncoderRecord | None:
         return next((record for record in self.backbones if record.objects), None)
 
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return next((record.prompts for record in self.text_encoders if record.prompts), ())
+
+    def named(self, classes: Iterable[str]) -> list[str]:
+        """The classes as text encoders read them."""
+        return [self.class_names.get(code, code) for code in classes]
+
     def strings(self, table: pd.DataFrame) -> dict[str, list[str]]:
-        """What the text encoders read: the `strings_of` the table, and as words all that the detector can find."""
+        """What text encoders read: the `strings_of` the table, with its classes named, and the detector's objects."""
         strings = strings_of(table, self.task)
+        if "classes" in strings:
+            strings["classes"] = list(dict.fromkeys(self.named(strings["classes"])))
         if self.detector:
             strings["words"] = list(dict.fromkeys([*strings.get("words", ()), *self.detector.objects]))
         return strings

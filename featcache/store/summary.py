@@ -72,6 +72,8 @@ def summary(cache: Cache) -> dict[str, Any]:
         "unlabelled": int((table["label"] == "").sum()),
         "splits": {split: int((table["split"] == split).sum()) for split in SPLITS},
         "classes": classes.reset_index().to_dict("records"),
+        "class_names": {code: manifest.class_names[code] for code in classes.index if code in manifest.class_names},
+        "prompts": list(manifest.prompts),
         "imbalance": float(trained.max() / trained.min()) if len(trained) else None,
         "backbones": [
             described(r, list(r.image_kinds)) | {"views": 0, **r.extras} for r in map(cache.encoder, cache.backbones)

@@ -67,11 +67,11 @@ class TextEngine:
             vectors[batch.positions] = [windows.mean(0) for windows in batch.windows]
         return vectors
 
-    def class_vectors(self, names: Sequence[str]) -> np.ndarray:
-        """float32 [names, width]. A tower was trained on captions, so it reads each name inside a few."""
-        prompts = PROMPTS if self.encoder.is_tower else ("{}",)
+    def class_vectors(self, names: Sequence[str], prompts: Sequence[str] = ()) -> np.ndarray:
+        """float32 [names, width]. A tower was trained on captions, so it reads each name inside `prompts`."""
+        prompts = (prompts or PROMPTS) if self.encoder.is_tower else ("{}",)
         spoken = [" ".join(name.replace("_", " ").replace("-", " ").split()) or name for name in names]
-        vectors = self.vectors([prompt.format(name) for name in spoken for prompt in prompts])
+        vectors = self.vectors([prompt.replace("{}", name) for name in spoken for prompt in prompts])
         return vectors.reshape(len(names), len(prompts), self.encoder.width).mean(1)
 
     def _cosine_of(self, module: nn.Module) -> float:
