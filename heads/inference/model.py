@@ -28,10 +28,12 @@ from ..registry import HEADS, HeadName, find_head
 from ..runs import Run, open_run
 from ..runs.record import Result
 from ..runs.run_rows import refuse_other_imports, run_splits
+from ..training.galleries import similarities
 from ..training.validation import score_rows
 from .head_weights import changed_description, load_head
 from .listed_images import listed_images
 from .run_encoders import RunEncoders
+from .sides import new_images, new_texts
 
 ROWS_AT_ONCE = 65_536
 
@@ -135,12 +137,26 @@ class Model:
                 data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
             return self._predict(self.encoders.extract(data, split, progress), None, scores, progress)
 
+    def similarity(
+        self, images: Any, texts: Any, *, root: str | Path | None = None, progress: Progress = Progress()
+    ) -> np.ndarray:
+        """[images, texts] the head's score of every pair; higher is a better match. For YES and NO it is the logit.
+
+        `images` are paths or PIL images. What the run's cache holds is not encoded again.
+        """
+        if not self.head.problem.task.paired:
+            raise FeatcacheError("This run is for classification, so it cannot read texts; use `predict`.")
+        known, held = self.encoders.known, self.encoders.own_cache()
+        columns = new_texts(self.head, known, texts, held, self.device, progress)
+        rows = new_images(self.head, known, images, Path(root or "."), held, self.device, progress)
+        return similarities(rows, columns)[rows.item_of][:, columns.item_of].cpu().numpy()
+
     def submit(
         self, source: str | Path, out: str | Path, *, root: Path | None = None, progress: Progress = Progress()
     ) -> pd.DataFrame:
         """Predict for a MUSTI file, write it again as `out` with the labels filled in, and return the predictions."""
         source, out = Path(source), Path(out)
-        if not self.head.problem.task.paired:
+        if not self.head.problem.task.paired or self.head.problem.task.ranks:
             raise FeatcacheError(f"A MUSTI submission needs a run on pairs; end {out} in .csv or .jsonl instead.")
         table = read_table(source, root=root, task="pairs", progress=progress)
         if (pairs := read_musti(source)[1]) is None:
@@ -162,7 +178,11 @@ class Model:
         facts = f", seed {kept.seed}" if len({repeat.seed for repeat in self.variant.repeats}) > 1 else ""
         if kept.val is not None:
             facts += f", which scored {100 * kept.val:.1f} on validation"
-            facts += "" if problem.task.exclusive else f" with the threshold {kept.threshold:.3g} that was chosen there"
+            facts += (
+                ""
+                if problem.task.exclusive or problem.task.ranks
+                else f" with the threshold {kept.threshold:.3g} that was chosen there"
+            )
         progress.note(f"Predicting with {self.variant.name}{facts}.")
         whole = cache.index.table
         wanted = whole[whole["split"] == split] if split else whole
