@@ -16,8 +16,9 @@ from featcache.tasks import Metric, StoredTask, task_named
 
 Need = str
 """Something beyond image vectors and labels that a head may ask for: one of `TEXT_NEEDS`, or a feature kind's name."""
-TEXT_NEEDS = ("words", "texts", "tower", "tokens")
-"""Only pairs have "tokens". "tower" is the part of "texts" that comes from the backbones' own text towers."""
+TEXT_NEEDS = ("words", "texts", "tower", "tokens", "objects")
+"""Only pairs have "tokens". "tower" is the part of "texts" that comes from the backbones' own text towers. With
+"objects", a matcher gets the detector in place of the backbones, and the objects' names as the vocabulary."""
 MIXED = "the middle layers"
 READ_BYTES = 2**24
 """How much of a lazy column is read at a time when all of it is wanted."""

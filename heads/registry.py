@@ -15,6 +15,7 @@ from .models.classifiers.zero_shot import ZeroShot
 from .models.matchers.auto_matcher import AutoMatcher
 from .models.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from .models.matchers.cross_encoder import CrossEncoder
+from .models.matchers.detector_matcher import DetectorMatcher
 from .models.matchers.igfe import IGFE
 from .models.matchers.igfe_retriever import IGFERetriever
 from .models.matchers.retrievers import AutoRetriever, CosineRetriever
@@ -37,6 +38,7 @@ MATCHERS: dict[str, type[Head]] = {
     "igfe": IGFE,
     "auto": AutoMatcher,
     "cross-encoder": CrossEncoder,
+    "detector": DetectorMatcher,
     "text-only": TextOnly,
     "image-only": ImageOnly,
     "always-no": AlwaysNo,

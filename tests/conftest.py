@@ -106,3 +106,33 @@ def tiny_bert(model_folder):
     config = transformers.BertConfig(vocab_size=len(tokens), max_position_embeddings=48, initializer_range=0.1, **TOWER)
     transformers.BertModel(config).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_detr(model_folder):
+    """A DETR that knows a kite, a hot dog and a vase. It finds different ones in different images."""
+    import torch
+    import transformers
+
+    folder = model_folder("tiny_detr")
+    stages = {"embedding_size": 4, "hidden_sizes": [4, 4, 8, 8], "depths": [1] * 4, "layer_type": "basic"}
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 32))}
+    config = transformers.DetrConfig(
+        backbone_config=transformers.ResNetConfig(out_features=["stage4"], **stages),
+        id2label=dict(enumerate(["N/A", "kite", "hot dog", "vase"])),
+        d_model=32,
+        num_queries=3,
+        **sizes,
+    )
+    model = transformers.DetrForObjectDetection(config)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=1.5 / weight[0].numel() ** 0.5)
+    with torch.no_grad():  # logits that vary widely about 0
+        logits = model.eval()(torch.nn.functional.interpolate(torch.randn(16, 3, 4, 4), 96, mode="bicubic")).logits
+        scale, last = 3 / logits.std((0, 1)), model.class_labels_classifier
+        last.weight *= scale[:, None]
+        last.bias.sub_(logits.mean((0, 1))).mul_(scale)
+    model.save_pretrained(folder)
+    transformers.DetrImageProcessorPil().save_pretrained(folder)
+    return str(folder)

@@ -37,14 +37,14 @@ def featcache(*arguments):
 
 
 @pytest.fixture(scope="module")
-def after_demo(tmp_path_factory, tiny_hf_clip, tiny_hf_vit, tiny_timm, tiny_bert):
+def after_demo(tmp_path_factory, tiny_hf_clip, tiny_hf_vit, tiny_timm, tiny_bert, tiny_detr):
     home = tmp_path_factory.mktemp("manual")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         patch.setattr("featcache.heads.training.loop.epochs", lambda *arguments: 1)
         tiny = {"clip-b32": tiny_hf_clip, "resnet18": tiny_timm, "mbert": tiny_bert, "minilm-multilingual": tiny_bert}
         tiny |= {"siglip2-b16": tiny_hf_clip, "dinov2-s": tiny_hf_vit}
-        for name, folder in tiny.items():
+        for name, folder in (tiny | {"detr": tiny_detr}).items():
             patch.delitem(SHORT_NAMES, name)
             shutil.copytree(folder, name)
         shutil.copytree(ROOT / "docs" / "examples", "docs/examples")

@@ -31,6 +31,8 @@ def unmet(need: Need, rows: Partition, backbones: Sequence[str]) -> str | None:
         for tower in towers(cache, backbones):
             if len(missing := names[~cache.class_vectors(tower, names.tolist())[1]]):
                 return f"the name of the class {missing[0]!r}, which was never encoded; extract the table with it"
+    if need == "objects" and not cache.detector:
+        return "detected objects, which the cache lacks; extract again with --detector"
     if need == "tokens" and not _token_encoders(cache):
         return "token states, which the cache lacks; extract again with --text mbert"
     return None
@@ -48,6 +50,8 @@ def text_inputs(cache: Cache, backbones: Sequence[str], needs: Collection[Need],
     The token states are those of the text encoder that `config` names, or else of the first that has any.
     """
     names = cache.text_encoders if "texts" in needs else towers(cache, backbones) if "tower" in needs else []
+    if "objects" in needs:  # the paper's baseline has BERT, and nothing that has learned from images
+        names = [name for name in names if not cache.text_encoder(name).is_tower] or names
     inputs = [f"text:{name}" for name in names]
     if "tokens" in needs:
         encoder, stored = config.text if isinstance(config, TokensConfig) else None, _token_encoders(cache)

@@ -205,6 +205,9 @@ class Study(Partition):
         for encoder in problem.encoders("tokens"):
             layers, weights = read_layers(self.cache, encoder)
             problem = replace(problem, text_layers=layers)
+        if objects := self.cache.encoder(backbones[0]).objects:
+            problem = replace(problem, vocabulary=objects)
+            data = replace(data, texts={e: self._text_space(e, problem, None) for e in problem.encoders("text")})
         english = torch.tensor(in_english(self.parts(fold)[0]).to_numpy(), device=self.device)
         if self.task.ranks:
             assert data.train.texts is not None

@@ -36,6 +36,7 @@ from .rank_scoring import RankScorer
 from .run_folder import write_results
 from .scoring import Scorer
 from .tally import Tally
+from .telling_names import on_class_names
 from .twins import Twins
 from .variants import Variant
 
@@ -153,7 +154,7 @@ class Recorder:
             groups=scorer.groups.tolist(),
             bounds=scorer.bounds,
             by=scorer.by,
-            backbones=[described_encoder(cache.encoder(name)) for name in cache.backbones],
+            backbones=[described_encoder(record) for record in cache.index.manifest.backbones],
             text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
             baseline=baseline,
             results=self._results,
@@ -176,7 +177,7 @@ class Recorder:
         lines += filter(None, (size.shortfall(s.counts[s.counts > 0]) for size, s in self._scorers.items() if size))
         lines += (f"At {size} all training rows are kept, so draws differ only in their seeds." for size in self._whole)
         lines += self._twins.notes()
-        return [*lines, *notes.on_data(study, scorer, self._plan.hold_out)]
+        return [*lines, *notes.on_data(study, scorer, self._plan.hold_out), *on_class_names(study)]
 
     def _row_splits(self) -> pd.Series:
         """The split in which each row of the study was used. It is empty for a row that `--hold-out` excluded."""

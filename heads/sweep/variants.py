@@ -66,6 +66,8 @@ def expand(plan: Plan, study: Study, progress: Progress) -> list[Variant]:
     rows = _rows(plan, task, tuple(dict.fromkeys(itertools.chain(*choices))))
     heads = [find_head(row.head, task) for row in rows]
     rows = [replace(row, name=row.name or head.name) for row, head in zip(rows, heads, strict=True)]
+    for at in (at for at, head in enumerate(heads) if "objects" in head.kind.needs and study.cache.detector):
+        rows[at] = replace(rows[at], backbones=(str(study.cache.detector),))
     keys = [_keys(row, head, plan.settings) for row, head in zip(rows, heads, strict=True)]
     if (values := plan.settings.get("layers")) and any(meant := [_has_own_layers(head) for head in heads]):
         numeric = any(str(value).isdecimal() for value in values)

@@ -31,14 +31,14 @@ def pair_table(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def extracted(pair_table, tiny_hf_clip, tiny_hf_vit, tiny_bert):
+def extracted(pair_table, tiny_hf_clip, tiny_hf_vit, tiny_bert, tiny_detr):
     """Gives the cache whose token states are at a layer: tiny_bert's last is 2."""
 
     def cache(layer):
         if not (path := pair_table.parent / f"cache-{layer}").exists():
             backbones = [tiny_hf_clip, tiny_hf_vit]
             options = {"text": tiny_bert, "text_layer": layer, "grid": True, "precision": "fp32", "device": "cpu"}
-            featcache.extract(pair_table, path, backbones=backbones, **options)
+            featcache.extract(pair_table, path, backbones=backbones, detector=tiny_detr, **options)
         return path
 
     return cache
