@@ -30,7 +30,7 @@ def edited_rows(
     name = "The table" if isinstance(source, pd.DataFrame) else str(source)
     task = table.task if "label" in table.given and table.task.family != cache.task.family else cache.task
     task = task if known_task is None else task_named(known_task)
-    if task.paired != cache.task.paired or (task.exclusive and not table.task.exclusive and known_task):
+    if not _suits(task, cache) or (task.exclusive and not table.task.exclusive and known_task):
         raise FeatcacheError(f"{name} is no table for the task {task}; drop `task` from the plan.")
     if task is not cache.task:
         progress.note(f"The table's labels make this a {task.long_name} task, though the cache's do not.")
@@ -51,7 +51,7 @@ def edited_rows(
             "give each a name of its own and import again."
         )
 
-    keys = task.inputs
+    keys = [column for column in task.inputs if column in table.given]
     given = [column for column in edited if column in table.given]
     kept = [column for column in cached if column not in given]
     edited = edited[known].reset_index(drop=True)
@@ -98,9 +98,14 @@ def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -
     for options, task in product((stored, stored | {"columns": None}), (None, cache.task)):
         with suppress(FeatcacheError):
             table = read_table(source, task=task, need_images=False, progress=progress, **options)
-            if table.task.paired == cache.task.paired:  # not yes-or-no classes beside captions, taken for pairs
+            if _suits(table.task, cache) or "label" not in table.given:  # not yes-or-no classes beside captions, taken for pairs
                 return table
     return read_table(source, task=cache.task, need_images=False, progress=progress)
+
+
+def _suits(task: Task, cache: Cache) -> bool:
+    """A cache for retrieval may just be of captioned images that had no labels yet, so it suits any task."""
+    return task.paired == cache.task.paired or cache.task.ranks
 
 
 def _partners(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:

@@ -190,7 +190,7 @@ def test_a_fault_in_one_of_several_tables_names_its_file(tree):
 
 def test_class_folders_under_a_table_without_labels_can_be_chosen(tree):
     folder = tree(*PETS, **{"metadata.csv": "file_name,text\ncat/a.jpg,one\ndog/b.jpg,two\n"})
-    assert set(read_table(folder).frame["label"]) == {""}
+    assert read_table(folder).task == "retrieval"
     assert rows(read_table(folder, columns={"label": "folder"})) == PETS
 
 

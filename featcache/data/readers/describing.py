@@ -30,9 +30,6 @@ def describe_table(table: Table) -> list[str]:
         or "no column names one",
         "Unlabelled": _unlabelled(frame),
     }
-    if table.task.ranks:
-        texts = frame["text"][frame["label"] != ""].nunique()
-        lines["Classes"] = f"none; {texts:,} texts go with {frame['image'][frame['label'] != ''].nunique():,} images"
     return [f"{title + ':':<12}{text}." for title, text in lines.items()]
 
 
@@ -78,7 +75,7 @@ def _images(table: Table) -> str:
 def _classes(table: Table) -> str:
     labels = table.frame["label"]
     counts = count_names(labels).sort_values(ascending=False, kind="stable")
-    if counts.empty:
+    if counts.empty or table.task.ranks:
         names = [] if "label" in table.given else _possible_labels(table)
         others = f", or likewise {', '.join(f'`{name}`' for name in names[1:6])}" if names[1:] else ""
         hint = f"; to use a column as the labels, pass {column_option('label', names[0])}{others}" if names else ""

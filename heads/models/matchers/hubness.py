@@ -72,8 +72,8 @@ def balanced_evidence(fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tenso
     for side, other, item in (("images", "texts", pairs.image), ("texts", "images", pairs.text)):
         members = F.one_hot(fitted[f"{other}' parts"], PARTS).float()
         used = members.new_ones(1, PARTS) if left_out is None else 1.0 - left_out
-        scores = (dots(some, fitted[other]) for some in sides[side].split(ROWS_AT_ONCE))
-        totals = torch.cat([_totals(some, fitted[f"{other}' hubness"], members) for some in scores], 1)
+        blocks = (dots(some, fitted[other]) for some in sides[side].split(ROWS_AT_ONCE))
+        totals = torch.cat([_totals(some, fitted[f"{other}' hubness"], members) for some in blocks], 1)
         means = (1 + torch.linalg.vecdot(totals[:, item], used)) / (1 + used @ members.sum(0))
         columns += list(means.log())
     return columns

@@ -31,7 +31,7 @@ EXCLUDED = -1e4
 
 
 class IGFERetrieverConfig(IGFEConfig):
-    layers: Annotated[NonNegativeInt | Layers, Field(union_mode="left_to_right")] = LayerChoice("auto")
+    layers: Annotated[NonNegativeInt | Layers, Field(union_mode="left_to_right")] = LayerChoice("auto")  # type: ignore[assignment]
     negatives: NonNegativeInt = 3
     """How many of the batch's hardest images each text is read with, and likewise texts for each image."""
 

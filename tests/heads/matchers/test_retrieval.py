@@ -293,3 +293,18 @@ def test_a_handful_of_pairs_trains(album, tmp_path, images):
     run = featcache.train_heads(album, ["auto", "igfe"], table=table, seeds=1, out=tmp_path / "run")
     assert np.isfinite(featcache.load_model(run, "auto").similarity("9.png", "a rose", root=album.root)).all()
     assert not any(result.failure for result in run.record.results)
+
+
+def test_captioned_images_can_be_given_classes_later_and_classified(album, tmp_path):
+    table = pd.DataFrame({"image": album.table["image"].unique(), "label": ["cat", "dog"] * 20})
+    run = featcache.train_heads(album, "auto", table=table, out=tmp_path / "run")
+    assert (run.record.task, run.record.rows["train"]) == ("single", 16)
+    assert set(featcache.load_model(run).predict(cache=album)["prediction"]) == {"cat", "dog"}
+
+
+@pytest.mark.parametrize("columns", [["image"], ["image", "split"], ["image", "text"]])
+def test_a_table_without_labels_picks_among_the_pairs(album, pair_cache, tmp_path, columns):
+    for name, cache in (("captions", album), ("pairs", pair_cache())):
+        rows = cache.table[cache.table["image"] != "0.png"]
+        run = featcache.train_heads(cache, "cosine", table=rows[columns].drop_duplicates(), out=tmp_path / name)
+        assert (run.record.task, run.record.rows["train"]) == (cache.task, (rows["split"] == "train").sum())
