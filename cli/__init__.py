@@ -8,7 +8,7 @@ import typer
 
 from featcache.errors import FeatcacheError
 
-from . import caches, demo, exporting, finetuning, predicting, reports, training
+from . import auditing, caches, demo, exporting, finetuning, predicting, reports, training
 from .options import OnceEach
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.add_typer(demo.commands)
 app.add_typer(caches.commands)
+app.add_typer(auditing.commands)
 app.add_typer(exporting.commands)
 app.add_typer(training.commands)
 app.add_typer(predicting.commands)

@@ -5,6 +5,9 @@ has their mean labels and words. Examples that are only related, such as one pat
 group.
 """
 
+import copy
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -77,6 +80,16 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self._copies)
+
+    def of_rows(self) -> Tensor:
+        """[training rows] the number of each row's example."""
+        return torch.repeat_interleave(self._copies)[self._rows.argsort()]
+
+    def relabelled(self, labels: Tensor) -> Self:
+        """The same examples, sample and counts, with other `labels` [training rows, classes] from 0 to 1."""
+        examples = copy.copy(self)
+        examples._labels = labels
+        return examples
 
     def first(self, column: Column, index: Tensor) -> Tensor:
         """Each example's value, as floats, in a column of the training rows that is equal for all of its duplicates."""

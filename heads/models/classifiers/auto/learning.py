@@ -45,10 +45,20 @@ class Block:
     index: Tensor
     size: int
     places: Tensor
-    """Each example's place in the sample, or -1."""
+    """Each example's place among those whose scores are wanted, which are usually the sample, or -1."""
     refit: bool
     """Whether this is one group so large that the ridge is refitted without it."""
     coordinates: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A fit on all examples, from which any group can be left out."""
+
+    ridge: Ridge
+    sums: dict[str, Tensor]
+    penalty: float
+    state: dict[str, Tensor]
 
 
 class Learner:
@@ -91,23 +101,33 @@ class Learner:
 
         Unless a `penalty` is given, it is the one with the least left-out error.
         """
+        solution, scores = self.solve(penalty)
+        return solution.state, scores
+
+    def solve(self, penalty: float | None = None) -> tuple[Solution, dict[str, Tensor]]:
+        """As `fit`, but it returns all that `left_out` needs."""
         examples, sums = self.examples, {"counts": self.examples.counts}
         chunks = chain(self._chunks(examples.chunks, sums), self._anchor_chunks())
         if len(examples) + len(self.anchors) <= EXACT_UP_TO + self.image.shape[1]:
             ridge = Ridge.exact(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
         else:
             ridge = Ridge.streamed(self._points(examples.reference[:LANDMARKS]), chunks, self.outputs)
-        blocks = self._blocks(ridge)
+        blocks = self._blocks(ridge, examples.sample)
         if penalty is None:
             errors = sum((self._errors(ridge, block) for block in blocks), examples.counts.new_zeros(len(PENALTIES)))
             penalty = PENALTIES[int(errors.nan_to_num(torch.inf).argmin())]
         state = self._state(ridge, sums, penalty) | {"penalty": torch.tensor(penalty)}
 
-        scores: dict[str, Tensor] = {}
+        solution, scores = Solution(ridge, sums, penalty, state), dict[str, Tensor]()
         for block in blocks:
-            for places, part in self._scores(ridge, sums, penalty, state, block):
+            for places, part in self._scores(solution, block):
                 self._keep(scores, places, part)
-        return state, scores
+        return solution, scores
+
+    def left_out(self, solution: Solution) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Yield the numbers of all examples, a few at a time, with their left-out scores for all classes."""
+        for block in self._blocks(solution.ridge, torch.arange(len(self.examples))):
+            yield from self._scores(solution, block)
 
     def _keep(self, scores: dict[str, Tensor], places: Tensor, part: dict[str, Tensor]) -> None:
         """Copy some examples' scores to their `places` in the sample. A place of -1 is outside it."""
@@ -129,12 +149,12 @@ class Learner:
         state["ridge/smooth-labels"] = ridge.coefficients(smooth, span)
         return state | fit_discriminant(state["counts"], ridge.explained(smooth, span))
 
-    def _blocks(self, ridge: Ridge) -> list[Block]:
-        """Every group that has an example in the sample, in blocks."""
+    def _blocks(self, ridge: Ridge, wanted: Tensor) -> list[Block]:
+        """Every group that has one of the `wanted` examples, in blocks."""
         examples, blocks, held = self.examples, [], 0
         places = torch.full((len(examples),), -1)
-        places[examples.sample] = torch.arange(len(examples.sample))
-        for groups in examples.groups.blocks(min(examples.chunk, len(ridge.spectrum)), examples.sample):
+        places[wanted] = torch.arange(len(wanted))
+        for groups in examples.groups.blocks(min(examples.chunk, len(ridge.spectrum)), wanted):
             index, size = groups.flatten(), groups.shape[1]
             block = Block(index, size, places[index], refit=size > REFIT_FROM * len(ridge.spectrum))
             if not block.refit and (held := held + len(index)) <= HELD:
@@ -168,18 +188,16 @@ class Learner:
             inflation = ridge.inflation(coordinates, block.size, penalty)
             yield n, block.places, ridge.left_out(coordinates, labels, inflation, penalty, span) - labels
 
-    def _scores(
-        self, ridge: Ridge, sums: dict[str, Tensor], penalty: float, state: dict[str, Tensor], block: Block
-    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Yield places in the sample, and the base learners' scores for those examples with their group left out."""
-        examples = self.examples
+    def _scores(self, solution: Solution, block: Block) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Yield some of the block's places, and the base learners' scores for them with their group left out."""
+        examples, ridge, penalty, state = self.examples, solution.ridge, solution.penalty, solution.state
         if block.refit:
             chunks = block.index.split(examples.chunk)
             own = {"counts": reduce(torch.add, (examples.labels(index).sum(0) for index in chunks))}
             rest = ridge.without(self._chunks(chunks, own))
-            state = self._state(rest, {key: total - own[key] for key, total in sums.items()}, penalty)
-            for places in block.places[block.places >= 0].split(examples.chunk):
-                yield places, base_scores(state, examples.first(self.image, examples.sample[places]))
+            state = self._state(rest, {key: total - own[key] for key, total in solution.sums.items()}, penalty)
+            for part in (block.places >= 0).nonzero()[:, 0].split(examples.chunk):
+                yield block.places[part], base_scores(state, examples.first(self.image, block.index[part]))
             return
         coordinates, (image, targets) = self._coordinates(ridge, block), self._read(block.index)
         inflation = ridge.inflation(coordinates, block.size, penalty)

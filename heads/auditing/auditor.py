@@ -1,0 +1,148 @@
+"""`audit`: runs each check on a cache's rows, and joins the results in one table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from featcache.data.tables.name_lists import count_names, multi_hot
+from featcache.data.tables.table import NO_LABELS
+from featcache.errors import FeatcacheError, unknown
+from featcache.extraction.leaks import learned_by
+from featcache.progress import Progress
+from featcache.store import Cache, open_cache
+from featcache.store.row_groups import row_groups
+from featcache.torch_lock import taking_turns
+
+from ..data.edited_table import edited_rows
+from ..data.study import Names
+from ..data.untuned import is_tuned
+from .audit_files import check_output, page_beside, write_audit
+from .audit_page import audit_page
+from .audit_result import MIXED_LABELS, MIXED_SPLITS, OUTLIER, UNJUDGED, WRONG, Audit
+from .copy_sets import copy_sets
+from .distances import FAR, image_points, outlier_scores
+from .left_out import GROUP
+from .next_labels import next_to_label
+from .wrong_labels import LIKELY, Judge, Opinions
+
+
+@taking_turns
+def audit(
+    cache: str | Path | Cache,
+    *,
+    table: str | Path | pd.DataFrame | None = None,
+    backbones: str | Sequence[str] | None = None,
+    label_next: int = 50,
+    out: str | Path | None = None,
+    root: str | Path | None = None,
+    progress: Progress = Progress(),
+) -> Audit:
+    """Find wrong labels, near copies and outliers, and choose `label_next` unlabelled images to label.
+
+    `table` has edited labels or splits, as for `train_heads`. With `out`, the result's table is written to that new
+    file, and a page beside it, whose images are read from `root` if they have moved. See docs/audit.md.
+    """
+    cache = cache if isinstance(cache, Cache) else open_cache(cache)
+    if cache.task.paired:
+        raise FeatcacheError(
+            f"The cache {cache.path} pairs images with texts, and an audit judges class labels; "
+            "give it a cache of a single-label or multi-label table."
+        )
+    if label_next < 0:
+        raise FeatcacheError(f"Cannot choose {label_next} images to label next; give --label-next 0 or more.")
+    if root is not None and not Path(root).expanduser().exists():
+        raise FeatcacheError(f"There is no folder {root}; give --root the folder that the images have moved to.")
+    if (path := None if out is None else Path(out).expanduser()) is not None:
+        check_output(path, cache)
+    frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
+    groups = row_groups(cache.copies[frame.index], frame, cache.index.manifest.group)
+    chosen = _backbones(cache, frame, [backbones] if isinstance(backbones, str) else backbones or (), progress)
+
+    opinions = Judge(cache, task, chosen, progress).opinions(frame.assign(**{GROUP: groups}))
+    points = image_points(cache, frame.index.to_numpy(), chosen)
+    distances = outlier_scores(points, _members(frame, opinions), groups)
+    ranks = _ranks(frame, opinions, points, cache.copies[frame.index], distances > FAR, label_next)
+    result = Audit(_table(cache, frame, opinions, distances, ranks, edited=table is not None))
+    if path is not None:
+        result = replace(result, path=path, page=page_beside(path))
+        page = audit_page(result, cache, Path(root or cache.root).expanduser(), progress)
+        write_audit(path, result.table, page, cache, progress)
+    return result
+
+
+def _backbones(cache: Cache, frame: pd.DataFrame, asked: Sequence[str], progress: Progress) -> Names:
+    """Those that were `asked` for, or all but the fine-tuned ones, which would repeat the labels that they learned."""
+    for name in set(asked) - set(cache.backbones):
+        raise unknown("cached backbone", name, cache.backbones)
+    names, images = list(dict.fromkeys(asked or cache.backbones)), cache.image_keys[frame.index[frame["label"] != ""]]
+    records = (replace(record, learned=tuple(learned_by(record))) for record in map(cache.encoder, names))
+    tuned = [record.name for record in records if is_tuned(record, images)]
+    if tuned and (asked or tuned == names):
+        raise FeatcacheError(
+            f"The backbone {tuned[0]!r} was fine-tuned on these labels, so it would confirm the wrong ones too; "
+            "audit with a backbone that was not, after extracting one if the cache has none."
+        )
+    if tuned:
+        progress.note(f"Leaving out {' and '.join(tuned)}, as fine-tuning has taught it these labels, right or wrong.")
+    return tuple(name for name in names if name not in tuned)
+
+
+def _members(frame: pd.DataFrame, opinions: Opinions) -> Tensor:
+    """[rows, classes] the rows outside test, by suggested label. Without such rows, all rows are one class."""
+    labels = opinions.rows["suggested_label"].where(frame["split"].to_numpy() != "test", "")
+    if (labels == "").all():
+        return torch.ones(len(frame), 1, dtype=torch.bool)
+    members = torch.from_numpy(multi_hot(labels, [*count_names(labels).index, NO_LABELS]))
+    return members[:, members.any(0)]
+
+
+def _ranks(
+    frame: pd.DataFrame, opinions: Opinions, points: Tensor, copies: np.ndarray, far: np.ndarray, wanted: int
+) -> pd.Series:
+    """Each row's place among those to label next, or NA. No outlier is chosen, and no copy of another's image."""
+    labelled = (frame["label"] != "").to_numpy()
+    candidate = ~labelled & ~far & ~np.isin(copies, copies[labelled]) & ~pd.Index(copies).duplicated()
+    ranks = pd.Series(pd.NA, range(len(frame)), "Int64")
+    if wanted and candidate.any():
+        learned = points[labelled & (frame["split"] != "test").to_numpy()]
+        probabilities = opinions.unlabelled[candidate[~labelled]]
+        chosen = next_to_label(points[candidate], learned, probabilities, opinions.counts, wanted)
+        ranks.iloc[np.flatnonzero(candidate)[chosen.numpy()]] = np.arange(len(chosen)) + 1
+    return ranks
+
+
+def _table(
+    cache: Cache, frame: pd.DataFrame, opinions: Opinions, distances: np.ndarray, ranks: pd.Series, edited: bool
+) -> pd.DataFrame:
+    """The user's labels as they are, then the findings, then the user's other columns."""
+    rows, judged, manifest = frame.reset_index(drop=True), opinions.rows, cache.index.manifest
+    sets = copy_sets(rows, cache.copies[frame.index])
+    flags = {
+        WRONG: (judged["wrong_label"] > LIKELY) & ~judged["unjudged"],
+        OUTLIER: distances > FAR,
+        MIXED_LABELS: sets["mixed_labels"],
+        MIXED_SPLITS: sets["mixed_splits"],
+        UNJUDGED: judged["unjudged"],
+    }
+    # Unlabelled rows wait in test. With an empty cell they are split once they have labels, and can train.
+    waiting = (rows["label"] == "") & (rows["split"] == "test") & (ranks.notna() | manifest.own_split)
+    splits = rows["split"].mask(waiting, "")
+    if manifest.val_from_train and not edited:  # as the user had them, so that the final fit still learns from them
+        splits = splits.replace("val", "train")
+    found = rows[["image", "label"]].assign(
+        split=splits,
+        wrong_label=judged["wrong_label"].round(6),
+        suggested_label=judged["suggested_label"],
+        looks_like=judged["looks_like"],
+        outlier=distances.round(2),
+        copy_set=sets["copy_set"],
+        label_next=ranks,
+        problems=["|".join(np.array(list(flags))[row]) for row in np.stack(list(flags.values()), 1)],
+    )
+    others = [name for name in rows if name not in found and (edited or (rows[name] != "").any())]
+    return pd.concat([found, rows[others]], axis=1)
