@@ -28,7 +28,7 @@ from .copy_sets import copy_sets
 from .distances import FAR, image_points, outlier_scores
 from .left_out import GROUP
 from .next_labels import next_to_label
-from .wrong_labels import LIKELY, Judge, Opinions
+from .wrong_labels import Judge, Opinions
 
 
 @taking_turns
@@ -93,8 +93,8 @@ def _backbones(cache: Cache, frame: pd.DataFrame, asked: Sequence[str], progress
 
 
 def _members(frame: pd.DataFrame, opinions: Opinions) -> Tensor:
-    """[rows, classes] the rows outside test, by suggested label. Without such rows, all rows are one class."""
-    labels = opinions.rows["suggested_label"].where(frame["split"].to_numpy() != "test", "")
+    """[rows, classes] the rows outside test whose labels are not suspect. Without any, all rows are one class."""
+    labels = frame["label"].where((frame["split"] != "test") & ~opinions.suspect, "")
     if (labels == "").all():
         return torch.ones(len(frame), 1, dtype=torch.bool)
     members = torch.from_numpy(multi_hot(labels, [*count_names(labels).index, NO_LABELS]))
@@ -123,7 +123,7 @@ def _table(
     rows, judged, manifest = frame.reset_index(drop=True), opinions.rows, cache.index.manifest
     sets = copy_sets(rows, cache.copies[frame.index])
     flags = {
-        WRONG: (judged["wrong_label"] > LIKELY) & ~judged["unjudged"],
+        WRONG: opinions.suspect,
         OUTLIER: distances > FAR,
         MIXED_LABELS: sets["mixed_labels"],
         MIXED_SPLITS: sets["mixed_splits"],
@@ -144,5 +144,7 @@ def _table(
         label_next=ranks,
         problems=["|".join(np.array(list(flags))[row]) for row in np.stack(list(flags.values()), 1)],
     )
-    others = [name for name in rows if name not in found and (edited or (rows[name] != "").any())]
+    # A column that the user has emptied must stay, or the cache's would take its place.
+    filled = {name for each in (rows, cache.table) for name in each if (each[name] != "").any()}
+    others = [name for name in rows if name in filled and name not in found]
     return pd.concat([found, rows[others]], axis=1)

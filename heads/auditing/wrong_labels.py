@@ -4,7 +4,7 @@ Training and validation rows are judged without any test label. Test rows are ju
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -51,6 +51,11 @@ class Opinions:
     counts: Tensor
     """[classes] the rows of each class outside test, after correction."""
 
+    @property
+    def suspect(self) -> np.ndarray:
+        """[rows] true where the label is probably wrong."""
+        return ((self.rows["wrong_label"] > LIKELY) & ~self.rows["unjudged"]).to_numpy()
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -91,13 +96,17 @@ class Judge:
         return images > 1 and len(count_names(rows["label"])) > self.task.exclusive
 
     def _judge(self, rows: pd.DataFrame, advance: Callable[[int], None]) -> tuple[Verdicts, LeftOutAuto]:
-        """Fit to the given labels, and again to the corrected ones, so that wrong labels mislead the fit less."""
+        """The mean of two verdicts: from a fit to the given labels, and from one to the labels as that corrects them.
+
+        The first fit is misled by the wrong labels of other rows. The second is less so, but is too lenient when there
+        are many, since a row's label has had a say in how its neighbours were corrected.
+        """
         (classes, given), everything = _given(rows), torch.arange(len(rows))
-        corrected = self._corrected(self._fit(rows, classes, given, given.float(), everything)[0])
+        first = self._fit(rows, classes, given, given.float(), everything)[0]
         advance(1)
-        result = self._fit(rows, classes, given, corrected, everything)
+        second, head = self._fit(rows, classes, given, self._corrected(first), everything)
         advance(1)
-        return result
+        return replace(second, truth=(first.truth + second.truth) / 2, wrong=(first.wrong + second.wrong) / 2), head
 
     def _judge_tests(self, rows: pd.DataFrame, earlier: Verdicts | None) -> Verdicts:
         """Judge the test rows among `rows`. The others help with their labels as the `earlier` verdicts correct them.
