@@ -12,6 +12,8 @@ WRONG, OUTLIER = "wrong label", "outlier"
 MIXED_LABELS, MIXED_SPLITS = "copies with different labels", "copies in different splits"
 UNJUDGED = "only group of its class"
 """These are the entries of the column `problems`."""
+ROUGH = 0.5
+"""If fewer labels than this can be predicted, wrong labels are hard to tell from the model's own mistakes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,17 +44,22 @@ class Audit:
         return render("summary.html", findings=self.findings, caption="", tables=[], notes=notes)
 
     def _labels(self) -> Finding:
-        probabilities, suspect = self.table["wrong_label"].dropna(), self.having(WRONG)
+        suspect, unjudged = self.having(WRONG), self.having(UNJUDGED)
+        probabilities = self.table["wrong_label"].drop(unjudged.index).dropna()
         if probabilities.empty:
-            return Finding("No label was judged", "That takes labelled images of at least two classes.")
-        grounds = [f"The probabilities of all rows add up to about {counted(probabilities.sum(), 'wrong label')}."]
+            return Finding("No label was judged", "That takes two classes, with several groups of images in one.")
+        grounds = [f"The probabilities add up to about {counted(probabilities.sum(), 'wrong label')}."]
+        if (matching := (self.table["label"] == self.table["looks_like"])[probabilities.index].mean()) < ROUGH:
+            grounds.append(f"They are rough, as the other images predict only {matching:.0%} of the labels.")
         if tests := (suspect["split"] == "test").sum():
             grounds.append(f"Among the suspects, {counted(tests, 'test row')} must be judged by eye.")
-        if unjudged := len(self.having(UNJUDGED)):
-            grounds.append(f"The only group of a class cannot be judged, which concerns {counted(unjudged, 'row')}.")
+        if len(unjudged):
+            grounds.append(f"{counted(len(unjudged), 'row')} could not be judged, as no other group has the class.")
         verb = "is" if len(suspect) == 1 else "are"
-        claim = f"{len(suspect):,} of {len(probabilities):,} labels {verb} probably wrong"
-        return Finding(claim, " ".join(grounds), _verdict(len(suspect)))
+        claim = f"{len(suspect):,} of {counted(len(probabilities), 'label')} {verb} probably wrong"
+        return Finding(
+            claim if len(suspect) else "No label is likely to be wrong", " ".join(grounds), _verdict(len(suspect))
+        )
 
     def _copies(self) -> Finding:
         numbers = self.table["copy_set"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from featcache.data.tables.name_lists import count_names, multi_hot
+from featcache.data.tables.negatives import with_negatives
 from featcache.data.tables.table import NO_LABELS
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.leaks import learned_by
 from featcache.progress import Progress
 from featcache.store import Cache, open_cache
+from featcache.store.index import COPY
 from featcache.store.row_groups import row_groups
+from featcache.tasks import Task
 from featcache.torch_lock import taking_turns
 
 from ..data.edited_table import edited_rows
@@ -59,7 +63,7 @@ def audit(
         raise FeatcacheError(f"There is no folder {root}; give --root the folder that the images have moved to.")
     if (path := None if out is None else Path(out).expanduser()) is not None:
         check_output(path, cache)
-    frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
+    frame, task = _rows(cache, table, progress)
     groups = row_groups(cache.copies[frame.index], frame, cache.index.manifest.group)
     chosen = _backbones(cache, frame, [backbones] if isinstance(backbones, str) else backbones or (), progress)
 
@@ -67,12 +71,22 @@ def audit(
     points = image_points(cache, frame.index.to_numpy(), chosen)
     distances = outlier_scores(points, _members(frame, opinions), groups)
     ranks = _ranks(frame, opinions, points, cache.copies[frame.index], distances > FAR, label_next)
-    result = Audit(_table(cache, frame, opinions, distances, ranks, edited=table is not None))
+    result = Audit(_table(cache, frame, opinions, distances, ranks))
     if path is not None:
         result = replace(result, path=path, page=page_beside(path))
         page = audit_page(result, cache, Path(root or cache.root).expanduser(), progress)
         write_audit(path, result.table, page, cache, progress)
     return result
+
+
+def _rows(cache: Cache, table: str | Path | pd.DataFrame | None, progress: Progress) -> tuple[pd.DataFrame, Task]:
+    frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
+    if cache.index.manifest.has_images and COPY not in cache.index.rows:
+        progress.warn(f"The cache {cache.path} is too old to know of near copies; run `featcache extract` on it again.")
+    if cache.index.manifest.val_from_train is None and not task.exclusive:  # format 1 has an empty cell for a negative
+        stated = frame["label"] == NO_LABELS
+        frame = frame.assign(label=with_negatives(frame["label"], stated, frame["split"], "The cache", progress))
+    return frame, task
 
 
 def _backbones(cache: Cache, frame: pd.DataFrame, asked: Sequence[str], progress: Progress) -> Names:
@@ -89,7 +103,9 @@ def _backbones(cache: Cache, frame: pd.DataFrame, asked: Sequence[str], progress
         )
     if tuned:
         progress.note(f"Leaving out {' and '.join(tuned)}, as fine-tuning has taught it these labels, right or wrong.")
-    return tuple(name for name in names if name not in tuned)
+    if len(kept := tuple(name for name in names if name not in tuned)) > 1 and not asked:
+        progress.note(f"Joining the cache's backbones, {' and '.join(kept)}; --backbone picks among them.")
+    return kept
 
 
 def _members(frame: pd.DataFrame, opinions: Opinions) -> Tensor:
@@ -109,15 +125,15 @@ def _ranks(
     candidate = ~labelled & ~far & ~np.isin(copies, copies[labelled]) & ~pd.Index(copies).duplicated()
     ranks = pd.Series(pd.NA, range(len(frame)), "Int64")
     if wanted and candidate.any():
-        learned = points[labelled & (frame["split"] != "test").to_numpy()]
-        probabilities = opinions.unlabelled[candidate[~labelled]]
-        chosen = next_to_label(points[candidate], learned, probabilities, opinions.counts, wanted)
+        learned = points[torch.from_numpy(labelled & (frame["split"] != "test").to_numpy())]
+        probabilities = opinions.unlabelled[torch.from_numpy(candidate[~labelled])]
+        chosen = next_to_label(points[torch.from_numpy(candidate)], learned, probabilities, opinions.counts, wanted)
         ranks.iloc[np.flatnonzero(candidate)[chosen.numpy()]] = np.arange(len(chosen)) + 1
     return ranks
 
 
 def _table(
-    cache: Cache, frame: pd.DataFrame, opinions: Opinions, distances: np.ndarray, ranks: pd.Series, edited: bool
+    cache: Cache, frame: pd.DataFrame, opinions: Opinions, distances: np.ndarray, ranks: pd.Series
 ) -> pd.DataFrame:
     """The user's labels as they are, then the findings, then the user's other columns."""
     rows, judged, manifest = frame.reset_index(drop=True), opinions.rows, cache.index.manifest
@@ -131,18 +147,15 @@ def _table(
     }
     # Unlabelled rows wait in test. With an empty cell they are split once they have labels, and can train.
     waiting = (rows["label"] == "") & (rows["split"] == "test") & (ranks.notna() | manifest.own_split)
-    splits = rows["split"].mask(waiting, "")
-    if manifest.val_from_train and not edited:  # as the user had them, so that the final fit still learns from them
-        splits = splits.replace("val", "train")
     found = rows[["image", "label"]].assign(
-        split=splits,
+        split=rows["split"].mask(waiting, ""),
         wrong_label=judged["wrong_label"].round(6),
         suggested_label=judged["suggested_label"],
         looks_like=judged["looks_like"],
         outlier=distances.round(2),
         copy_set=sets["copy_set"],
         label_next=ranks,
-        problems=["|".join(np.array(list(flags))[row]) for row in np.stack(list(flags.values()), 1)],
+        problems=["|".join(compress(flags, row)) for row in pd.DataFrame(flags).to_numpy().tolist()],
     )
     # A column that the user has emptied must stay, or the cache's would take its place.
     filled = {name for each in (rows, cache.table) for name in each if (each[name] != "").any()}

@@ -16,8 +16,10 @@ from ..models.classifiers.auto.examples import chunk_rows
 
 FAR = 3.5
 """An image is an outlier beyond this robust z-score, which is the usual limit (Iglewicz and Hoaglin)."""
-LEAST_GROUPS = 20
-"""Fewer groups than this say too little of what is usual."""
+LEAST_ROWS = 20
+"""Fewer rows than this say too little of what is usual."""
+LONGEST = 5.0
+"""No vector is longer than this many times the median, or one wild row would hide all other outliers."""
 QUARTILE = 0.6745
 """The third quartile of the standard normal distribution."""
 
@@ -33,7 +35,7 @@ def image_points(cache: Cache, positions: np.ndarray, backbones: Sequence[str]) 
         vectors = F.normalize(vectors) if cache.encoder(name).source else vectors
         vectors = vectors - vectors[:: max(1, len(vectors) // SAMPLE)].median(0).values
         lengths = torch.linalg.vector_norm(vectors, dim=1)
-        parts.append(vectors / lengths[lengths > 0].median().nan_to_num(1))
+        parts.append((vectors / lengths[lengths > 0].median().nan_to_num(1)).renorm(2, 0, LONGEST))
     return torch.cat(parts, 1)
 
 
@@ -43,14 +45,14 @@ def squared_distances(left: Tensor, right: Tensor) -> Tensor:
 
 
 def outlier_scores(points: Tensor, members: Tensor, groups: np.ndarray) -> np.ndarray:
-    """[rows] how far each image is from the class nearest to it, as a robust z-score. NaN if there are too few groups.
+    """[rows] how far each image is from the class nearest to it, as a robust z-score. NaN if there are too few rows.
 
     `members` [rows, classes] marks the rows that make up the classes. The distance to a class is the root mean square
     distance to its members in other groups. Unlike a distance to the nearest neighbours, it also exposes a cluster of
     similar junk. Each class has one more member that stands for all rows, so that a tiny class of junk excuses none.
     """
     known = members.any(1)
-    if len(np.unique(groups[known.numpy()])) < LEAST_GROUPS:
+    if known.sum() < LEAST_ROWS:
         return np.full(len(points), np.nan)
     # With these, a dot product is a squared distance. The last coordinate of a sum of `seen` counts its members.
     squares, ones = points.square().sum(1, keepdim=True), torch.ones(len(points), 1)

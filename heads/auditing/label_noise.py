@@ -20,24 +20,29 @@ from ..models.classifiers.auto.examples import chunk_rows
 
 FITTED_CELLS, LEAST_FITTED = 2_000_000, 2048
 """The parameters are fitted on this many rows times classes, but on no fewer rows than that."""
+SHORTFALL = 1.5
+"""A left-out row's own class is one group short, and its rivals are not. In classes of a few groups that would make
+right labels look wrong. So the odds of a given label with n groups are multiplied by n / (n - 1) to this power. A power
+of 1 restores the class prior, and the rest, set by trials, makes up for the resemblance that is lost."""
 TINY = 1e-30
 
 
 class Noise(ABC):
-    """`logits` and `given` are [rows, classes]. `testable` [classes] marks those that occur in several groups."""
+    """`logits` and `given` are [rows, classes]. `groups` [classes] counts the groups that have each class."""
 
     start: ClassVar[tuple[float, ...]]
     precision: ClassVar[tuple[float, ...]]
     """The mean and the precision of each parameter's normal prior, which decides only when there are few rows."""
 
-    def __init__(self, logits: Tensor, given: Tensor, testable: Tensor) -> None:
-        self.logits, self.given, self.testable = logits, given, testable
+    def __init__(self, logits: Tensor, given: Tensor, groups: Tensor) -> None:
+        self.logits, self.given, self.testable = logits, given, groups > 1
+        self.shortfall = SHORTFALL * (groups / (groups - 1).clamp(min=1)).log()
         self.counts = given.count_nonzero(0).double()
         self.values = torch.tensor(self.start, dtype=torch.float64)
 
     @abstractmethod
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """[rows, classes] calibrated probabilities of the true labels, from the image alone."""
+    def probabilities(self, logits: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
+        """[rows, classes] calibrated probabilities of the true labels, from the image and `offsets` to the logits."""
 
     @abstractmethod
     def judged(self, given: Tensor) -> Tensor:
@@ -80,29 +85,33 @@ class Noise(ABC):
 class SwappedLabels(Noise):
     """A share of the rows has another class's label: any class, one in proportion to its size, or a look-alike.
 
-    The parameters are the logits' log scale, a weight on the log class sizes, the share's logit, and a logit for each
-    of the three kinds of mistake.
+    The parameters are the logits' log scale, a weight on the log class sizes, the logit of twice the share, and a
+    logit for each of the three kinds of mistake.
     """
 
-    start = (0.2, 0.0, -3.0, 0.0, 0.0, 0.0)
+    start = (0.2, 0.0, -2.2, 0.0, 0.0, 0.0)
     precision = (4.0, 4.0, 0.5, 0.25, 0.25, 0.25)
 
-    def __init__(self, logits: Tensor, given: Tensor, testable: Tensor) -> None:
-        super().__init__(logits, given, testable)
+    def __init__(self, logits: Tensor, given: Tensor, groups: Tensor) -> None:
+        super().__init__(logits, given, groups)
         self._look_alikes = _look_alikes(logits[_some(torch.arange(len(logits)), logits.shape[1])])
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return (self.values[0].exp() * logits + self.values[1] * self.counts.log()).softmax(1)
+    def probabilities(self, logits: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
+        return (self.values[0].exp() * logits + self.values[1] * self.counts.log() + offsets).softmax(1)
 
     def judged(self, given: Tensor) -> Tensor:
         return (given & self.testable).any(1)
 
+    def _rate(self) -> Tensor:
+        """Most labels are taken to be right. Otherwise, features that say nothing would condemn them all."""
+        return self.values[2].sigmoid() / 2
+
     def _joint(self, logits: Tensor, given: Tensor) -> Tensor:
         """[rows, classes] the probability that a row is of each class and gets the label that it has."""
-        label, rate, kinds = given.byte().argmax(1), self.values[2].sigmoid(), self.values[3:].softmax(0)
+        label, rate, kinds = given.byte().argmax(1), self._rate(), self.values[3:].softmax(0)
         by_size = self.counts[label, None] / (self.counts.sum() - self.counts)
         swaps = kinds[0] / (len(self.counts) - 1) + kinds[1] * by_size + kinds[2] * self._look_alikes[label].double()
-        return self.probabilities(logits) * torch.where(given, 1 - rate, rate * swaps)
+        return self.probabilities(logits, given * self.shortfall) * torch.where(given, 1 - rate, rate * swaps)
 
     def _likelihoods(self, logits: Tensor, given: Tensor) -> Tensor:
         return self._joint(logits, given).sum(1)[self.judged(given)]
@@ -110,7 +119,7 @@ class SwappedLabels(Noise):
     def _posterior(self, logits: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
         judged = self.judged(given)
         truth = F.normalize(self._joint(logits, given), p=1, eps=TINY).where(judged[:, None], given)
-        return truth, (truth * ~given).sum(1).where(judged, self.values[2].sigmoid())
+        return truth, (truth * ~given).sum(1).where(judged, self._rate())
 
 
 class FlippedLabels(Noise):
@@ -123,10 +132,10 @@ class FlippedLabels(Noise):
     start = (0.2, 0.0, -3.0, -3.0, 0.0)
     precision = (4.0, 1.0, 0.5, 0.5, 0.25)
 
-    def probabilities(self, logits: Tensor) -> Tensor:
+    def probabilities(self, logits: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
         # The scale turns about each label's base rate, so that it does not move rare labels more than common ones.
         base = ((self.counts + 0.5) / (len(self.given) + 1)).logit()
-        return (base + self.values[0].exp() * (logits - base) + self.values[1]).sigmoid()
+        return (base + self.values[0].exp() * (logits - base) + self.values[1] + offsets).sigmoid()
 
     def judged(self, given: Tensor) -> Tensor:
         return ~(given & ~self.testable).any(1) & self.testable.any()
@@ -136,7 +145,7 @@ class FlippedLabels(Noise):
         missing, spurious, favour = self.values[2:].sigmoid()
         sizes = favour * self.counts + (1 - favour) * self.counts.mean()
         added = spurious * sizes / (len(self.given) - self.counts + spurious * sizes)
-        p = self.probabilities(logits)
+        p = self.probabilities(logits, given * self.shortfall)
         right = torch.where(given, p * (1 - missing), (1 - p) * (1 - added))
         return right, torch.where(given, (1 - p) * added, p * missing)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from featcache.devices import CPU
+from featcache.errors import FeatcacheError
 from featcache.store import Cache
-from featcache.tasks import Task
+from featcache.tasks import Metric, Task
 
 from ..batch import Data, Problem
 from ..data.inputs import read_rows
@@ -63,6 +64,11 @@ class LeftOutAuto(Auto):
         for number, (learner, solution) in enumerate(self._solved):
             for index, scores in learner.left_out(solution):
                 logits[index] += sum(self.fitted[f"weight/{number}/{name}"] * each for name, each in scores.items())
+        if not logits.isfinite().all():
+            raise FeatcacheError(
+                f"The features of {' and '.join(self.problem.backbones)} are too large to compute with; "
+                "scale them down and import them again."
+            )
         return logits[self.examples.of_rows()]
 
     def new_logits(self, cache: Cache, rows: pd.DataFrame) -> Tensor:
@@ -77,7 +83,7 @@ def fit_left_out(cache: Cache, rows: pd.DataFrame, task: Task, backbones: Names,
 
     `rows` are labelled, are indexed by position in the cache, and have the column `GROUP`.
     """
-    metric = "accuracy" if task.exclusive else None  # the one metric for which the logits keep the class prior
+    metric: Metric | None = "accuracy" if task.exclusive else None  # under which the logits keep the class prior
     study = _SoftStudy(cache, rows.assign(split="train"), task, metric, CPU)
     study.labels, config = labels, LeftOutAuto.Config()
     data = study.data(LeftOutAuto, config, backbones, ALL_ROWS, 0)[0]

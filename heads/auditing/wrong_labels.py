@@ -131,10 +131,10 @@ class Judge:
         """The base learners learn `labels`. Their weights and the noise are then fitted in turn, as in EM."""
         head = fit_left_out(self.cache, rows, self.task, self.backbones, labels)
         example, label = head.examples.of_rows()[(cells := given.nonzero())[:, 0]], cells[:, 1]
-        testable = head.examples.groups.count(example, label, len(classes)) > 1
+        groups = head.examples.groups.count(example, label, len(classes))
         model = SwappedLabels if self.task.exclusive else FlippedLabels
         for _ in range(2):
-            noise = model(head.left_out_logits(labels), given, testable)
+            noise = model(head.left_out_logits(labels), given, groups)
             noise.fit(judged, earlier.values if earlier else None)
             verdicts = Verdicts(classes, *noise.posterior(), noise)
             labels = labels.index_copy(0, judged, self._corrected(verdicts)[judged])

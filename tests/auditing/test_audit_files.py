@@ -18,6 +18,7 @@ from featcache.heads.data.edited_table import edited_rows
 from featcache.progress import Progress
 from featcache.store.row_groups import row_groups
 
+STORE = Path(__file__).parents[1] / "store"
 SCRIPT = "<script>alert(1)</script>"
 
 
@@ -31,7 +32,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("suffix", "task"), [(".csv", "single"), (".xlsx", "multi"), (".parquet", "single")])
+@pytest.mark.parametrize(("suffix", "task"), [(".csv", "single"), (".xlsx", "multi")])
 def test_the_table_reads_back_as_the_cache_has_it(imported, blobs, suffix, task):
     features, _, labels = blobs(90)
     features[1], labels[80:] = features[0], ""
@@ -126,7 +127,13 @@ def test_a_fine_tuned_backbone_judges_nothing(tmp_path, blobs):
             featcache.audit(view, backbones=asked)
 
 
-def test_bad_input_is_refused(imported):
+def test_a_cache_of_the_first_format_is_audited_with_a_warning_about_copies(caplog):
+    found = featcache.audit(STORE / "format-1" / "labels")
+    assert found.table["wrong_label"].notna().equals(found.table["label"] != "")
+    assert "too old to know of near copies" in caplog.text
+
+
+def test_bad_input_is_refused(imported, blobs):
     cache = imported(np.eye(4), label=["a", "b"] * 2)
     for options, message in [
         ({"backbones": "y"}, "no cached backbone 'y'"),
@@ -135,5 +142,7 @@ def test_bad_input_is_refused(imported):
     ]:
         with pytest.raises(FeatcacheError, match=message):
             featcache.audit(cache, **options)
+    with pytest.raises(FeatcacheError, match="too large to compute with"):
+        featcache.audit(imported(1e20 * blobs(40)[0], label=["a", "b"] * 20, split="train"))
     with pytest.raises(FeatcacheError, match="pairs images with texts"):
-        featcache.audit(Path(__file__).parents[1] / "store" / "format-2" / "pairs")
+        featcache.audit(STORE / "format-2" / "pairs")

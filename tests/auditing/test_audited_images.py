@@ -41,9 +41,9 @@ def test_outlier_scores_follow_their_definition(sizes):
 def test_a_cluster_of_junk_is_found_and_is_not_offered_for_labelling(imported, blobs):
     features, labels, _ = blobs()
     features[:10] = 9 * np.eye(12)[9] + 0.3 * features[:10]
-    labels[6:30] = ""
+    labels[6:30], features[199, 0] = "", -9999
     found = featcache.audit(imported(features, label=labels, split=np.where(labels == "", "", "train")))
-    assert found.having("outlier").index.tolist() == list(range(10))
+    assert found.having("outlier").index.tolist() == [*range(10), 199]
     assert found.table["label_next"].dropna().index.tolist() == list(range(10, 30))
 
 

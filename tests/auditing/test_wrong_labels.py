@@ -33,6 +33,15 @@ def test_clean_labels_of_overlapping_classes_are_not_called_wrong(imported, blob
     assert (table["wrong_label"] > 0.5).sum() <= 4
 
 
+def test_classes_of_three_rows_are_not_called_wrong_for_being_one_short(imported):
+    random, labels = np.random.default_rng(0), np.arange(50).repeat(3)
+    features = 0.5 * random.normal(size=(50, 32))[labels] + random.normal(size=(150, 32))
+    found = featcache.audit(imported(features, label=[f"c{label}" for label in labels], split="train"))
+    assert found.table["wrong_label"].sum() < 20
+    assert len(found.having("wrong label")) <= 2
+    assert "They are rough" in found.summary[0]
+
+
 def test_missing_and_spurious_labels_are_found_among_several(imported):
     random, names = np.random.default_rng(0), np.array(["ant", "bee", "cat"])
     truth = random.random((300, 3)) < 0.3
