@@ -112,7 +112,7 @@ class Learner:
             ridge = Ridge.exact(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
         else:
             ridge = Ridge.streamed(self._points(examples.reference[:LANDMARKS]), chunks, self.outputs)
-        blocks = self._blocks(ridge, examples.sample)
+        blocks = self._blocks(ridge)
         if penalty is None:
             errors = sum((self._errors(ridge, block) for block in blocks), examples.counts.new_zeros(len(PENALTIES)))
             penalty = PENALTIES[int(errors.nan_to_num(torch.inf).argmin())]
@@ -149,10 +149,10 @@ class Learner:
         state["ridge/smooth-labels"] = ridge.coefficients(smooth, span)
         return state | fit_discriminant(state["counts"], ridge.explained(smooth, span))
 
-    def _blocks(self, ridge: Ridge, wanted: Tensor) -> list[Block]:
-        """Every group that has one of the `wanted` examples, in blocks."""
+    def _blocks(self, ridge: Ridge, wanted: Tensor | None = None) -> list[Block]:
+        """Every group that has one of the `wanted` examples, which by default are the sample, in blocks."""
         examples, blocks, held = self.examples, [], 0
-        places = torch.full((len(examples),), -1)
+        places, wanted = torch.full((len(examples),), -1), examples.sample if wanted is None else wanted
         places[wanted] = torch.arange(len(wanted))
         for groups in examples.groups.blocks(min(examples.chunk, len(ridge.spectrum)), wanted):
             index, size = groups.flatten(), groups.shape[1]
