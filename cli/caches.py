@@ -15,7 +15,9 @@ commands = typer.Typer()
 _SHOWN = 20
 
 CacheOption = Annotated[Path | None, Option(metavar="DIR", help="The cache's folder [default: one under cache/].")]
-TaskOption = Annotated[Any, Option(parser=str, metavar="single|multi|pairs", help="[default: follows from the data]")]
+TaskOption = Annotated[
+    Any, Option(parser=str, metavar="single|multi|pairs|retrieval", help="[default: follows from the data]")
+]
 """Reading the table checks it."""
 Uncertain = Annotated[
     Any, Option(parser=str, metavar="positive|negative|unlabelled", help="What a label of -1 counts as.")
@@ -57,6 +59,23 @@ def extract(
     grid: Annotated[bool, Option("--grid", help="Also store each image's spatial grid.")] = False,
     views: Annotated[int, Option(metavar="N", help="Also store N augmented views of each training image.")] = 0,
     extra: Annotated[list[str] | None, Option(metavar="KIND", help="Also store this kind of feature.")] = None,
+    detector: Annotated[
+        bool, Option("--detector", help="Also store the objects that DETR finds in each image.")
+    ] = False,
+    detector_model: Annotated[
+        str | None, Option(metavar="NAME", help="As --detector, with another DETR model: hf:REPO or a folder.")
+    ] = None,
+    class_names: Annotated[
+        str | None,
+        Option(metavar="FILE|none", help="A table with a name or a description for each class that is a code."),
+    ] = None,
+    prompt: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TEXT|default",
+            help='What a text tower reads for a class, as in "a photo of a {}."; may be repeated.',
+        ),
+    ] = None,
     text_layer: Annotated[
         int | None, Option(metavar="L", help="For pairs, the BERT layer of the token states [default: the last].")
     ] = None,
@@ -97,6 +116,9 @@ def extract(
         grid=grid,
         views=views,
         extras=dict.fromkeys(extra or (), True),
+        detector=detector_model or detector,
+        class_names=class_names,
+        prompts=prompt or None,
         text_layer=text_layer,
         pixel_range=pixel_range,
         replace=replace,
@@ -133,6 +155,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a cache's rows, classes, encoders and failures, and verify it."""
+    from featcache.data.tables.cells import shortened
     from featcache.store.checksummed import Damaged
     from featcache.store.summary import summary
 
@@ -160,11 +183,18 @@ def inspect(
             print_line(f"{len(facts['classes']):,} classes; imbalance in training {facts['imbalance']:,.1f} to 1")
         encoders = [
             [e["name"], e["width"], _stored(e), ", ".join(e["precisions"]), file_size(e["bytes"])]
-            for e in facts["backbones"] + facts["text_encoders"]
+            for e in [*facts["backbones"], *filter(None, [facts["detector"]]), *facts["text_encoders"]]
         ]
         section(["Encoder", "Width", "Stored", "Precision", "Size"], encoders, (0, 2, 3))
         classes = [[c["name"], *(f"{c[split]:,}" for split in facts["splits"])] for c in facts["classes"]]
-        section(["Class", *facts["splits"]], classes)
+        if names := facts["class_names"]:
+            named = [[*row, shortened(names.get(row[0], ""), 60)] for row in classes]
+            section(["Class", *facts["splits"], "Read as"], named, (0, 1 + len(facts["splits"])))
+        else:
+            section(["Class", *facts["splits"]], classes)
+        section(["Prompt"], [[prompt] for prompt in facts["prompts"]])
+        objects = facts["detector"]["objects"] if facts["detector"] else []
+        section(["Detected object", "Images"], [[o["name"], f"{o['images']:,}"] for o in objects])
         section(["Set aside", "Reason"], [[f["image"], f["reason"]] for f in facts["failures"]], (0, 1))
     if damaged := facts["damaged"]:
         raise Damaged(cache, f"has {len(damaged)} bad shards ({damaged[0]['shard']} {damaged[0]['problem']})")
@@ -231,6 +261,8 @@ def _stored(encoder: dict[str, Any]) -> str:
         "classes": "class names",
         "tokens": f"texts' token states at layer {encoder.get('text_layer')}",
     }
+    if "objects" in encoder:
+        names["vectors"] = "images' detected objects"
     if "text_layer" in encoder:
         names["layers"] = "tensors of later layers"
     return ", ".join(f"{count:,} {names[kind]}" for kind, count in encoder["stored"].items())

@@ -8,7 +8,6 @@ The ranks never communicate.
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -22,19 +21,21 @@ from featcache.data.readers.reading import read_table
 from featcache.data.tables.source import Uncertain
 from featcache.data.tables.table import Table
 from featcache.errors import FeatcacheError
+from featcache.extraction.class_wording import asked_names, tell_of_wording
+from featcache.extraction.detected_words import with_detected_words
 from featcache.extraction.encoder_set import EncoderSet
 from featcache.extraction.leaks import refuse_learned_images
 from featcache.extraction.missing_items import ImageWork, image_work, text_work
 from featcache.extraction.near_copies import found_copies, known_copies, store_thumbnails
 from featcache.extraction.pixel_range import Ranging
 from featcache.extraction.request import Names, Request
-from featcache.extraction.scanning import refuse_mostly_failed, scan, set_aside
+from featcache.extraction.scanning import refuse_mostly_failed, scan
 from featcache.extraction.splitting import split_index, with_remembered_group
 from featcache.extraction.takeover import cache_folder, imported_keys, overlap, refuse_takeover
 from featcache.progress import Progress
 from featcache.ranks import Share
 from featcache.store import Cache, EncoderRecord, open_cache
-from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest, strings_of
+from featcache.store.index import COPY, DEPTH, IMPORTED, Index, Manifest
 from featcache.store.writer import Writer, earlier_index, writing
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ def extract(
     grid: bool = False,
     views: int = 0,
     extras: Mapping[str, Any] | None = None,
+    detector: bool | str | Path = False,
+    class_names: str | Path | Mapping[Any, str] | pd.DataFrame | None = None,
+    prompts: str | Sequence[str] | None = None,
     text_layer: int | None = None,
     pixel_range: str | Sequence[float] | None = "auto",
     root: str | Path | None = None,
@@ -70,13 +74,17 @@ def extract(
     `replace` is given. `layers` is "auto", "none", "all" or blocks such as [7, "class9"], or a mapping from backbones
     to those. By default the cache keeps its middle layers, and a backbone without a choice yet gets "auto".
     `extras` asks for feature kinds by name: `grid=True, views=4` is short for `extras={"grid": True, "views": 4}`.
+    `detector` is True, or names a DETR model. The cache then has each image's objects, which become the words of a
+    classification table that has none.
+    `class_names` gives the text that is read in place of each class's code, and `prompts` the texts inside which a
+    tower reads it, as in "a photo of a {}.". The cache keeps both, until "none" or "default" is given.
     `precision` is "auto", "fp32" or "int8"; a backbone that a cache holds in int8 stays so under "auto".
     `pixel_range` is the values of black and white in deep images, such as (0, 4095). Under "auto" the cache keeps
     its range, or finds one from the images. None reads them as format 1 did, for the runs that were made then.
     """
     start = time.perf_counter()
     extras = {"grid": grid, "views": views, **(extras or {})}
-    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range)
+    request = Request.parse(backbones, text, precision, extras, layers, text_layer, pixel_range, detector, prompts)
     path = cache_folder(cache, data)
     root = None if root is None else Path(root)
     if isinstance(data, Table):
@@ -88,13 +96,14 @@ def extract(
         announce(table, data, progress.note)
     if text_layer is not None and not table.task.paired:
         raise FeatcacheError("Token states are stored for pairs only, and this table is not pairs; drop --text-layer.")
+    names = asked_names(class_names, table, encoding, progress)
 
     earlier = earlier_index(path)
     table = with_remembered_group(table, None if replace else earlier)
     if earlier and earlier.manifest.no_text and request.text is None and not replace:
         request = changed(request, text=[])
         progress.note("Adding no text encoder, as this cache was made with --text none; --text NAME adds one.")
-    job = _Extraction(path, table, request, device, replace, progress)
+    job = _Extraction(path, table, request, names, device, replace, progress)
     share = Share.from_environment()
     if share.ranks > 1:
         progress.note(f"This is rank {share.rank} of {share.ranks}; the counts and times below are its own.")
@@ -111,22 +120,29 @@ def extract(
         job.commit(writer)
         result = open_cache(path)
     job.seconds["writing"] += writer.seconds
+    tell_of_wording(result.index.manifest, table, bool(request.prompts), progress)
     job.report(result, time.perf_counter() - start)
     return result
 
 
 class _Extraction:
     def __init__(
-        self, path: Path, table: Table, request: Request, device: str, replace: bool, progress: Progress
+        self,
+        path: Path,
+        table: Table,
+        request: Request,
+        names: dict[str, str] | None,
+        device: str,
+        replace: bool,
+        progress: Progress,
     ) -> None:
         self.seconds = {"reading": 0.0, "model": 0.0, "writing": 0.0}
         self._path, self._table, self._progress = path, table, progress
         self._exact, self._device, self._replace = request.exact, device, replace
-        self._no_text = request.text == []
+        self._no_text, self._names = request.text == [], names
         self._encoders = EncoderSet(request, table, progress)
         self._ranging = Ranging(request.pixel_range, table.root, progress)
         self._range: PixelRange = "plain"
-        self._strings = strings_of(table.frame, table.task)
         self._rows = pd.DataFrame()
         self._earlier: Index | None = None
         self._encoded: Counter = Counter()
@@ -166,7 +182,7 @@ class _Extraction:
         images, texts = self._work(writer, share)  # a model, once loaded, may turn out to have changed
         writer.require_room(self._encoding.size(images, texts) * share.ranks)
         if images:
-            self._encode_images(writer, images)
+            self._encoded["images"] += self._encoding.images(writer, images, self._rows, self._table.root, self._range)
         for name, lacking in texts.items():
             self._encoding.texts(writer, name, lacking)
             self._encoded["strings"] += len({text for kind in lacking.keys() - {"layers"} for text in lacking[kind]})
@@ -185,19 +201,21 @@ class _Extraction:
             changed(record, width=writer.shelf(record.shelf("vectors")).width) if record.source else record
             for record in self._encoders.backbones.values()
         )
-        index = self._index(backbones, self._progress)
+        index = with_detected_words(self._index(backbones, self._progress), writer, self._progress)
         records, table = (*backbones, *index.manifest.text_encoders), index.table
         refuse_learned_images(records, self._rows["picture"], table["split"] == "train", table["label"] != "")
         imported = {record.shelf("vectors") for record in backbones if not record.source}
         writer.commit(index, index.manifest.shelves() - imported)
 
-    def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
+    def _manifest(self, backbones: Iterable[EncoderRecord]) -> Manifest:
         table, texts = self._table, tuple(self._encoders.text_encoders.values())
-        shards = self._earlier.manifest.shards if self._earlier else ()
-        manifest = Manifest(
-            table.task, str(table.root), table.bounds, tuple(backbones), texts, shards, no_text=self._no_text
-        )
-        return split_index(manifest, table, self._rows, self._earlier, progress)
+        manifest = Manifest(table.task, str(table.root), table.bounds, tuple(backbones), texts, no_text=self._no_text)
+        if earlier := self._earlier:
+            manifest = changed(manifest, shards=earlier.manifest.shards, class_names=earlier.manifest.class_names)
+        return manifest if self._names is None else changed(manifest, class_names=self._names)
+
+    def _index(self, backbones: Iterable[EncoderRecord], progress: Progress | None) -> Index:
+        return split_index(self._manifest(backbones), self._table, self._rows, self._earlier, progress)
 
     def report(self, cache: Cache, total: float) -> None:
         self._encoders.warn_of_changed_weights()
@@ -220,30 +238,16 @@ class _Extraction:
     def _encoding(self) -> "Encoding":
         from featcache.extraction.encoding import Encoding
 
-        return Encoding(self._encoders, self._device, self._exact, self.seconds, self._progress)
+        return Encoding(self._encoders, self._device, self._exact, self.seconds, self._progress, {})
 
     def _work(self, writer: Writer, share: Share) -> tuple[list[ImageWork], dict[str, dict[str, list[str]]]]:
         exact, backbones = self._exact, self._encoders.backbones.values()
         trains = self._encoders.need_splits and (self._index(backbones, None).table["split"] == "train").to_numpy()
         rows = self._rows[["picture", "file"]].assign(trains=trains)[self._rows["reason"] == ""]
+        strings = self._manifest(backbones).strings(self._table.frame)
         texts = {
-            name: text_work(writer, record, self._strings, exact, share)
+            name: text_work(writer, record, strings, exact, share)
             for name, record in self._encoders.text_encoders.items()
         }
         images = image_work(writer, backbones, rows, exact, share)
         return images, {name: lacking for name, lacking in texts.items() if lacking}
-
-    def _encode_images(self, writer: Writer, todo: list[ImageWork]) -> None:
-        rows, reasons = self._rows, dict[str, str]()
-        counts = rows["picture"][rows["reason"] == ""].value_counts()
-        usable = counts.sum()
-        with closing(self._encoding.images(writer, todo, self._table.root, self._range)) as batches:
-            for failures in batches:
-                reasons |= failures
-                usable -= sum(counts[key] for key in failures)
-                if 2 * usable < len(rows):
-                    set_aside(rows, reasons)
-                    refuse_mostly_failed(rows, self._table.root)
-        writer.publish()
-        set_aside(rows, reasons)
-        self._encoded["images"] += sum(len(work.files) for work in todo) - len(reasons)

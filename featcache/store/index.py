@@ -1,7 +1,7 @@
 """The index: the table, the encoders and the list of shards. Replacing this one file is what changes a cache."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,7 +28,7 @@ IMPORTED, COPY, DEPTH = "imported:", "copy", "depth"
 
 @dataclass(frozen=True)
 class EncoderRecord:
-    """What a cache knows of a backbone, of a text encoder, or of imported features."""
+    """What a cache knows of a backbone, of a detector, of a text encoder, or of imported features."""
 
     name: str
     source: str | None
@@ -54,6 +54,8 @@ class EncoderRecord:
     """Whether its middle layers were decided on. If so, and `extras` has none, `extract` adds none unasked."""
     pixel_range: PixelRange = None
     """How its images were read. All backbones of a cache have the same."""
+    objects: tuple[str, ...] = ()
+    """If it has any, it is a detector, and its vectors hold its confidence in each of them."""
 
     # Text encoders
     is_tower: bool = False
@@ -61,6 +63,8 @@ class EncoderRecord:
     layers: int = 0
     text_layer: int | None = None
     """The layer whose token states are stored, where 0 is the embeddings; None if none are."""
+    prompts: tuple[str, ...] = ()
+    """The texts inside which a tower reads each class, if not the built-in ones."""
     layer_config: dict[str, Any] = field(default_factory=dict)
     layer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The tensors of the layers after `text_layer`."""
@@ -71,7 +75,7 @@ class EncoderRecord:
         return {"vectors": True, **self.extras}
 
     def text_items(self, strings: Mapping[str, list[str]]) -> dict[str, list[str]]:
-        """What a text encoder stores, given `strings_of` a table: the strings that key each kind of item."""
+        """What a text encoder stores, given `Manifest.strings`: the strings that key each kind of item."""
         items = {kind: strings.get(kind, []) for kind in ("words", "classes", "texts")}
         if self.text_layer is not None:
             items |= {"tokens": items["texts"], "layers": list(self.layer_shapes)}
@@ -79,7 +83,8 @@ class EncoderRecord:
 
     def shelf(self, kind: str) -> str:
         """The name of the shelf that holds this encoder's items of one kind."""
-        setting = ({"tokens": self.text_layer, "layers": self.text_layer} | self.extras).get(kind, True)
+        prompts = {"classes": json.dumps(self.prompts)} if self.prompts else {}
+        setting = {"tokens": self.text_layer, "layers": self.text_layer, **prompts, **self.extras}.get(kind, True)
         return _shelf(kind, f"{self.identity}/{'' if setting is True else setting}", self.pixel_range)
 
 
@@ -100,6 +105,7 @@ class Manifest:
     root: str
     bounds: tuple[int, int] | None
     backbones: tuple[EncoderRecord, ...]
+    """All that is stored for each image comes from one of these, so any detector is among them."""
     text_encoders: tuple[EncoderRecord, ...]
     shards: tuple[str, ...] = ()
     group: str | None = None
@@ -112,6 +118,8 @@ class Manifest:
     """Whether the stored validation rows are ones that the user marked as train. Format 1 does not say."""
     own_split: bool = False
     """Whether featcache made the whole split, as no table that the cache remembers gave a labelled row one."""
+    class_names: dict[str, str] = field(default_factory=dict)
+    """The text that encoders read in place of a class's code. A class vector's key is that of the text."""
 
     @property
     def has_images(self) -> bool:
@@ -121,6 +129,27 @@ class Manifest:
     @property
     def pixel_range(self) -> PixelRange:
         return next((record.pixel_range for record in self.backbones if record.source), "plain")
+
+    @property
+    def detector(self) -> EncoderRecord | None:
+        return next((record for record in self.backbones if record.objects), None)
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return next((record.prompts for record in self.text_encoders if record.prompts), ())
+
+    def named(self, classes: Iterable[str]) -> list[str]:
+        """The classes as text encoders read them."""
+        return [self.class_names.get(code, code) for code in classes]
+
+    def strings(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        """What text encoders read: the `strings_of` the table, with its classes named, and the detector's objects."""
+        strings = strings_of(table, self.task)
+        if "classes" in strings:
+            strings["classes"] = list(dict.fromkeys(self.named(strings["classes"])))
+        if self.detector:
+            strings["words"] = list(dict.fromkeys([*strings.get("words", ()), *self.detector.objects]))
+        return strings
 
     def shelves(self) -> set[str]:
         """The names of all the shelves that the cache's encoders and thumbnails use."""

@@ -3,7 +3,7 @@
 import logging
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -22,6 +22,7 @@ from ..batch import Rows
 from ..data.partition import ALL_ROWS
 from ..data.study import Study
 from ..digest import digest
+from ..evaluation.intervals import stored_fields
 from ..inference.head_weights import save_head
 from ..runs.charts import Figure
 from ..runs.record import FORMAT, Encoder, Gain, Record, Result, Tuning
@@ -31,9 +32,11 @@ from ..training.fitting import Fit
 from . import notes
 from .over_splits import over_splits
 from .plan import Plan
+from .rank_scoring import RankScorer
 from .run_folder import write_results
 from .scoring import Scorer
 from .tally import Tally
+from .telling_names import on_class_names
 from .twins import Twins
 from .variants import Variant
 
@@ -55,13 +58,14 @@ class Recorder:
             raise unknown("variant", plan.baseline, names)
         studies = {size: study.drawn(size) for size in dict.fromkeys(variant.size for variant in variants)}
         bounds = plan.bounds or study.cache.bounds
+        kind = RankScorer if study.task.ranks else Scorer
         self._scorers = {
-            size: Scorer(drawn, bounds, plan.by, plan.draws // plan.splits) for size, drawn in studies.items()
+            size: kind(drawn, bounds, plan.by, plan.draws // plan.splits) for size, drawn in studies.items()
         }
         largest = max(studies, key=lambda size: len(studies[size].training))
         self._study, self._scorer, self._size = studies[largest], self._scorers[largest], str(largest or "")
         others = [study.drawn(None, draw) for draw in range(1, plan.splits)]
-        self._splits = [(self._study, self._scorer), *((each, Scorer(each, bounds, plan.by)) for each in others)]
+        self._splits = [(self._study, self._scorer), *((each, kind(each, bounds, plan.by)) for each in others)]
         self._whole = [size for size, drawn in studies.items() if size and len(drawn.training) == len(study.training)]
         self._plan, self._variants = plan, variants
         self._results: list[Result] = []
@@ -92,11 +96,11 @@ class Recorder:
         result = replace(result, repeats=first.repeats, tuning=tuning, checksum=save_head(fit.head, folder))
         arrays = _stored(margins, scorer) | {"units": scorer.jackknife.units}
         if estimate := estimates.get("all"):  # stored so that a report can compare any two variants
-            arrays |= asdict(estimate)
+            arrays |= {name: getattr(estimate, name) for name in stored_fields(type(estimate))}
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
-        self._predictions[f"prediction:{variant.row}"] = self._study.task.written(margins, scorer.classes)
+        self._predictions[f"prediction:{variant.row}"] = scorer.written(margins)
         self._estimates[variant.row] = estimates
-        for first_seed in first.margins[1][:1]:
+        for first_seed in first.margins[1][: not scorer.task.ranks]:
             self._twins.add(variant.row, first_seed)
         self._results.append(_with_hooks(replace(result, resolved=dict(fit.resolved), uses=list(fit.uses)), fit.head))
         self._tallies.clear()
@@ -131,7 +135,7 @@ class Recorder:
         tuned = [each for each in self._results if each.tuning and each.head != "auto" and not study.folds]
         chosen = choose(tuned or largest, self._is_clearly_better).name
         rows = {"train": len(study.training), "val": len(study.validation), "test": len(study.test)}
-        rows |= {"set aside": len(cache.failures), "seen": int((~scorer.unseen).sum())}
+        rows |= {"set aside": len(cache.failures)} | scorer.counted_rows()
         used = pd.concat([study.development, study.test])[["label", "words", "text", "split"]]
         record = Record(
             format=FORMAT,
@@ -144,13 +148,13 @@ class Recorder:
             task=study.task,
             metric=study.metric,
             split="test" if len(study.test) else "val",
-            rows=rows | {"groups": scorer.group_count},
+            rows=rows,
             classes=scorer.classes,
             counts=scorer.counts.tolist(),
             groups=scorer.groups.tolist(),
             bounds=scorer.bounds,
             by=scorer.by,
-            backbones=[described_encoder(cache.encoder(name)) for name in cache.backbones],
+            backbones=[described_encoder(record) for record in cache.index.manifest.backbones],
             text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
             baseline=baseline,
             results=self._results,
@@ -173,7 +177,7 @@ class Recorder:
         lines += filter(None, (size.shortfall(s.counts[s.counts > 0]) for size, s in self._scorers.items() if size))
         lines += (f"At {size} all training rows are kept, so draws differ only in their seeds." for size in self._whole)
         lines += self._twins.notes()
-        return [*lines, *notes.on_data(study, scorer, self._plan.hold_out)]
+        return [*lines, *notes.on_data(study, scorer, self._plan.hold_out), *on_class_names(study)]
 
     def _row_splits(self) -> pd.Series:
         """The split in which each row of the study was used. It is empty for a row that `--hold-out` excluded."""

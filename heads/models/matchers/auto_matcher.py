@@ -8,8 +8,11 @@ number for a pair, without using the labels of its group, and a logistic regress
   lets an English tower judge every language that the other encoder knows;
 - a two-way ridge regression from each text encoder to the images, which needs no tower;
 - each of these times the probability that the text is English, if some training texts are not;
+- the hubness again, in balanced banks;
 - the remaining bias towards YES of similar texts, and of similar images.
 """
+
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +20,12 @@ from torch import Tensor
 
 from ...config import LayersConfig
 from .baselines import Matcher, side_biases
-from .pairs import Pairs, banks, hubness
-from .regression import Fitted, logistic, pair_dots, ridge, two_way_ridge
+from .bridge import bridged, how_english, if_mixed, readable_towers
+from .hubness import balanced_evidence, banks, hubness
+from .pairs import Pairs
+from .regression import Fitted, logistic, pair_dots, two_way_ridge
 
-BRIDGE_PENALTY, TWO_WAY_PENALTY, LANGUAGE_PENALTY = 0.3, 1.0, 1.0
-FEWEST_TEXTS = 10
-"""The language detector is fitted only with at least this many English texts, and this many others."""
+TWO_WAY_PENALTY = 1.0
 
 
 class AutoMatcher(Matcher):
@@ -30,9 +33,7 @@ class AutoMatcher(Matcher):
     needs = ("texts",)
 
     def logits(self, fitted: Fitted, pairs: Pairs) -> Tensor:
-        labels, towers, english = pairs.labels, self.problem.towers, pairs.english
-        if english is not None and min(int(english.sum()), int((~english).sum())) < FEWEST_TEXTS:
-            english = None
+        labels, towers, english = pairs.labels, self.problem.towers, if_mixed(pairs.english)
         rows, groups = (pairs.text, pairs.image, labels), (pairs.text_groups, pairs.image_groups)
         columns = [
             two_way_ridge(fitted / "two-way" / n, texts, pairs.joined, *rows, TWO_WAY_PENALTY, *groups)
@@ -44,14 +45,17 @@ class AutoMatcher(Matcher):
             columns += [pairs.best_cosine(tower), *_similarities(fitted / "tower" / n, pairs, texts, images, english)]
             if others:
                 targets = None if labels is None else texts
-                bridged = _bridge(fitted / "bridge" / n, others, targets, english, pairs.text_groups)
-                columns += _similarities(fitted / "bridged" / n, pairs, bridged, images, None)
+                guess = bridged(fitted / "bridge" / n, others, targets, english, pairs.text_groups)
+                columns += _similarities(fitted / "bridged" / n, pairs, guess, images, None)
         evidence = torch.stack(columns, 1)
         if towers and (english is not None or fitted / "english"):
-            gate = _how_english(fitted / "english", pairs.texts[towers[0]], english, pairs.text_groups)[pairs.text]
+            gate = how_english(fitted / "english", pairs.texts[towers[0]], english, pairs.text_groups)[pairs.text]
             if labels is not None:
                 fitted["centre"] = evidence.mean(0)  # or each product would be little more than the gate itself
             evidence = torch.cat([evidence, gate, gate * (evidence - fitted["centre"])], 1)
+
+        if labels is not None or fitted / "balanced":
+            evidence = torch.cat([evidence, *_balanced(fitted / "balanced", pairs, towers)], 1)
 
         first = None if labels is None else logistic(Fitted({}), evidence, labels)
         of_texts = side_biases(fitted / "texts", pairs.texts.values(), pairs.text, pairs.text_groups, labels, first)
@@ -59,13 +63,27 @@ class AutoMatcher(Matcher):
         return logistic(fitted, torch.cat([evidence, of_texts, of_images], 1), labels)
 
 
+def _balanced(fitted: Fitted, pairs: Pairs, towers: Sequence[str]) -> Iterator[Tensor]:
+    """[rows, columns] for each tower, plain and then centred, with the bridge in its place for other languages."""
+    readable = readable_towers(fitted / "languages", pairs.texts, towers, pairs.english, pairs.text_groups)
+    for n, tower in enumerate(towers):
+        texts, images = readable.get(f"bridged:{tower}", readable[tower]), pairs.images[tower]
+        for name, sides in (("plain", (texts, images)), ("centred", _centred(fitted / n, pairs, texts, images))):
+            yield torch.stack(balanced_evidence(fitted / n / name, pairs, *sides), 1)
+
+
+def _centred(
+    fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tensor, known: Tensor | slice = slice(None)
+) -> tuple[Tensor, Tensor]:
+    if pairs.labels is not None:
+        fitted["text"], fitted["picture"] = texts[known].mean(0), images.mean(0)
+    return F.normalize(texts - fitted["text"]), F.normalize(images - fitted["picture"])
+
+
 def _similarities(fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tensor, readable: Tensor | None) -> list[Tensor]:
     """Six columns: the cosine and the hubness of each side, both before and after each side is centred."""
     known = slice(None) if readable is None else readable
-    if pairs.labels is not None:
-        fitted["text"], fitted["picture"] = texts[known].mean(0), images.mean(0)
-    centred = F.normalize(texts - fitted["text"]), F.normalize(images - fitted["picture"])
-    columns = []
+    centred, columns = _centred(fitted, pairs, texts, images, known), []
     for part, (left, right) in ((fitted / "plain", (texts, images)), (fitted / "centred", centred)):
         if pairs.labels is not None:
             part["texts"], part["pictures"] = banks(left[known], right)
@@ -75,21 +93,3 @@ def _similarities(fitted: Fitted, pairs: Pairs, texts: Tensor, images: Tensor, r
             hubness(right, part["texts"])[pairs.image],
         ]
     return columns
-
-
-def _bridge(
-    fitted: Fitted, spaces: list[Tensor], tower: Tensor | None, english: Tensor | None, groups: Tensor | None
-) -> Tensor:
-    """[texts, width]: the tower's vectors, from whichever of `spaces` predicts the English ones best."""
-    if tower is not None:
-        known = slice(None) if english is None else english
-        guesses = (ridge(Fitted({}), space, tower, BRIDGE_PENALTY, english, groups) for space in spaces)
-        fitted["chosen"] = torch.stack([(guess - tower)[known].norm() for guess in guesses]).argmin()
-    return F.normalize(ridge(fitted, spaces[int(fitted["chosen"])], tower, BRIDGE_PENALTY, english, groups))
-
-
-def _how_english(fitted: Fitted, texts: Tensor, english: Tensor | None, groups: Tensor | None) -> Tensor:
-    """[texts, 1] the probability of English. It comes from the tower's vector, so a new pair needs no `language`."""
-    flags = None if english is None else english.float()
-    guess = ridge(fitted / "guess", texts, None if flags is None else flags[:, None], LANGUAGE_PENALTY, groups=groups)
-    return logistic(fitted, guess, flags).sigmoid()[:, None]

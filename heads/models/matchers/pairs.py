@@ -1,23 +1,18 @@
-"""Pairs as unit vectors, with their cosines and hubness in a space that images and texts share."""
+"""Pairs as unit vectors, with their cosines in a space that images and texts share."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.accel.matmul import dots
 from featcache.data.groups.linking import linked
 
-from ...batch import Batch, Data, Problem
+from ...batch import Batch, Data, Problem, first_rows
 from ...group_blocks import sums
-from .regression import ROWS_AT_ONCE, pair_dots
-
-BANK = 1024
-"""The most training images, and the most training texts, that a new one is compared with."""
+from .regression import pair_dots
 
 
 @dataclass(frozen=True)
@@ -45,15 +40,14 @@ class Pairs:
     @classmethod
     def to_predict(cls, problem: Problem, batch: Batch) -> Self:
         rows = torch.arange(len(batch.image), device=batch.image.device)
-        windows = {name: _unit(batch.extra[f"text:{name}"]) for name in problem.encoders("text")}
-        return cls({name: _unit(part) for name, part in problem.by_backbone(batch.image).items()}, windows, rows, rows)
+        return cls(unit_images(problem, batch), unit_windows(problem, batch), rows, rows)
 
     @classmethod
     def to_learn(cls, data: Data) -> Self:
         problem, train = data.problem, data.train
         assert train.texts is not None
         assert train.labels is not None
-        images, texts = _first_rows(train.image_ids), _first_rows(train.texts)
+        images, texts = first_rows(train.image_ids), first_rows(train.texts)
         image_groups = text_groups = None
         if train.groups is not None:
             joined = torch.from_numpy(linked([train.image_ids.cpu().numpy(), train.groups.cpu().numpy()])).to(images)
@@ -89,21 +83,17 @@ class Pairs:
         return cosines.masked_fill(~self.windows[tower].any(2)[self.text], -1).amax(1)
 
 
-def banks(texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Evenly spaced samples of the texts and of the images, scaled so that their dot products have unit variance."""
-    texts, images = (side[torch.linspace(0, len(side) - 1, min(len(side), BANK)).long()] for side in (texts, images))
-    spread = dots(texts, images).std(correction=0).clamp(min=1e-3)
-    return texts / spread, images / spread
+def unit_images(problem: Problem, batch: Batch) -> dict[str, Tensor]:
+    return {name: _unit(part) for name, part in problem.by_backbone(batch.image).items()}
 
 
-def hubness(vectors: Tensor, bank: Tensor) -> Tensor:
-    """[items] the log-sum-exp of each vector's similarities to a bank. Rows of zeros in the bank are ignored.
+def unit_windows(problem: Problem, batch: Batch) -> dict[str, Tensor]:
+    return {name: _unit(batch.extra[f"text:{name}"]) for name in problem.encoders("text")}
 
-    A vague caption is close to many images, and a typical image to many captions, so their cosines mean less.
-    """
-    used = torch.linalg.vector_norm(bank, dim=1) > 0
-    bias = (used | ~used.any()).float().log()  # a lone text is all zeros once centred
-    return torch.cat([dots(part, bank, bias).logsumexp(1) for part in vectors.split(ROWS_AT_ONCE)])
+
+def evenly(items: Tensor, most: int) -> Tensor:
+    """An evenly spaced sample."""
+    return items[torch.linspace(0, len(items) - 1, min(len(items), most)).long()]
 
 
 def _text_groups(text: Tensor, group: Tensor, yes: Tensor) -> Tensor:
@@ -123,7 +113,3 @@ def _text_groups(text: Tensor, group: Tensor, yes: Tensor) -> Tensor:
 
 def _unit(vectors: Tensor) -> Tensor:
     return F.normalize(vectors.float(), dim=-1)
-
-
-def _first_rows(numbers: Tensor) -> Tensor:
-    return torch.from_numpy(np.unique(numbers.cpu().numpy(), return_index=True)[1]).to(numbers.device)
