@@ -52,11 +52,6 @@ def audit(
     file, and a page beside it, whose images are read from `root` if they have moved. See docs/audit.md.
     """
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
-    if cache.task.paired:
-        raise FeatcacheError(
-            f"The cache {cache.path} pairs images with texts, and an audit judges class labels; "
-            "give it a cache of a single-label or multi-label table."
-        )
     if label_next < 0:
         raise FeatcacheError(f"Cannot choose {label_next} images to label next; give --label-next 0 or more.")
     if root is not None and not Path(root).expanduser().exists():
@@ -81,6 +76,11 @@ def audit(
 
 def _rows(cache: Cache, table: str | Path | pd.DataFrame | None, progress: Progress) -> tuple[pd.DataFrame, Task]:
     frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
+    if task.paired:
+        raise FeatcacheError(
+            f"The cache {cache.path} pairs images with texts, and an audit judges class labels; "
+            "give it a cache of a single-label or multi-label table."
+        )
     if cache.index.manifest.has_images and COPY not in cache.index.rows:
         progress.warn(f"The cache {cache.path} is too old to know of near copies; run `featcache extract` on it again.")
     if cache.index.manifest.val_from_train is None and not task.exclusive:  # format 1 has an empty cell for a negative
