@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from featcache.encoders import CustomBackbone as CustomBackbone
     from featcache.extraction import extract as extract
     from featcache.extraction import import_features as import_features
+    from featcache.heads.auditing import audit as audit
     from featcache.heads.estimators import HeadClassifier as HeadClassifier
     from featcache.heads.explaining import explain as explain
     from featcache.heads.finetuning import finetune as finetune
@@ -38,6 +39,7 @@ _HOMES = {
     "HeadClassifier": "featcache.heads.estimators",
     "Run": "featcache.heads.reports.notebook",
     "Searcher": "featcache.heads.inference.searcher",
+    "audit": "featcache.heads.auditing",
     "explain": "featcache.heads.explaining",
     "extract": "featcache.extraction",
     "finetune": "featcache.heads.finetuning",

@@ -98,7 +98,7 @@ def _read(cache: Cache, source: str | Path | pd.DataFrame, progress: Progress) -
     for options, task in product((stored, stored | {"columns": None}), (None, cache.task)):
         with suppress(FeatcacheError):
             table = read_table(source, task=task, need_images=False, progress=progress, **options)
-            if _suits(table.task, cache) or "label" not in table.given:  # not yes-or-no classes beside captions, taken for pairs
+            if _suits(table.task, cache) or "label" not in table.given:  # not yes-or-no classes, taken for pairs
                 return table
     return read_table(source, task=cache.task, need_images=False, progress=progress)
 

@@ -38,7 +38,7 @@ from .stage_store import Choice, Finished, StageStore
 Choices = Mapping[str, Choice]
 """What was chosen on validation rows, by the name of the stage."""
 CALIBRATION = "calibration"
-NOT_TRAINING = ("explaining", "exporting", "finetuning", "inference", "reports", "runs", "sweep")
+NOT_TRAINING = ("auditing", "explaining", "exporting", "finetuning", "inference", "reports", "runs", "sweep")
 """The folders of this package that hold no code which a stage runs."""
 
 

@@ -249,7 +249,9 @@ def test_each_caption_is_a_row(tmp_path):
         "token.txt": "".join(f"a.jpg#{n}\t{text}\n" for n, text in enumerate(texts)),
     }
     for name, form in forms.items():
-        assert cells(save(tmp_path / name, form), "image", "label", "text") == [["a.jpg", "YES", text] for text in texts]
+        assert cells(save(tmp_path / name, form), "image", "label", "text") == [
+            ["a.jpg", "YES", text] for text in texts
+        ]
     assert cells(tmp_path / "karpathy.json", "split") == [["train"]] * 2
 
 
