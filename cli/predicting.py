@@ -27,6 +27,17 @@ def predict(
     head: OwnHead = None,
     download: Download = False,
     scores: Annotated[bool, Option("--scores", help="Add each class's probability.")] = False,
+    max_error: Annotated[
+        float | None, Option(metavar="RATE", help='Answer "unsure" so that at most this share of answers is wrong.')
+    ] = None,
+    none_of_these: Annotated[
+        bool, Option("--none-of-these", help='Answer "none of these" for an image unlike all training images.')
+    ] = False,
+    keep_known: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="As --none-of-these, keeping this share of known images [default: 0.95]."),
+    ] = None,
+    no_final: Annotated[bool, Option("--no-final", help="Use the head that was scored, not its final fit.")] = False,
     root: Root = None,
     column: Columns = None,
     encoding: Encoding = None,
@@ -55,6 +66,11 @@ def predict(
             f"{out} would be a MUSTI submission, which answers a whole MUSTI file; give that file, without "
             "--cache, --split, --scores or --column, or end --out in .csv or .jsonl."
         )
+    if is_submission and (none_of_these or max_error is not None or keep_known is not None):
+        raise FeatcacheError(
+            f"{out} would be a MUSTI submission, which must answer every pair; drop --max-error, --none-of-these and "
+            "--keep-known, or end --out in .csv or .jsonl."
+        )
     if data is not None and not is_submission:
         if out is not None and out.exists() and data.exists() and out.samefile(data):
             raise FeatcacheError(f"The predictions would overwrite their own table, {data}; give --out another name.")
@@ -62,11 +78,21 @@ def predict(
 
     from featcache.heads.inference.model import load_model
 
-    model = load_model(opened, variant, head=head, device=device, download=download)
+    model = load_model(opened, variant, head=head, device=device, download=download, final=not no_final)
     if is_submission and data and out:
         frame = model.submit(data, out, root=root, progress=progress)
         return progress.note(f"Wrote a submission of {len(frame):,} pairs to {out}.")
-    frame = model.predict(table, cache=cache, split=split, scores=scores, root=root, progress=progress)
+    frame = model.predict(
+        table,
+        cache=cache,
+        split=split,
+        scores=scores,
+        max_error=max_error,
+        none_of_these=none_of_these,
+        keep_known=keep_known,
+        root=root,
+        progress=progress,
+    )
     if out is not None:
         write_table(frame, out)
         progress.note(f"Wrote {len(frame):,} predictions to {out}.")

@@ -25,7 +25,8 @@ def train_heads(
             metavar="NAME",
             help="linear, mlp, class-cosine, cmltnet, auto, zero-shot, arch-d, atnet, cmfl, cmrr or FILE.py; "
             "may be repeated [default: linear, cmltnet, auto]. For pairs: cosine, igfe, auto, text-only, image-only, "
-            "always-no [default: these] or cross-encoder.",
+            "always-no [default: these], cross-encoder or detector. For retrieval: cosine, auto [default: these], "
+            "igfe or detector.",
         ),
     ] = None,
     backbone: Annotated[
@@ -53,10 +54,16 @@ def train_heads(
     folds: Annotated[
         int | None, Option(metavar="K", help="Cross-validate over the train and val rows, then fit on all of them.")
     ] = None,
+    final: Annotated[
+        bool | None, Option("--final/--no-final", help="Then fit the chosen head on all labelled rows, for predict.")
+    ] = None,
     table: EditedTable = None,
     metric: Annotated[
         str | None,
-        Option(metavar="NAME", help="The main metric: balanced-accuracy, accuracy, macro-f1, map, roc-auc."),
+        Option(
+            metavar="NAME",
+            help="The main metric: balanced-accuracy, accuracy, macro-f1, map, roc-auc, mean-recall, recall-at-1.",
+        ),
     ] = None,
     bounds: Annotated[
         str | None,
@@ -97,6 +104,7 @@ def train_heads(
         imbalance=_parts(imbalance),
         draws=draws,
         folds=folds,
+        final=final,
         table=table,
         metric=metric,
         bounds=None if bounds is None else _bounds(bounds),

@@ -41,8 +41,12 @@ class Partition:
         hold_out: Mapping[str, str] | None = None,
         edited: bool = False,
         learned: Collection[str] = (),
+        validates: bool = True,
     ) -> None:
-        """`learned` holds the keys of the images on which an encoder was fine-tuned. No hold-out includes them."""
+        """`learned` holds the keys of the images on which an encoder was fine-tuned. No hold-out includes them.
+
+        Unless it `validates`, every development row only trains.
+        """
         self.cache, self.task, self.edited = cache, task, edited
         self.size: Size | None = None
         self.draw = 0
@@ -56,7 +60,7 @@ class Partition:
                 f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
                 "or mark some of them as train in the table's `split` column."
             )
-        self.fold_of, self.validated_on = self._folds(folds, learned)
+        self.fold_of, self.validated_on = self._folds(folds, learned, validates)
         """For each development row, the fold in which it validates, or -1; and where the validation rows come from."""
         self.folds = list(range(self.fold_of.max() + 1))
         self.final = 0 if self.validated_on == "given" else ALL_ROWS
@@ -65,8 +69,10 @@ class Partition:
         """Every fold on which a head is fitted. The final one comes last."""
         self.training, self.validation = self.parts(self.final)[0], self.development[self.fold_of >= 0]
 
-    def _folds(self, folds: int | None, learned: Collection[str]) -> tuple[np.ndarray, Validation]:
+    def _folds(self, folds: int | None, learned: Collection[str], validates: bool) -> tuple[np.ndarray, Validation]:
         rows = self.development
+        if not validates:
+            return np.full(len(rows), -1), "none"
         if not folds and (given := (rows["split"] == "val").to_numpy()).any():
             borrowed = self.cache.index.manifest.val_from_train and not self.edited
             return given.astype(int) - 1, "hold-out" if borrowed else "given"

@@ -66,17 +66,16 @@ class Passes:
         if self.head and frozen:
             carried = self.start and frozen[-1].head is self.start.head
             seed = self.start.variant.kept.seed if self.start and carried else final.tuning.seed
-            rows.append(_Row(_named(self.head, "frozen"), frozen, study, seed))
+            rows.append(_Row(_named(self.head, "frozen"), frozen, untuned, seed))
         if self.head:
-            rows.append(_Row(_named(self.head, "tuned"), fits, tuned, final.tuning.seed, described))
+            rows.append(_Row(_named(self.head, "tuned"), fits, studies, final.tuning.seed, described))
         if self.auto:
-            rows.append(_Row(_named(self.auto, "frozen"), self._fit_auto(untuned), study, 0))
-            rows.append(_Row(_named(self.auto, "tuned"), self._fit_auto(studies, fits[-1]), tuned, 0, described))
+            rows.append(_Row(_named(self.auto, "frozen"), self._fit_auto(untuned), untuned, 0))
+            rows.append(_Row(_named(self.auto, "tuned"), self._fit_auto(studies, fits[-1]), studies, 0, described))
         recorder = Recorder(study, plan, [row.variant for row in rows])
         for row in rows:
-            for fold, fit in zip(folds, row.fits, strict=True):
-                scored = fold == study.final and len(study.test)
-                recorder.add(fit, row.seed, fold, row.study.test_rows(fit.head.problem) if scored else None)
+            for fold, fit, fitted_on in zip(folds, row.fits, row.studies, strict=True):
+                recorder.add(fit, row.seed, fold, fitted_on)
             recorder.finish(row.variant, run, row.tuning)
         return recorder.write(run)
 
@@ -106,9 +105,8 @@ class _Row(NamedTuple):
 
     variant: Variant
     fits: Iterable[Fit]
-    """One for each fold."""
-    study: Study
-    """The one that has the features of its test rows."""
+    studies: Sequence[Study]
+    """A fit for each fold, and the study that has its features."""
     seed: int
     tuning: Tuning | None = None
 

@@ -27,9 +27,11 @@ from ..data.inputs import read_rows
 from ..registry import HEADS, HeadName, find_head
 from ..runs import Run, open_run
 from ..runs.record import Result
-from ..runs.run_rows import refuse_other_imports, run_splits
+from ..runs.run import FINAL
+from ..runs.run_rows import refuse_other_imports, run_splits, trained_final
 from ..training.galleries import similarities
 from ..training.validation import score_rows
+from .abstaining import KEEP_KNOWN, UNREADABLE, Abstainer
 from .head_weights import changed_description, load_head
 from .listed_images import listed_images
 from .run_encoders import RunEncoders
@@ -46,11 +48,13 @@ def load_model(
     device: str = "auto",
     backbones: CustomBackbone | Sequence[CustomBackbone] = (),
     download: bool = False,
+    final: bool = True,
 ) -> "Model":
     """Load a run's `variant`. The default is `auto`, unless there is none or another is clearly better on validation.
 
     A run holds no code, so a head of your own must be given again as `head`, and a module of your own as
     `backbones`. A model that has no short name and is not on this machine is fetched only with `download`.
+    If the variant has a final head, that is loaded; `final=False` loads the one that was scored.
     """
     run = run if isinstance(run, Run) else open_run(run)
     result, task = run.variant(variant), run.record.task
@@ -71,7 +75,9 @@ def load_model(
             f"{head} has changed since {result.name!r} was trained; give the file as it was then, or train again."
         )
     kind, chosen, folder = entry.kind, choose_device(device)[0], run.folder(result)
-    loaded = load_head(kind, validated(kind.Config, result.config, "setting"), folder, chosen, result.checksum)
+    result = result if final else replace(result, final=None)
+    folder, checksum = (folder / FINAL, result.final.checksum) if result.final else (folder, result.checksum)
+    loaded = load_head(kind, validated(kind.Config, result.config, "setting"), folder, chosen, checksum)
     # Format 1 has no checksum of head.json, but run.json repeats the task, classes and backbones to check.
     problem, own = loaded.problem, set(loaded.problem.classes)
     recorded = task, tuple(name for name in run.record.classes if name in own), tuple(result.backbones)
@@ -84,6 +90,7 @@ def load_model(
 class Model:
     run: Run
     variant: Result
+    """It has a `final` only if `head` is that one."""
     head: Head
     device: torch.device
     custom: CustomBackbone | Sequence[CustomBackbone] = ()
@@ -103,6 +110,9 @@ class Model:
         cache: str | Path | Cache | None = None,
         split: str | None = None,
         scores: bool = False,
+        max_error: float | None = None,
+        none_of_these: bool = False,
+        keep_known: float | None = None,
         root: str | Path | None = None,
         progress: Progress = Progress(),
     ) -> pd.DataFrame:
@@ -113,29 +123,36 @@ class Model:
         The rows keep their order, and have `image`, `text` for pairs, `prediction`, and with `scores` a probability
         for each class. An image that cannot be read keeps its row, with no prediction. A fine-tuned variant encodes
         a cache's images again, from `root` if they have moved, unless the cache has its encoders' features.
+
+        With `max_error`, at most that share of the answers is wrong, and the other rows are "unsure". With
+        `none_of_these`, an image unlike all training images is "none of these", while a share `keep_known` of the known
+        ones is not (0.95 by default). Either adds the columns `status` and `guess`: see docs/in-use.md.
         """
         if (data is None) == (cache is None):
             raise FeatcacheError("Give either images to predict for, or --cache, but not both.")
         if split is not None and split not in SPLITS:
             raise unknown("split", split, SPLITS)
+        keep_known = KEEP_KNOWN if none_of_these and keep_known is None else keep_known
+        abstainer = self._abstainer(max_error, keep_known, progress)
+        predict = partial(self._predict, with_scores=scores, abstainer=abstainer, progress=progress)
         if cache is not None:
             cache = cache if isinstance(cache, Cache) else open_cache(cache)
             self.encoders.refuse_other_task(cache)
             if split is not None:
-                frame = cache.index.table.assign(split=run_splits(self.run, cache))
+                frame = cache.index.table.assign(split=self._splits(cache, split, progress))
                 cache = Cache(cache.path, replace(cache.index, table=frame))
             if usable := self.encoders.features_in(cache):
-                return self._predict(usable, split, scores, progress)
+                return predict(usable, split)
             files = cache.index.rows["file"].tolist()
             table = Table(cache.index.table, cache.task, Path(root or cache.root).absolute(), files)
-            return self._predict(self.encoders.extract(table, split, progress, cache), None, scores, progress)
+            return predict(self.encoders.extract(table, split, progress, cache), None)
         with TemporaryDirectory(prefix="featcache-", ignore_cleanup_errors=True) as folder:
             if isinstance(data, str | os.PathLike | pd.DataFrame):
                 source = data if isinstance(data, pd.DataFrame) else Path(data)
                 data = self.run.read_table(source, root, progress=progress)
             elif not isinstance(data, Table):
                 data = listed_images(data, self.head.problem.task, Path(root or ".").absolute(), Path(folder))
-            return self._predict(self.encoders.extract(data, split, progress), None, scores, progress)
+            return predict(self.encoders.extract(data, split, progress), None)
 
     def similarity(
         self, images: Any, texts: Any, *, root: str | Path | None = None, progress: Progress = Progress()
@@ -171,19 +188,46 @@ class Model:
         write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
         return frame
 
-    def _predict(self, cache: Cache, split: str | None, with_scores: bool, progress: Progress) -> pd.DataFrame:
-        problem, kept = self.head.problem, self.variant.kept
+    def _abstainer(self, max_error: float | None, keep_known: float | None, progress: Progress) -> Abstainer | None:
+        if max_error is None and keep_known is None:
+            return None
+        stored = (self.variant.final or self.variant).abstention
+        refitted = self.variant.final is not None or self.run.record.validation != "given"
+        return Abstainer(self.run.path, stored, self.head.problem, max_error, keep_known, refitted, progress)
+
+    def _splits(self, cache: Cache, asked: str, progress: Progress) -> pd.Series:
+        """Each row's split for this head. The rows that trained a final head are no longer its val or test rows."""
+        before = run_splits(self.run, cache)
+        if self.variant.final is None:
+            return before
+        splits = run_splits(self.run, cache, final=True)
+        if moved := ((before == asked) & (splits != asked)).sum():
+            fix = "--no-final predicts them with the head that was scored"
+            if not (splits == asked).any():
+                raise FeatcacheError(f"The final head trained on all {moved:,} {asked} rows; {fix}.")
+            progress.warn(f"{moved:,} {asked} rows are left out, as the final head trained on them; {fix}.")
+        return splits
+
+    def _described(self) -> str:
+        task, kept, final = self.head.problem.task, self.variant.kept, self.variant.final
+        text = self.variant.name
+        text += f", seed {kept.seed}" if len({repeat.seed for repeat in self.variant.repeats}) > 1 else ""
+        text += f", as fitted again on all {final.rows:,} labelled {task.unit}" if final else ""
+        if kept.val is None:
+            return text
+        text += ". Before that final fit it" if final else ", which"
+        text += f" scored {100 * kept.val:.1f} on validation"
+        if task.exclusive or task.ranks:
+            return text
+        return f"{text} with the threshold {kept.threshold:.3g} that was chosen there"
+
+    def _predict(
+        self, cache: Cache, split: str | None, with_scores: bool, abstainer: Abstainer | None, progress: Progress
+    ) -> pd.DataFrame:
+        problem = self.head.problem
         self.encoders.refuse_other_features(cache)
         refuse_other_imports(self.run, cache, problem.backbones)
-        facts = f", seed {kept.seed}" if len({repeat.seed for repeat in self.variant.repeats}) > 1 else ""
-        if kept.val is not None:
-            facts += f", which scored {100 * kept.val:.1f} on validation"
-            facts += (
-                ""
-                if problem.task.exclusive or problem.task.ranks
-                else f" with the threshold {kept.threshold:.3g} that was chosen there"
-            )
-        progress.note(f"Predicting with {self.variant.name}{facts}.")
+        progress.note(f"Predicting with {self._described()}.")
         whole = cache.index.table
         wanted = whole[whole["split"] == split] if split else whole
         places = whole.index.difference(cache.failures.index)
@@ -192,13 +236,22 @@ class Model:
             raise FeatcacheError(f"The run has no usable {split} rows in {cache.path}; choose another --split.")
         if unread := len(wanted) - len(usable):
             progress.warn(f"{unread:,} rows have no prediction, as their images could not be read.")
+        if self.variant.final and (seen := trained_final(self.run, cache, usable).sum()):
+            progress.warn(
+                f"The final head trained on {seen:,} of these {len(usable):,} rows, so its agreement with their labels "
+                "is no test score; --no-final predicts with the head that was scored."
+            )
         parts = (usable.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(usable), ROWS_AT_ONCE))
         inputs = (read_rows(cache, part, problem.backbones, problem.sizes, self.device) for part in parts)
         logits = np.concatenate(list(map(partial(score_rows, self.head), inputs)))
 
-        columns: dict[str, Any] = {"prediction": problem.task.written(logits - kept.threshold, problem.classes)}
+        margins = logits - self.variant.kept.threshold
+        columns: dict[str, Any] = {"prediction": problem.task.written(margins, problem.classes)}
+        if abstainer:
+            columns = abstainer.columns(cache, usable.index.to_numpy(), margins, columns["prediction"], with_scores)
         if with_scores:
             exact = logits.astype(float)  # float32 would round confident rows into ties
             columns |= {f"score:{name}": p for name, p in problem.task.probabilities(exact, problem.classes).items()}
         frame = wanted[problem.task.inputs]
-        return frame.join(pd.DataFrame(columns, places[usable.index])).fillna({"prediction": ""}).reset_index(drop=True)
+        unanswered = {"prediction": "", "status": UNREADABLE, "guess": ""}
+        return frame.join(pd.DataFrame(columns, places[usable.index])).fillna(unanswered).reset_index(drop=True)

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..runs.record import Gain
-from ..runs.result_tables import metric_name, scored_rows
+from ..runs.result_tables import estimate_sentence, metric_name, scored_rows
 from .evidence import ONE_SIDED, Contender, Evidence
 
 Verdict = Literal["better", "worse", "open"]
@@ -26,9 +26,11 @@ def findings(evidence: Evidence) -> list[Finding]:
     """The winner first; then what the controls say of the words, or of the two sides of a pair."""
     if not evidence.record.rows[evidence.record.split]:
         return [Finding(f"{evidence.winner.name} is trained, but not scored", "No row is left to score it on.")]
+    winner = _winner(evidence)
+    winner = replace(winner, grounds=winner.grounds + estimate_sentence(evidence.record))
     if evidence.record.task.ranks:
-        return [_winner(evidence)]
-    return [_winner(evidence), *(_sides(evidence) if evidence.record.task.paired else _words(evidence))]
+        return [winner]
+    return [winner, *(_sides(evidence) if evidence.record.task.paired else _words(evidence))]
 
 
 def verdict(gain: Gain | None) -> Verdict:

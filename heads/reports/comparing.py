@@ -67,6 +67,8 @@ class Comparison:
             f"{self._title(name)} scores {100 * winner.score:.1f}% {result_tables.metric_name(record)}, "
             f"{answer.difference(gain, self._title(first))}."
         )
+        if record.refitted or self.runs[first].record.refitted:
+            grounds += " The scores are from before any final fit on all labelled rows."
         if gain is not None and gain.low is None:
             grounds += " An interval needs enough groups of rows, and both runs must have grouped them alike."
         return Finding(answer.contest(self._title(name), self._title(first), gain), grounds, answer.verdict(gain))

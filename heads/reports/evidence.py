@@ -14,6 +14,7 @@ from featcache.data.tables.name_lists import multi_hot
 from featcache.errors import FeatcacheError
 
 from ..evaluation.intervals import Estimate, OverSplits, stored_fields
+from ..evaluation.selective import confidence, mistaken
 from ..runs.rankings import WIDTH
 from ..runs.record import Gain, Record, Result
 from ..runs.result_tables import on_validation
@@ -122,6 +123,21 @@ class Contender:
     @cached_property
     def decisions(self) -> np.ndarray:
         return self.evidence.record.task.decide(self.margins)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        """[rows]. A large run stores it, as it needs all the margins. One of an older release lacks it, and has NaN."""
+        if (stored := self._found("confidence")) is not None:
+            if stored.shape != (len(self.evidence.rows),):
+                raise damaged(self.evidence.run.path / PREDICTIONS)
+            return stored
+        if self._found("cells") is not None:
+            return np.full(len(self.evidence.rows), np.nan)
+        return confidence(self.evidence.record.task, self.margins)
+
+    @cached_property
+    def wrong(self) -> np.ndarray:
+        return mistaken(self.evidence.record.task, self.evidence.truth, self.margins)
 
     @property
     def has_vocabulary(self) -> bool:

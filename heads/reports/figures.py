@@ -9,6 +9,7 @@ from ..runs.record import Point
 from ..runs.result_tables import metric_name
 from .chart_layout import COLOURS
 from .evidence import Contender, Evidence
+from .trust import calibration, coverage
 
 GROUPS = {"head": 0, "medium": 2, "tail": 1}
 """The colour of each group of classes."""
@@ -140,6 +141,8 @@ FIGURES = {
     "classes": classes,
     "precision-recall": precision_recall,
     "breakdown": breakdown,
+    "calibration": calibration,
+    "coverage": coverage,
     "training": training,
 }
 """Each function returns None if its figure does not apply to the run."""

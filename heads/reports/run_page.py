@@ -11,7 +11,7 @@ from PIL import Image
 from ..runs import result_tables
 from ..runs.record import Record
 from ..runs.result_tables import TextTable
-from . import answer, figures, mistakes
+from . import answer, figures, mistakes, trust
 from .evidence import ONE_SIDED, Evidence
 from .pages import render
 from .queries import example_queries
@@ -27,6 +27,7 @@ class RunPage:
         self.evidence, self.record, self.measure = evidence, evidence.record, figures.class_measure(evidence)
         self.mistakes = {} if self.record.task.ranks else mistakes.worst(evidence.winner)
         self.queries = example_queries(evidence.winner) if self.record.task.ranks else {}
+        self.error_rates = trust.error_rates(evidence)
         self.thumbnails: dict[str, Image.Image] = {}
         drawn = {name: draw(evidence) for name, draw in figures.FIGURES.items()}
         self.figures = {name: figure for name, figure in drawn.items() if figure}

@@ -43,7 +43,7 @@ def spaces(evidence: Evidence, cache: Cache, names: Sequence[str] = (), head: He
         return result.head == wanted, not result.own_head, named, real_words, len(result.spaces)
 
     contender = max(frozen, key=preference)
-    model = load_model(evidence.run, contender.name, head=head)
+    model = load_model(evidence.run, contender.name, head=head, final=False)  # the dots must be rows that it never saw
     classes = [record.classes.index(name) for name in names] or _confused_pair(contender)
     frame = _rows(evidence, cache, [record.classes[number] for number in classes])
     charts = []

@@ -100,6 +100,7 @@ def across_runs(records: Mapping[str, Record]) -> PaperTable:
             columns.append(Column(header, _scores(r for r in record.results if r.size == size)))
         over = result_tables.repeated_over(record)
         text = f"{result_tables.metric_name(record)} (%) on {result_tables.scored_rows(record)}"
+        text += f", for {record.refitted.name} from before its final fit" if record.refitted else ""
         described.setdefault(text + (over and f", ± the standard deviation over {over}"), []).append(name)
     caption = " ".join(f"{', '.join(names)}: {text}." for text, names in described.items()) + BOLD
     results = [result for record in records.values() for result in record.results]
@@ -183,7 +184,7 @@ def _kind(size: str) -> str:
 
 def _opening(record: Record, division: str) -> str:
     spread = result_tables.spread_sentence(result_tables.repeated_over(record))
-    return f"{result_tables.measured(record)}, {division}.{spread}"
+    return f"{result_tables.measured(record)}, {division}.{spread}{result_tables.estimate_sentence(record)}"
 
 
 def _settings(record: Record, size: str) -> str:

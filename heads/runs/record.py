@@ -9,7 +9,8 @@ from featcache.tasks import Metric, StoredTask
 from ..evaluation.intervals import Estimate, OverSplits
 from .charts import Figure
 
-FORMAT = 2
+FORMAT, FORMAT_WITHOUT_FINAL = 3, 2
+"""Format 3 adds only the final head, which an older release would silently ignore. A run without one has format 2."""
 Scored = TypeVar("Scored", Estimate, OverSplits)
 
 Validation = Literal["given", "hold-out", "folds", "none"]
@@ -106,6 +107,25 @@ class Thinned:
 
 
 @dataclass(frozen=True)
+class Abstention:
+    """The checksums of the files from which "unsure" and "none of these" get their thresholds: see `held_out.py`."""
+
+    held_out: str
+    gaussians: str | None
+    """Pairs have none."""
+
+
+@dataclass(frozen=True)
+class Final:
+    """A variant's head as fitted again on all labelled rows, in `variants/N/final/`. No score is of this head."""
+
+    rows: int
+    checksum: str
+    abstention: Abstention | None
+    resolved: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Result:
     """One variant. Its files are in `variants/N/`, where N is its position in the run."""
 
@@ -144,6 +164,9 @@ class Result:
     """How many scored rows there are in "all", and how many have a "head", a "medium" or a "tail" class."""
     rows_by_group: dict[str, dict[str, int]] = field(default_factory=dict)
     """The same counts for each value of `by_group`."""
+    abstention: Abstention | None = None
+    """Retrieval has none, nor has a run of an older release."""
+    final: Final | None = None
 
     @property
     def stem(self) -> str:
@@ -194,6 +217,11 @@ class Record:
     def sizes(self) -> list[str]:
         """The variants' sizes, by rising number. A run that was not thinned has one, which is empty."""
         return sorted({result.size for result in self.results}, key=lambda size: float(size.partition("=")[2] or 0))
+
+    @property
+    def refitted(self) -> Result | None:
+        """The variant that has a final head, if any."""
+        return next((result for result in self.results if result.final), None)
 
     @property
     def splits(self) -> int:

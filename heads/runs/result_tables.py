@@ -146,6 +146,12 @@ def spread_sentence(over: str) -> str:
     return over and f" A score with ± is the mean and standard deviation over {over}."
 
 
+def estimate_sentence(record: Record) -> str:
+    """The sentence that marks the scores of a variant with a final head, with a space before it; or nothing."""
+    result = record.refitted
+    return f" The scores of {result.name} are from before its final fit on all labelled rows." if result else ""
+
+
 def caption(record: Record) -> str:
     columns, titles = score_columns(record)
     text = f"{measured(record)}."
@@ -164,7 +170,7 @@ def caption(record: Record) -> str:
         text += "."
     if seen := record.rows["seen"]:
         text += f" Unseen is the score on {record.rows[record.split] - seen:,} of the {record.task.unit}."
-    return text
+    return text + estimate_sentence(record)
 
 
 def gain_text(gain: Gain | None) -> str:
@@ -200,7 +206,10 @@ def results_frame(record: Record) -> pd.DataFrame:
         if gain := result.gain:
             row |= {"gain": gain.mean, "gain low": gain.low, "gain high": gain.high}
         rows.append(row)
-    return 100 * pd.DataFrame(rows, pd.Index([result.name for result in record.results], name="variant"), dtype=float)
+    frame = 100 * pd.DataFrame(rows, pd.Index([result.name for result in record.results], name="variant"), dtype=float)
+    if record.refitted:
+        frame["before final fit"] = [result.final is not None for result in record.results]
+    return frame
 
 
 def class_frame(record: Record) -> pd.DataFrame:

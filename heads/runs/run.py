@@ -22,6 +22,8 @@ from .record import FORMAT, Record, Result
 RECORD = "run.json"
 REPORT = "report.html"
 PREDICTIONS = "predictions.csv"
+FINAL = "final"
+"""The folder of a final head, inside its variant's."""
 
 
 def open_run(path: str | Path) -> "Run":
@@ -111,7 +113,7 @@ class Run:
         return read_table(data, root=root, columns=columns, task=task, encoding=encoding, progress=progress)
 
     def folder(self, result: Result) -> Path:
-        return variant_folder(self.path, self.record.results.index(result))
+        return variant_folder(self.path, [each.name for each in self.record.results].index(result.name))
 
 
 def choose(results: Iterable[Result], is_clearly_better: Callable[[Result, Result], bool]) -> Result:

@@ -31,12 +31,19 @@ MOST_CHANGED = 0.1
 _PARTS = pd.Index([*SPLITS, ""])
 
 
-def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, splits: pd.Series) -> None:
-    """Record the `splits` of the rows at `positions` in the cache. All its other rows are recorded as unused."""
+def save_rows(
+    run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, splits: pd.Series, final: pd.Index | None = None
+) -> None:
+    """Record the `splits` of the rows at `positions` in the cache. All its other rows are recorded as unused.
+
+    `final` has the positions of the rows on which a final head trained.
+    """
     others = np.setdiff1d(np.arange(len(cache.table)), positions)
     keys = [_keys(cache, positions, texts), _keys(cache, others, cache.table["text"].iloc[others])]
     parts = [_PARTS.get_indexer(pd.Index(splits)), np.full(len(others), _PARTS.get_loc(""))]
     arrays = {"keys": np.concatenate(keys), "splits": np.concatenate(parts).astype(np.int8)}
+    if final is not None:
+        arrays["final"] = np.isin(np.concatenate([positions, others]), final)
     images = _numbers(cache.image_keys)
     rows = np.argsort(images, kind="stable")[:SKETCHED]
     for name in cache.backbones:
@@ -47,8 +54,11 @@ def save_rows(run: Path, cache: Cache, positions: np.ndarray, texts: pd.Series, 
     (run / ROWS).write_bytes(safetensors.numpy.save(arrays))
 
 
-def run_splits(run: Run, cache: Cache) -> pd.Series:
-    """The split of every row of `cache`, even those set aside: the run's if it has the row, else the cache's."""
+def run_splits(run: Run, cache: Cache, final: bool = False) -> pd.Series:
+    """The split of every row of `cache`, even those set aside: the run's if it has the row, else the cache's.
+
+    For the `final` head, all the rows that it trained on are in train.
+    """
     splits = cache.index.table["split"].copy()
     if (stored := _load(run)) is None:
         if run.record.plan.get("edited_table"):
@@ -59,12 +69,26 @@ def run_splits(run: Run, cache: Cache) -> pd.Series:
         return splits
     keys = _keys(cache, np.arange(len(cache.table)), cache.table["text"])
     own = _PARTS.get_indexer(pd.Index(cache.table["split"]))
-    played = np.stack([np.isin(keys, stored["keys"][stored["splits"] == part]) for part in range(len(_PARTS))], 1)
+    then = np.where(_final(run, stored), SPLITS.index("train"), stored["splits"]) if final else stored["splits"]
+    played = np.stack([np.isin(keys, stored["keys"][then == part]) for part in range(len(_PARTS))], 1)
     known = played.any(1)
     # A user's table may have one image in two splits. Each of its rows then keeps the split that it has in the cache.
     parts = np.where(~known | played[np.arange(len(own)), own], own, played.argmax(1))
     splits[splits.index.difference(cache.failures.index)] = _PARTS.take(parts)
     return splits
+
+
+def trained_final(run: Run, cache: Cache, rows: pd.DataFrame) -> np.ndarray:
+    """Which of these `rows` of the cache's table the run's final head trained on."""
+    stored = _load(run) or {}
+    trained = _final(run, stored)
+    return np.isin(_keys(cache, rows.index.to_numpy(), rows["text"]), stored["keys"][trained])
+
+
+def _final(run: Run, stored: dict[str, np.ndarray]) -> np.ndarray:
+    if "final" not in stored:
+        raise damaged(run.path / ROWS)
+    return stored["final"]
 
 
 def refuse_other_imports(run: Run, cache: Cache, backbones: tuple[str, ...]) -> None:

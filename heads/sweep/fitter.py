@@ -18,6 +18,7 @@ from ..batch import TEXT_NEEDS
 from ..data.partition import ALL_ROWS
 from ..data.study import Study
 from ..digest import digest
+from ..runs.record import Result
 from ..training import forking
 from ..training.fitting import Choices, Fit, agreed, fit_head, is_small, unfitted
 from ..training.stage_store import StageStore
@@ -77,12 +78,22 @@ class Fitter:
     def fit(self, job: Job, advance: Callable[[int], None] = lambda count: None) -> Fit:
         variant = self._variants[job.variant]
         guided = job.fold == ALL_ROWS and (issubclass(variant.head.kind, TrainedHead) or variant.borrows)
-        earlier = [job._replace(fold=fold) for fold in self._study.folds if guided]
-        choices = agreed([self._choices[each] if each in self._choices else self.fit(each).choices for each in earlier])
-        fit = fit_variant(self._study_of(job), variant, job.fold, job.seed, self.store, choices)
+        choices = self._agreed(job) if guided else {}
+        fit = fit_variant(self.study_of(job), variant, job.fold, job.seed, self.store, choices)
         self._choices[job] = fit.choices
         advance(job not in self._seconds_ahead)
         return replace(fit, seconds=self._seconds_ahead.get(job, fit.seconds))
+
+    def fit_on(self, whole: Study, variant: Variant, seed: int) -> Fit:
+        """A fit on all the rows of another study, which follows the choices that the seed made on validation here."""
+        return fit_variant(whole, variant, ALL_ROWS, seed, self.store, self._agreed(Job(variant.name, seed, ALL_ROWS)))
+
+    def _agreed(self, job: Job) -> Choices:
+        earlier = [job._replace(fold=fold) for fold in self._study.folds]
+        return agreed([self._choices[each] if each in self._choices else self.fit(each).choices for each in earlier])
+
+    def variant_of(self, result: Result) -> Variant:
+        return next(v for v in self._variants.values() if (v.row, v.tuned_to) == (result.name, result.tuned))
 
     def chosen(self, candidates: Sequence[Variant], advance: Callable[[int], None]) -> tuple[Variant, list[Job]]:
         """The jobs of the candidate with the best mean score on validation. No test row is scored.
@@ -103,7 +114,7 @@ class Fitter:
         advance(len({job for jobs in every for job in jobs} - {*chosen, *self._seconds_ahead}))
         return self._variants[chosen[0].variant], chosen
 
-    def _study_of(self, job: Job) -> Study:
+    def study_of(self, job: Job) -> Study:
         return self._study.drawn(self._variants[job.variant].size, self._plan.draw_of(job.seed))
 
     def fit_share(self, share: Share) -> None:
@@ -132,7 +143,7 @@ class Fitter:
 
     def _is_small(self, variant: Variant) -> bool:
         """Whether all of the variant's stages train on one thread."""
-        study = self._study_of(first := self.jobs_of(variant)[0])
+        study = self.study_of(first := self.jobs_of(variant)[0])
         if not _is_lean(study, variant):
             return False
         try:

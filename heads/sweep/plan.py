@@ -43,6 +43,8 @@ class Plan(BaseModel):
     imbalance: Annotated[list[Annotated[float, Field(ge=1, allow_inf_nan=False)]], Listed] = []
     draws: int = Field(1, ge=1, le=1000)
     folds: int | None = Field(None, ge=2)
+    final: bool = False
+    """Whether the chosen head is fitted again on all labelled rows."""
     metric: Metric | None = None
     bounds: tuple[NonNegativeInt, NonNegativeInt] | None = None
     baseline: str | None = None
@@ -89,6 +91,11 @@ def make_plan(file: Path | None, arguments: Mapping[str, Any]) -> Plan:
         plan = plan.model_copy(update={"seeds": 1})
     if plan.shots and plan.imbalance:
         raise FeatcacheError("--shots and --imbalance both thin the training rows; give one of them.")
+    if plan.final and plan.sizes:
+        raise FeatcacheError(
+            f"--final trains on all labelled rows, and --{plan.sizes[0].kind} would choose its head for a few of them; "
+            "drop one of the two."
+        )
     for key in plan.tune.keys() & plan.settings.keys():
         raise FeatcacheError(f"The setting {key} is in both --set and --tune; drop one.")
     if plan.bounds and plan.bounds[0] > plan.bounds[1]:

@@ -18,6 +18,7 @@ PLAN, TABLE = "plan.toml", "table.csv"
 def write_plan(folder: Path, plan: Plan, study: Study) -> None:
     """The backbones are named, so that the plan means the same once the cache has more."""
     left_out = {"table", "task", *{"seeds"} - plan.model_fields_set}  # the default seeds depend on the draws
+    left_out |= set() if plan.final else {"final"}
     values = with_code_files(plan.model_dump(exclude=left_out), lambda name: str(Path(name).absolute()))
     if not plan.backbones and not any("+" in name for name in study.cache.backbones):
         values["backbones"] = ["+".join(study.cache.backbones)]

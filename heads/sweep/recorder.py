@@ -18,18 +18,20 @@ from featcache.errors import FeatcacheError, unknown
 from featcache.store import EncoderRecord
 
 from ..base import Head
-from ..batch import Rows
 from ..data.partition import ALL_ROWS
 from ..data.study import Study
 from ..digest import digest
 from ..evaluation.intervals import stored_fields
+from ..evaluation.selective import confidence
 from ..inference.head_weights import save_head
 from ..runs.charts import Figure
-from ..runs.record import FORMAT, Encoder, Gain, Record, Result, Tuning
+from ..runs.record import FORMAT, FORMAT_WITHOUT_FINAL, Encoder, Gain, Record, Result, Tuning
 from ..runs.run import choose, is_far_ahead, variant_folder
 from ..runs.run_rows import save_rows
 from ..training.fitting import Fit
 from . import notes
+from .final_fit import FinalFit
+from .holding_out import HeldOutRows
 from .over_splits import over_splits
 from .plan import Plan
 from .rank_scoring import RankScorer
@@ -71,14 +73,15 @@ class Recorder:
         self._estimates: dict[str, dict[str, Any]] = {}
         self._predictions: dict[str, list[str]] = {}
         self._twins = Twins(study.task.exclusive)
+        self._held_out = HeldOutRows(self._study)
         self._tallies: dict[int, Tally] = {}
         """The variant under way, by split. The run keeps the head and the predictions of the first."""
 
-    def add(self, fit: Fit, seed: int, fold: int, test: Rows | None = None) -> None:
-        """Score one fit. `test` has the features of the test rows, if they are not the cache's."""
+    def add(self, fit: Fit, seed: int, fold: int, study: Study) -> None:
+        """Score one fit, which was made on `study`."""
         if (split := self._plan.split_of(seed)) not in self._tallies:
             self._tallies[split] = Tally(*self._splits[split])
-        self._tallies[split].add(fit, seed, fold, test)
+        self._tallies[split].add(fit, seed, fold, study)
 
     def finish(self, variant: Variant, run: Path, tuning: Tuning | None = None) -> None:
         (first, *others), scorer = self._tallies.values(), self._scorers[variant.size]
@@ -93,6 +96,11 @@ class Recorder:
             ratio = fmean(len(study.test) / len(study.training) for study, _ in self._splits)
             result, estimates["all"] = over_splits(results, ratio)
         result = replace(result, repeats=first.repeats, tuning=tuning, checksum=save_head(fit.head, folder))
+        if not scorer.task.ranks:
+            on_val, studies = first.validated
+            rows = self._held_out.of_validation(on_val, variant.backbones, studies)
+            abstention = self._held_out.save(run, rows, variant.backbones, studies[self._study.final])
+            result = replace(result, abstention=abstention)
         arrays = _stored(margins, scorer) | {"units": scorer.jackknife.units}
         if estimate := estimates.get("all"):  # stored so that a report can compare any two variants
             arrays |= {name: getattr(estimate, name) for name in stored_fields(type(estimate))}
@@ -118,7 +126,8 @@ class Recorder:
             return is_far_ahead(len(self._study.validation), result, other)
         return gain.low > 0
 
-    def write(self, run: Path) -> Record:
+    def write(self, run: Path, final: FinalFit | None = None) -> Record:
+        """With `final`, the chosen variant is first fitted again."""
         study, scorer, cache = self._study, self._scorer, self._study.cache
         if not self._estimates:
             first = self._results[0]
@@ -133,16 +142,21 @@ class Recorder:
         self._results = [replace(each, gain=self._gain(each.name, stem + each.size, "all")) for each in self._results]
         tuned = [each for each in self._results if each.tuning and each.head != "auto" and not study.folds]
         chosen = choose(tuned or largest, self._is_clearly_better).name
+        place = [result.name for result in self._results].index(chosen)
+        if final:
+            folder = variant_folder(run, place)
+            self._results[place] = final.added_to(self._results[place], run, folder, scorer, self._held_out)
+        refitted = final.rows if final and self._results[place].final else None
         rows = {"train": len(study.training), "val": len(study.validation), "test": len(study.test)}
         rows |= {"set aside": len(cache.failures)} | scorer.counted_rows()
         used = pd.concat([study.development, study.test])[["label", "words", "text", "split"]]
         record = Record(
-            format=FORMAT,
+            format=FORMAT_WITHOUT_FINAL if refitted is None else FORMAT,
             versions={"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
             device=str(study.device),
             cache=str(cache.path),
             fingerprint=digest(cache.fingerprint(), pd.util.hash_pandas_object(used).to_numpy().tobytes()),
-            plan=self._plan.model_dump(exclude={"heads", "variants", "settings", "tune", "table"})
+            plan=self._plan.model_dump(exclude={"heads", "variants", "settings", "tune", "table", "final"})
             | {"edited_table": study.edited},
             task=study.task,
             metric=study.metric,
@@ -157,13 +171,13 @@ class Recorder:
             text_encoders=[described_encoder(cache.text_encoder(name)) for name in cache.text_encoders],
             baseline=baseline,
             results=self._results,
-            notes=self._notes(chosen),
+            notes=[*self._notes(chosen), *(final.notes if final else ())],
             chosen=chosen,
             validation=study.validated_on,
             size=self._size,
         )
         scored = scorer.frame.drop(columns="words").reset_index(drop=True)
-        save_rows(run, cache, study.frame.index.to_numpy(), study.frame["text"], self._row_splits())
+        save_rows(run, cache, study.frame.index.to_numpy(), study.frame["text"], self._row_splits(), refitted)
         write_results(run, record, pd.concat([scored, pd.DataFrame(self._predictions, dtype=str)], axis=1))
         return record
 
@@ -193,7 +207,9 @@ def _stored(margins: np.ndarray, scorer: Scorer) -> dict[str, np.ndarray]:
     if margins.size <= MOST_MARGINS or scorer.task.outputs:
         return {"margins": margins}
     cells = np.flatnonzero(scorer.truth | scorer.task.decide(margins))
-    return {"cells": cells, "values": margins.ravel()[cells]} if 3 * len(cells) < margins.size else {"margins": margins}
+    if 3 * len(cells) >= margins.size:
+        return {"margins": margins}
+    return {"cells": cells, "values": margins.ravel()[cells], "confidence": confidence(scorer.task, margins)}
 
 
 def _with_hooks(result: Result, head: Head) -> Result:

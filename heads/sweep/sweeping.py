@@ -23,6 +23,7 @@ from ..data.study import Study
 from ..registry import HeadName
 from ..reports.notebook import Run
 from ..training.validation import Failed, failures_named
+from .final_fit import FinalFit
 from .fitter import Fitter
 from .plan import Plan, make_plan
 from .plan_file import write_plan
@@ -47,6 +48,7 @@ def train_heads(
     imbalance: float | Sequence[float] | None = None,
     draws: int | None = None,
     folds: int | None = None,
+    final: bool | None = None,
     table: str | Path | pd.DataFrame | None = None,
     metric: str | None = None,
     bounds: tuple[int, int] | None = None,
@@ -62,12 +64,13 @@ def train_heads(
     A list in `settings`, as in `{"lr": [1e-3, 3e-3]}`, makes a variant of each value; in `tune`, the best on validation
     is chosen. `shots` or `imbalance` thin the training rows, in as many `draws`. Several `backbones` are compared, and
     "a+b" joins two. `config` is a TOML file of the same options; arguments override it. See docs/ablations.md.
+    With `final`, the chosen head is then fitted again on all labelled rows, and predicts in place of the scored one.
     Under `torchrun` the fits are divided among the ranks, and every rank but the first returns None.
     """
     started = time.perf_counter()
     options: dict[str, Any] = {"heads": heads, "backbones": backbones, "preset": preset, "recipe": recipe}
     options |= {"seeds": seeds, "folds": folds, "metric": metric, "bounds": bounds, "baseline": baseline, "by": by}
-    options |= {"tune": tune, "shots": shots, "imbalance": imbalance, "draws": draws}
+    options |= {"tune": tune, "shots": shots, "imbalance": imbalance, "draws": draws, "final": final}
     plan = make_plan(Path(config) if config else None, options | {"settings": settings, "hold_out": hold_out})
     plan = plan if table is None else plan.model_copy(update={"task": None})  # it belongs to the plan's own table
     study = open_study(cache, plan.table if table is None else table, plan, device, progress)
@@ -88,11 +91,11 @@ def train_heads(
             try:
                 with failures_named():
                     for job in jobs:
-                        recorder.add(fitter.fit(job, advance), job.seed, job.fold)
+                        recorder.add(fitter.fit(job, advance), job.seed, job.fold, fitter.study_of(job))
                     recorder.finish(variant, draft.folder)
             except Failed as cause:
                 recorder.fail(variant, str(cause))
-        record = recorder.write(draft.folder)
+        record = recorder.write(draft.folder, FinalFit(study, plan, fitter, progress) if plan.final else None)
         write_plan(draft.folder, plan, study)
     seconds, store = time.perf_counter() - started, fitter.store
     prune_stages(store.folder)

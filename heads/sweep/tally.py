@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..batch import Rows
 from ..data.study import Study
 from ..runs.record import Point, Repeat
 from ..training.fitting import Fit
@@ -18,6 +17,8 @@ class Tally:
         self.repeats: list[Repeat] = []
         self.kept: tuple[Fit, np.ndarray] | None = None
         """The final fit that is best on validation, with its margins on the scored rows."""
+        self._kept_seed = 0
+        self._studies: dict[int, dict[int, Study]] = defaultdict(dict)
         self._test: list[np.ndarray] = []
         shape = len(study.validation), scorer.width
         self._val: dict[int, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
@@ -31,9 +32,15 @@ class Tally:
         val = list(self._val.values()) if self._study.folds else []
         return val, self._test or val
 
-    def add(self, fit: Fit, seed: int, fold: int, test: Rows | None = None) -> None:
-        """Score one fit. `test` has the features of the test rows, if they are not the cache's."""
+    @property
+    def validated(self) -> tuple[np.ndarray, dict[int, Study]]:
+        """For the seed that is kept: its margins on the validation rows, and the study of each fold's fit."""
+        return self._val[self._kept_seed], self._studies[self._kept_seed]
+
+    def add(self, fit: Fit, seed: int, fold: int, fitted_on: Study) -> None:
+        """Score one fit. Its own study may have fewer training rows than this one, or fine-tuned features."""
         study, scorer, problem = self._study, self.scorer, fit.head.problem
+        self._studies[seed][fold] = fitted_on
         self._curves.setdefault(seed, fit.curve)
         self._seconds[seed] += fit.seconds
         if fit.val is not None:
@@ -45,7 +52,8 @@ class Tally:
         margins = self._val[seed]
         margins -= threshold
         if len(study.test):
-            self._test.append(margins := scorer.outputs(fit.head, test or study.test_rows(problem)) - threshold)
+            test = (study if fitted_on.cache is study.cache else fitted_on).test_rows(problem)  # draws share them
+            self._test.append(margins := scorer.outputs(fit.head, test) - threshold)
         if all((val or 0) > (repeat.val or 0) for repeat in self.repeats):
-            self.kept = replace(fit, val=None), margins
+            self.kept, self._kept_seed = (replace(fit, val=None), margins), seed
         self.repeats.append(Repeat(seed, 0, val, threshold, round(self._seconds[seed], 3), self._curves[seed]))
