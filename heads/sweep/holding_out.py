@@ -53,9 +53,8 @@ class HeldOutRows:
         studies: Mapping[int, Study],
     ) -> HeldOut:
         study, task = self._study, self._study.task
-        if len(rows) > MOST_ROWS:
-            kept = np.sort(np.random.default_rng(0).permutation(len(rows))[:MOST_ROWS])
-            rows, folds, margins = rows.iloc[kept], folds[kept], margins[kept]
+        kept = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(~rows.index.isin(self._leaked)))[:MOST_ROWS])
+        rows, folds, margins = rows.iloc[kept], folds[kept], margins[kept]
         truth, signs = multi_hot(rows["label"], study.classes), np.zeros((len(rows), 0), np.float32)
         if not task.paired:
             distances = np.zeros((len(rows), 2), np.float32)
@@ -65,6 +64,14 @@ class HeldOutRows:
         known = ~truth.any(1) | (truth & np.isfinite(margins)).any(1)
         groupings = self._groupings.loc[rows.index].to_numpy().T
         return HeldOut(confidence(task, margins), mistaken(task, truth, margins), groupings, signs.T, known)
+
+    @cached_property
+    def _leaked(self) -> np.ndarray:
+        """The positions of held-out rows that share a group with a row on which their head trained, and so are easy."""
+        study = self._study
+        parts = [(study.test, study.final), *((study.development[study.fold_of == f], f) for f in study.folds)]
+        leaked = (rows.index[study.seen(rows, study.development[study.fold_of != fold])] for rows, fold in parts)
+        return np.concatenate(list(leaked))
 
     @cached_property
     def _groupings(self) -> pd.DataFrame:
