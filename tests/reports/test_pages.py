@@ -110,7 +110,7 @@ def test_the_command_draws_five_spaces_and_saves_figures_with_names_as_text(run,
     assert result.exit_code == 0, result.exception
     assert private.read_text() == "mine"
     assert page(run).count("<script>") == 1
-    figures = "classes", "breakdown", "training", "spaces", "variant-2-1"
+    figures = "classes", "breakdown", "calibration", "coverage", "training", "spaces", "variant-2-1"
     names = {f"{name}.{kind}" for name in figures for kind in ("svg", "pdf")}
     assert {file.name for file in (run.path / "figures").iterdir()} == names
     texts = [element.text for element in ElementTree.parse(run.path / "figures" / "spaces.svg").findall(".//{*}text")]
