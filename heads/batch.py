@@ -16,8 +16,9 @@ from featcache.tasks import Metric, StoredTask, task_named
 
 Need = str
 """Something beyond image vectors and labels that a head may ask for: one of `TEXT_NEEDS`, or a feature kind's name."""
-TEXT_NEEDS = ("words", "texts", "tower", "tokens")
-"""Only pairs have "tokens". "tower" is the part of "texts" that comes from the backbones' own text towers."""
+TEXT_NEEDS = ("words", "texts", "tower", "tokens", "objects")
+"""Only pairs have "tokens". "tower" is the part of "texts" that comes from the backbones' own text towers. With
+"objects", a matcher gets the detector in place of the backbones, and the objects' names as the vocabulary."""
 MIXED = "the middle layers"
 READ_BYTES = 2**24
 """How much of a lazy column is read at a time when all of it is wanted."""
@@ -132,6 +133,7 @@ class Batch:
     - "tokens", for pairs: [tokens, width], the states of every window of every row, end to end and without padding.
     - "spans", with "tokens": [rows, windows] integers, the tokens in each window and 0 after the last.
     - "items", in training for retrieval: [rows, 2] integers, equal where rows have the same image, and the same text.
+    - "products", when retrieval scores a shortlist: [rows, width], the image's embedding times the text's.
     """
 
 

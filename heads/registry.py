@@ -15,7 +15,9 @@ from .models.classifiers.zero_shot import ZeroShot
 from .models.matchers.auto_matcher import AutoMatcher
 from .models.matchers.baselines import AlwaysNo, Cosine, ImageOnly, TextOnly
 from .models.matchers.cross_encoder import CrossEncoder
+from .models.matchers.detector_matcher import DetectorMatcher
 from .models.matchers.igfe import IGFE
+from .models.matchers.igfe_retriever import IGFERetriever
 from .models.matchers.retrievers import AutoRetriever, CosineRetriever
 from .user_files import Entry, class_in_file
 
@@ -36,11 +38,12 @@ MATCHERS: dict[str, type[Head]] = {
     "igfe": IGFE,
     "auto": AutoMatcher,
     "cross-encoder": CrossEncoder,
+    "detector": DetectorMatcher,
     "text-only": TextOnly,
     "image-only": ImageOnly,
     "always-no": AlwaysNo,
 }
-RETRIEVERS: dict[str, type[Head]] = {"cosine": CosineRetriever, "auto": AutoRetriever}
+RETRIEVERS: dict[str, type[Head]] = {"cosine": CosineRetriever, "auto": AutoRetriever, "igfe": IGFERetriever}
 HEADS: dict[str, dict[str, type[Head]]] = {
     "single": CLASSIFIERS,
     "multi": CLASSIFIERS,

@@ -24,6 +24,7 @@ from featcache.store import Cache, open_cache
 from ..base import Head
 from ..config import validated
 from ..data.inputs import read_rows
+from ..exporting import export_onnx
 from ..registry import HEADS, HeadName, find_head
 from ..runs import Run, open_run
 from ..runs.record import Result
@@ -163,6 +164,7 @@ class Model:
         """
         if not self.head.problem.task.paired:
             raise FeatcacheError("This run is for classification, so it cannot read texts; use `predict`.")
+        self.encoders.refuse_imported()
         known, held = self.encoders.known, self.encoders.own_cache()
         columns = new_texts(self.head, known, texts, held, self.device, progress)
         rows = new_images(self.head, known, images, Path(root or "."), held, self.device, progress)
@@ -187,6 +189,10 @@ class Model:
             progress.warn(f"A submission must answer every pair, so the {unread:,} unread pairs get NO.")
         write_musti(source, frame["prediction"].replace("", "NO").tolist(), out)
         return frame
+
+    def export(self, out: str | Path, *, progress: Progress = Progress()) -> None:
+        """Write the backbones and the head as one ONNX file, which runs without torch. See docs/export.md."""
+        export_onnx(self.head, self.variant.kept.threshold, self.encoders, Path(out), progress)
 
     def _abstainer(self, max_error: float | None, keep_known: float | None, progress: Progress) -> Abstainer | None:
         if max_error is None and keep_known is None:
