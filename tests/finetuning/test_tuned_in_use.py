@@ -30,3 +30,8 @@ def test_a_tuned_run_rejects_junk_without_its_cache(cache, album, tmp_path, vali
             assert 1 / (1 + np.exp(-stored.confidence)) == pytest.approx(top, abs=0.02)
             assert 5 <= (found["status"] == "answered").sum() <= 7  # 6 of the 8, give or take one on the threshold
         assert model.variant.abstention.gaussians != run.variant("auto-frozen").abstention.gaussians
+    if validates:
+        tuned = featcache.extract(album / "labels.csv", tmp_path / "tuned", backbones=str(run.path), text="none")
+        final = featcache.train_heads(tuned, "auto", final=True, out=tmp_path / "final")
+        assert featcache.load_model(final).head.problem.rows == 40
+        assert "stays as it was fine-tuned" in final.record.notes[-1]

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from featcache import load_model, open_run, train_heads
+from featcache import import_features, load_model, open_run, train_heads
 from featcache.cli import app
 from featcache.errors import FeatcacheError
 from featcache.heads.sweep.fitter import Fitter
@@ -84,6 +84,12 @@ def test_held_out_rows_stay_out(single):
     run = train_heads(single, "linear", hold_out={"site": "b"}, final=True, **QUICK)
     assert load_model(run).head.problem.rows == (single.table["site"] == "a").sum()
     assert "kept out of the final fit too" in run.record.notes[-1]
+
+
+def test_with_other_splits_it_follows_the_first(single):
+    cache = import_features(single.table[["image", "label"]], {"x": single.features()}, "unsplit")
+    one, two = (train_heads(cache, "linear", draws=draws, final=True, **QUICK) for draws in (1, 2))
+    assert one.variant().final == two.variant().final
 
 
 def test_it_says_when_there_is_nothing_to_add_or_the_rows_are_thinned(single):

@@ -14,7 +14,7 @@ def test_pairs_get_a_final_head_and_count_their_shared_images_once(pair_cache):
     model = featcache.load_model(run)
     assert (model.head.problem.rows, featcache.load_model(run, final=False).head.problem.rows) == (48, 24)
     assert set(model.predict(cache=cache)["prediction"]) <= {"YES", "NO"}
-    with pytest.raises(FeatcacheError, match=r"it has 24 \(in groups, so worth 8\)"):
+    with pytest.raises(FeatcacheError, match=r"it has 23 \(in groups, so worth 7\)"):  # one shares a training text
         model.predict(cache=cache, max_error=0.1)
     with pytest.raises(FeatcacheError, match="no classes; drop --none-of-these"):
         model.predict(cache=cache, none_of_these=True)
