@@ -36,6 +36,7 @@ def inputs(size):
         "arrays": f"inputs.arrays('arrays', *{by((2000, 512), (121_962, 2048))})",
         "xy": f"inputs.training_rows('xy', *{by((1500, 384, 40), (20_000, 768, 100))})",
         "classes": f"inputs.class_cache('classes', *{by((1500, 384, 40, True), (40_000, 1024, 300))})",
+        "single": f"inputs.class_cache('single', *{by((1500, 384, 40), (20_000, 768, 100))})",
         "layered": f"inputs.class_cache('layered', *{by((1500, 384, 40, True), (40_000, 1024, 300))}, layers=10)",
         "grids": f"inputs.class_cache('grids', *{by((600, 384, 40), (6000, 512, 100))}, channels=512)",
         "pairs": f"inputs.pair_cache('pairs', *{by((600, 150, 300, 20), (20_000, 4000, 8000, 40))}, channels=256)",
@@ -179,6 +180,24 @@ def results(size: str) -> Iterator[Case]:
             "heads.inference.searcher",
             "open_clip",
         )
+    yield Case(
+        "predict, declining rows",
+        "predict class-run --cache classes --none-of-these --out out.csv",
+        "featcache.load_model('class-run').predict(cache='classes', none_of_these=True)",
+        "plain predict",
+        "featcache.load_model('class-run').predict(cache='classes')",
+        "heads.inference.model",
+        "featcache.heads.inference.model",
+    )
+    yield Case(
+        "audit",
+        "audit single --out out.csv",
+        "featcache.audit('single', out='out.csv')",
+        "scikit-learn, five folds",
+        "plain.out_of_fold(featcache.open_cache('single'))",
+        "heads.auditing",
+        "sklearn.linear_model, sklearn.model_selection",
+    )
     files = [f"photos/{number}.jpg" for number in range(sized(size, 1, 64))]
     yield Case(
         "explain",

@@ -40,6 +40,15 @@ def probe(features, labels):
     return max(fits, key=lambda fit: fit.score(features[:held], labels[:held]))
 
 
+def out_of_fold(cache):
+    """Each row's probabilities from a logistic regression on the other folds, which is what cleanlab is given."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import cross_val_predict
+
+    model = LogisticRegression(C=0.01, max_iter=300)
+    return cross_val_predict(model, cache.features(), cache.table["label"].to_numpy(str), method="predict_proba")
+
+
 def predict(folder):
     """A linear head on the arrays, with the labels written as CSV."""
     import numpy as np

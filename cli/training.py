@@ -25,8 +25,8 @@ def train_heads(
             metavar="NAME",
             help="linear, mlp, class-cosine, cmltnet, auto, zero-shot, arch-d, atnet, cmfl, cmrr or FILE.py; "
             "may be repeated [default: linear, cmltnet, auto]. For pairs: cosine, igfe, auto, text-only, image-only, "
-            "always-no [default: these], cross-encoder or detector. For retrieval: cosine, auto [default: these], "
-            "igfe or detector.",
+            "always-no [default: these], cross-encoder or detector. For retrieval: cosine, auto [default: these] "
+            "or igfe.",
         ),
     ] = None,
     backbone: Annotated[

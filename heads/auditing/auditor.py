@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from featcache.data.tables.name_lists import count_names, multi_hot
-from featcache.data.tables.negatives import with_negatives
 from featcache.data.tables.table import NO_LABELS
 from featcache.errors import FeatcacheError, unknown
 from featcache.extraction.leaks import learned_by
@@ -22,7 +21,7 @@ from featcache.store.row_groups import row_groups
 from featcache.tasks import Task
 from featcache.torch_lock import taking_turns
 
-from ..data.edited_table import edited_rows
+from ..data.edited_table import chosen_rows
 from ..data.study import Names
 from ..data.untuned import is_tuned
 from .audit_files import check_output, page_beside, write_audit
@@ -75,7 +74,7 @@ def audit(
 
 
 def _rows(cache: Cache, table: str | Path | pd.DataFrame | None, progress: Progress) -> tuple[pd.DataFrame, Task]:
-    frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress)
+    frame, task = chosen_rows(cache, table, progress)
     if task.paired:
         raise FeatcacheError(
             f"The cache {cache.path} pairs images with texts, and an audit judges class labels; "
@@ -83,9 +82,6 @@ def _rows(cache: Cache, table: str | Path | pd.DataFrame | None, progress: Progr
         )
     if cache.index.manifest.has_images and COPY not in cache.index.rows:
         progress.warn(f"The cache {cache.path} is too old to know of near copies; run `featcache extract` on it again.")
-    if cache.index.manifest.val_from_train is None and not task.exclusive:  # format 1 has an empty cell for a negative
-        stated = frame["label"] == NO_LABELS
-        frame = frame.assign(label=with_negatives(frame["label"], stated, frame["split"], "The cache", progress))
     return frame, task
 
 

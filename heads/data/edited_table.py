@@ -11,12 +11,24 @@ import pandas as pd
 from featcache.data.groups.linking import linked_by_text
 from featcache.data.groups.splits import SHARE, assign_splits, splits_to_keep
 from featcache.data.readers.reading import read_table
-from featcache.data.tables.table import Table
+from featcache.data.tables.negatives import with_negatives
+from featcache.data.tables.table import NO_LABELS, Table
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
 from featcache.store import Cache
 from featcache.store.row_groups import row_groups
 from featcache.tasks import Task, task_named
+
+
+def chosen_rows(
+    cache: Cache, source: str | Path | pd.DataFrame | None, progress: Progress, known_task: str | None = None
+) -> tuple[pd.DataFrame, Task]:
+    """The rows to work on and their task: those of an edited table, or without one the cache's."""
+    frame, task = (cache.table, cache.task) if source is None else edited_rows(cache, source, progress, known_task)
+    if cache.index.manifest.val_from_train is None and task.family == "multi":  # format 1 has a negative as empty
+        labels = with_negatives(frame["label"], frame["label"] == NO_LABELS, frame["split"], "The cache", progress)
+        frame = frame.assign(label=labels)
+    return frame, task
 
 
 def edited_rows(

@@ -55,7 +55,7 @@ def starting_model(
             )
         variant = result_tables.best(results).name
         progress.note(f"Starting from {variant}, the best on validation of the run's heads that can be fine-tuned.")
-    model = load_model(run, variant, head=head, device=device)
+    model = load_model(run, variant, head=head, device=device, final=False)
     if model.variant.tuning is not None:
         raise FeatcacheError(
             f"The variant {variant!r} is fine-tuned already; to go on from its backbone, "

@@ -1,4 +1,4 @@
-"""From a variant's predictions to its row of the table. Test labels are read here and nowhere else."""
+"""From a variant's predictions to its row of the table. Before any final fit, only this reads test labels."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -8,8 +8,6 @@ from typing import Any
 import pandas as pd
 
 from featcache.accel.capabilities import has_fast_bf16
-from featcache.data.tables.negatives import with_negatives
-from featcache.data.tables.table import NO_LABELS
 from featcache.devices import choose_device
 from featcache.extraction.leaks import learned_by, refuse_learned_images
 from featcache.progress import Progress
@@ -18,7 +16,7 @@ from featcache.store import Cache, open_cache
 from featcache.store.stage_files import prune_stages
 from featcache.torch_lock import taking_turns
 
-from ..data.edited_table import edited_rows
+from ..data.edited_table import chosen_rows
 from ..data.study import Study
 from ..registry import HeadName
 from ..reports.notebook import Run
@@ -107,11 +105,8 @@ def open_study(
     cache: str | Path | Cache, table: str | Path | pd.DataFrame | None, plan: Plan, device: str, progress: Progress
 ) -> Study:
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
-    frame, task = (cache.table, cache.task) if table is None else edited_rows(cache, table, progress, plan.task)
+    frame, task = chosen_rows(cache, table, progress, plan.task)
     (chosen, reason), manifest = choose_device(device), cache.index.manifest
-    if manifest.val_from_train is None and task.family == "multi":  # format 1 stored a negative as an empty cell
-        labels = with_negatives(frame["label"], frame["label"] == NO_LABELS, frame["split"], "The cache", progress)
-        frame = frame.assign(label=labels)
     named = {part for name in plan.backbones for part in (name, *name.split("+"))} or set(cache.backbones)
     read = [record for record in manifest.backbones if record.name in named]
     learned = set().union(*map(learned_by, [*read, *(manifest.text_encoders if task.paired else ())]))

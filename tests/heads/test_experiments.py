@@ -112,7 +112,7 @@ def test_draws_without_thinning_are_other_splits_that_keep_groups_whole(unsplit)
 
 def test_each_split_is_tuned_on_its_own_validation_rows(unsplit, monkeypatch):
     rates, recorded, add = iter([1.0, 0.0, 0.0, 1.0]), [], Recorder.add
-    monkeypatch.setattr("featcache.heads.sweep.fitter.validate", lambda *_: (next(rates), 0))
+    monkeypatch.setattr("featcache.heads.sweep.fitter.validation_score", lambda *_: next(rates))
     monkeypatch.setattr(
         Recorder, "add", lambda self, fit, *rest: recorded.append(fit.head.config.lr) or add(self, fit, *rest)
     )
