@@ -18,6 +18,7 @@ from .config import Config, TrainingConfig
 from .layer_mixer import LayerMixer
 from .layers import CosineClassifier
 from .losses.criterion import Criterion
+from .losses.terms import contrast, negatives
 from .runs.charts import Figure
 
 
@@ -45,8 +46,10 @@ class Head(nn.Module):
         return 1000
 
     def forward(self, batch: Batch) -> Tensor:
-        """Logits, [rows, classes]."""
-        raise NotImplementedError
+        """Logits, [rows, classes]. For retrieval they are by default the dot products of the two embeddings."""
+        if not self.problem.task.ranks:
+            raise NotImplementedError
+        return torch.linalg.vecdot(self.embed_images(batch), self.embed_texts(batch))[:, None]
 
     def prepare_batch(self, batch: Batch) -> Batch:
         """Turn raw features into the input of `forward`. The `explain_` and `report_` hooks get the same input."""
@@ -85,7 +88,7 @@ class Head(nn.Module):
     @property
     def rescores(self) -> bool:
         """Whether `forward` differs from the embeddings' dot product, and so scores each query's shortlist again."""
-        return True
+        return type(self).forward is not Head.forward
 
     def explain_branches(self, batch: Batch) -> dict[str, Tensor]:
         """Logits [1, classes] by name. `explain` draws a map for each, or else one map for the prediction."""
@@ -219,8 +222,16 @@ class TrainedHead(Head):
         self.register_buffer("scale", torch.ones(problem.width))
 
     def loss(self, batch: Batch, criterion: Criterion) -> Tensor:
-        """`criterion(logits, labels)` is the classification loss that the user chose."""
-        return criterion(self(batch), batch.labels)
+        """`criterion(logits, labels)` is the classification loss that the user chose. Retrieval's is contrastive."""
+        if not self.problem.task.ranks:
+            return criterion(self(batch), batch.labels)
+        logits = self.embed_images(batch) @ self.embed_texts(batch).T
+        if not logits.requires_grad:
+            raise FeatcacheError(
+                f"{type(self).__name__} has nothing to learn from matching pairs; "
+                "give it embed_images and embed_texts with weights, or a loss of its own."
+            )
+        return contrast(logits, negatives(batch.extra["items"]))
 
     def stages(self) -> list[Stage]:
         return [Stage("all", [self], self.loss, self.forward)]

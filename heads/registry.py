@@ -66,7 +66,7 @@ def find_head(name: HeadName, task: Task) -> Entry[Head]:
     elif ".py" in str(name):
         entry = class_in_file(str(name), Head, "head")
     else:
-        raise unknown(f"head for {task.long_name}" if task.paired else "classification head", str(name), heads)
+        raise unknown(f"head for {task.long_name} called" if task.paired else "classification head", str(name), heads)
     if not issubclass(entry.kind, TrainedHead | ClosedFormHead):
         raise FeatcacheError(f"{entry.name} is not a head; derive it from TrainedHead or ClosedFormHead.")
     if not {task, task.family} & set(entry.kind.tasks):

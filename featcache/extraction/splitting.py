@@ -38,6 +38,8 @@ def split_index(
 
     A row stays put if it was renamed, if its file changed, and if it left the table and came back.
     """
+    if earlier and earlier.manifest.task.ranks and earlier.manifest.own_split and not table.task.paired:
+        earlier = None  # the images had no classes until now, so their split took no account of any
     previous, frame = _stored_splits(table, rows, earlier), table.frame
     stored = rows["picture"].map(previous).fillna("") if previous else pd.Series("", rows.index)
     borrowed = (frame["split"] == "train") & (stored == "val")

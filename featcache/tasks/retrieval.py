@@ -28,7 +28,7 @@ class Retrieval(Task):
         return {"similarity": logits[:, 0]}
 
     def explained(self, margins: np.ndarray, classes: Sequence[str], asked: str | None) -> tuple[str, np.ndarray]:
-        return "YES", np.ones(1)
+        return f"similarity {margins[0, 0]:.3g}", np.ones(1)
 
     def outcome(self, truth: np.ndarray, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Both are [rows, 2]: `truth` numbers each row's text and image, and `margins` rank its image and its text.

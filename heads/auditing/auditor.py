@@ -18,9 +18,10 @@ from featcache.progress import Progress
 from featcache.store import Cache, open_cache
 from featcache.store.index import COPY
 from featcache.store.row_groups import row_groups
-from featcache.tasks import Task
+from featcache.tasks import TASKS, Task
 from featcache.torch_lock import taking_turns
 
+from ..data.captioned import as_read_for
 from ..data.edited_table import chosen_rows
 from ..data.study import Names
 from ..data.untuned import is_tuned
@@ -75,6 +76,8 @@ def audit(
 
 def _rows(cache: Cache, table: str | Path | pd.DataFrame | None, progress: Progress) -> tuple[pd.DataFrame, Task]:
     frame, task = chosen_rows(cache, table, progress)
+    if task.ranks:  # its images have no labels to judge, but copies, outliers and what to label next still apply
+        frame = as_read_for(task := TASKS["single"], cache).table.loc[frame.index.unique()].drop_duplicates("image")
     if task.paired:
         raise FeatcacheError(
             f"The cache {cache.path} pairs images with texts, and an audit judges class labels; "

@@ -19,6 +19,8 @@ from featcache.store import Cache
 from featcache.store.row_groups import row_groups
 from featcache.tasks import Task, task_named
 
+from .captioned import as_read_for
+
 
 def chosen_rows(
     cache: Cache, source: str | Path | pd.DataFrame | None, progress: Progress, known_task: str | None = None
@@ -46,6 +48,17 @@ def edited_rows(
         raise FeatcacheError(f"{name} is no table for the task {task}; drop `task` from the plan.")
     if task is not cache.task:
         progress.note(f"The table's labels make this a {task.long_name} task, though the cache's do not.")
+    if (
+        cache.task.ranks
+        and not task.paired
+        and (left := table.frame["label"] == "YES").any()
+        and "NO" not in {*table.frame["label"]}
+    ):
+        progress.note(
+            f"{left.sum():,} rows still have the YES of retrieval, which is no class, so they are unlabelled."
+        )
+        table = replace(table, frame=table.frame.assign(label=table.frame["label"].mask(left, "")))
+    cache = as_read_for(task, cache)
     edited, cached = (frame.assign(image=_portable(frame)) for frame in (table.frame, cache.table))
 
     known = edited["image"].isin(cached["image"])

@@ -1,5 +1,6 @@
 """`explain`: run the backbones and the head as one graph, and trace the answer back to the image."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -101,7 +102,7 @@ def _explained(
     logits, batch = head.scores(batch), head.prepare_batch(batch)
     values = logits.detach().double().numpy()
     answer, weights = problem.task.explained(values - model.variant.kept.threshold, problem.classes, label)
-    probability = problem.task.probabilities(values, problem.classes)[answer].item()
+    probability = math.nan if problem.task.ranks else problem.task.probabilities(values, problem.classes)[answer].item()
 
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     maps = {}

@@ -24,6 +24,7 @@ class Explanation:
     label: str
     """The class that the maps are for."""
     probability: float
+    """NaN for retrieval, whose `label` gives the similarity."""
     maps: dict[str, np.ndarray] = field(repr=False)
     """By branch, [height, width] over `picture`, from 0 to 1; NaN where no backbone looked."""
     words: dict[str, float] = field(default_factory=dict)
@@ -34,7 +35,9 @@ class Explanation:
 
     @property
     def title(self) -> str:
-        return f"{Path(self.image).name}: {self.label} ({self.probability:.0%})"
+        return f"{Path(self.image).name}: {self.label}" + f" ({self.probability:.0%})" * (
+            not np.isnan(self.probability)
+        )
 
     @property
     def summary(self) -> list[str]:

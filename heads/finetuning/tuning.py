@@ -92,6 +92,8 @@ def finetune(
     study = open_study(cache, table, plan, device, progress)
     if model:
         model.encoders.refuse_other_task(study.cache)
+        if (before := model.head.problem.task).ranks != study.task.ranks:
+            raise FeatcacheError(f"{model.run.path} is a {before.long_name} run, and these rows are not; drop --from.")
     sources = Sources(study.cache, names, text)
     root = study.cache.root if root is None else Path(root).absolute()
     if recipe == "lift":

@@ -23,6 +23,7 @@ from featcache.store import Cache, open_cache
 
 from ..base import Head
 from ..config import validated
+from ..data.captioned import as_read_for
 from ..data.inputs import read_rows
 from ..exporting import export_onnx
 from ..registry import HEADS, HeadName, find_head
@@ -139,6 +140,7 @@ class Model:
         if cache is not None:
             cache = cache if isinstance(cache, Cache) else open_cache(cache)
             self.encoders.refuse_other_task(cache)
+            cache = as_read_for(self.head.problem.task, cache)
             if split is not None:
                 frame = cache.index.table.assign(split=self._splits(cache, split, progress))
                 cache = Cache(cache.path, replace(cache.index, table=frame))

@@ -114,10 +114,12 @@ class Searcher:
         name = os.fspath(query)
         if isinstance(query, str) and not is_image(name):
             return None
-        if is_file(Path(name).expanduser().absolute()):
-            return query
-        if len(rows := self._view.table.index[self._view.table["image"] == name]):
+        imported = any(self._view.encoder(each).source is None for each in self._head.problem.backbones)
+        exists = is_file(Path(name).expanduser().absolute())
+        if (imported or not exists) and len(rows := self._view.table.index[self._view.table["image"] == name]):
             return _Row(rows[0])
+        if exists:
+            return query
         if isinstance(query, str) and re.search(r"\s", name) and not re.search(r"[/\\]", name):
             self._progress.warn(f"There is no image {name}, so it is searched for as a text.")
             return None

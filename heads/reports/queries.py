@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from featcache.tasks.retrieval import CUTOFFS
 
@@ -27,18 +28,18 @@ class Query:
 def example_queries(contender: Contender) -> dict[str, list[Query]]:
     """By the column that the queries come from. They are spread evenly over the table, and not picked for effect."""
     rows, ranked = contender.evidence.rows, contender.rankings
+    items = pd.DataFrame({"image": ranked[:, rankings.IMAGE], "text": ranked[:, rankings.TEXT]})
     ways = ("text", "image", 0, rankings.TOP_IMAGES), ("image", "text", 1, rankings.TOP_TEXTS)
     found: dict[str, list[Query]] = {}
     for side, other, column, tops in ways if len(rows) else ():
-        best = rows.assign(rank=ranked[:, column]).sort_values("rank", kind="stable").drop_duplicates(side).sort_index()
+        best = items.assign(rank=ranked[:, column]).sort_values("rank", kind="stable").drop_duplicates(side)
         found[side] = []
-        for part in (best[best["rank"] == 1], best[best["rank"] > 1]):
+        for part in (best[best["rank"] == 1].sort_index(), best[best["rank"] > 1].sort_index()):
             for row in part.index[np.linspace(0, len(part) - 1, min(SHOWN, len(part))).astype(int)]:
-                item, top, rank = rows[side][row], ranked[row, tops], ranked[row, column]
-                matches = set(rows[other][rows[side] == item])
-                results = [(result, result in matches) for result in rows[other].iloc[top[top >= 0]]]
+                matches, rank = set(items[other][items[side] == items[side][row]]), ranked[row, column]
+                results = [(rows[other][top], top in matches) for top in ranked[row, tops] if top >= 0]
                 place = str(rank) if rank <= max(CUTOFFS) else f"over {max(CUTOFFS)}"
-                found[side].append(Query(item, results, rows[other][row], place))
+                found[side].append(Query(rows[side][row], results, rows[other][row], place))
     return found
 
 

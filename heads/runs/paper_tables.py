@@ -20,6 +20,7 @@ MOST_SCORES = 4
 MOST_VALUES = 12
 """Of the column of a breakdown."""
 SHORT_TITLES = {"medium": "Med.", "accuracy": "Acc.", "roc-auc": "AUC"}
+SHORT_TITLES |= {"mean-recall": "Mean R", "to-image-1": "Image R@1", "to-text-1": "Text R@1"}
 BOLD = " The best of each column is in bold."
 
 Cell = Spread | Gain | str
@@ -112,6 +113,7 @@ def _by_score(record: Record) -> PaperTable:
     first = "all" if "all" in names else record.metric
     others = [name for name in names if name != first and any(name in result.scores for result in results)]
     others = sorted(others, key=lambda name: name in ("accuracy", "roc-auc"))[: MOST_SCORES - 1]
+    others = ["to-image-1", "to-text-1"] if record.task.ranks and others else others
     columns = [Column((SHORT_TITLES.get(first, titles[first]),), _scores(results))]
     for name in others + ["unseen"] * (record.rows["seen"] > 0):
         means = {r.stem: Spread(r.scores[name].mean, None) for r in results if name in r.scores}

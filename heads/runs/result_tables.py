@@ -60,7 +60,7 @@ def text_tables(record: Record) -> list[TextTable]:
     """The main table, then the breakdown by a column if there is one."""
     (columns, titles), results = score_columns(record), record.results
     main = ["val"] * (record.split == "test") + columns + ["unseen"] * (record.rows["seen"] > 0)
-    names = [("Variant", [result.name for result in results]), *_differences(results)]
+    names = [("Variant", [result.name for result in results]), *_differences(record)]
     numbers = []
     for column in main:
         numbers.append((titles[column], ["failed" if r.failure else cells(r.scores, [column])[0] for r in results]))
@@ -94,10 +94,11 @@ def _part_rows(rows: Mapping[str, int]) -> str:
     return " / ".join(f"{rows[part]:,}" for part in SIZES if part in rows) or "n/a"
 
 
-def _differences(results: list[Result]) -> Iterator[tuple[str, list[str]]]:
+def _differences(record: Record) -> Iterator[tuple[str, list[str]]]:
     """Columns that show what could make a comparison unfair: a different loss, tuning, or extra inputs."""
+    results = record.results
     losses = [str(result.config.get("loss", "")) for result in results]
-    if len(set(losses) - {""}) > 1:
+    if len(set(losses) - {""}) > 1 and not record.task.ranks:
         yield "Loss", losses
     if any(result.tuned for result in results):
         yield "Tuned", [result.tuned for result in results]

@@ -27,6 +27,7 @@ from .presets import PRESETS, Row
 Settings = Mapping[str, Any]
 
 MOST_VARIANTS = 10_000
+LOSS_SETTINGS = ("loss", "gamma", "alpha")
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,8 @@ def _rows(plan: Plan, task: Task, backbones: Sequence[str]) -> list[Row]:
     if plan.preset is not None and plan.preset not in PRESETS:
         raise unknown("preset", plan.preset, PRESETS)
     rows = PRESETS[plan.preset](backbones) if plan.preset else []
+    if task.ranks:  # it has only a contrastive loss, so the rows that vary the loss would all be one model
+        rows = [row for row in rows if all(row.settings.get(k) == rows[0].settings.get(k) for k in LOSS_SETTINGS)]
     rows += [Row(None, head) for head in plan.heads]
     for variant in plan.variants:
         settings = dict(variant)

@@ -118,7 +118,8 @@ def rank_rows(head: Head, rows: Rows, check: Callable[[Tensor], object]) -> np.n
     """The rows' ranks and top results, as `runs/rankings.py` lays them out. `check` sees each block's best scores."""
     images, texts = Side.images(head, rows), Side.texts(head, rows)
     ranks, tops = zip(_ranked(texts, images, check), _ranked(images, texts, check), strict=True)
-    return torch.cat([torch.stack(ranks, 1), *tops], 1).cpu().float().numpy()
+    own = (side.first[side.item_of] for side in (images, texts))
+    return torch.cat([torch.stack([*ranks, *own], 1), *tops], 1).cpu().float().numpy()
 
 
 def _ranked(queries: Side, gallery: Side, check: Callable[[Tensor], object]) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from featcache import FeatcacheError, import_features, load_model, open_run, train_heads
+from featcache import FeatcacheError, import_features, load_model, open_run, report, train_heads
 
 
 @pytest.fixture
@@ -94,6 +94,16 @@ def test_runs_of_every_format_open_whole_and_predict_as_they_did(format, kind):
     for name in stored.index:
         scores = load_model(run, name).predict(cache=cache, scores=True).filter(like="score:")
         np.testing.assert_allclose(scores, expected[f"{kind}/{name}"], atol=2e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", ["retrieval", "voters"])
+def test_stored_matchers_that_hold_a_shared_space_or_autos_vote_predict_as_they_did(kind, tmp_path):
+    folder, expected = example_runs(2)
+    run, cache = open_run(folder / kind), folder.parents[1] / "store" / folder.name / "pairs"
+    for name in ("auto", "igfe"):
+        scores = load_model(run, name).predict(cache=cache, scores=True).filter(like="score:")
+        np.testing.assert_allclose(scores, expected[f"{kind}/{name}"], atol=2e-3, err_msg=name)
+    assert report(run, out=tmp_path / "page.html", cache=cache).findings
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from ...batch import Batch, Data, Problem
 from ...config import LayerChoice, Layers
 from ...data.stored_columns import Packed
 from ...losses.criterion import Criterion
+from ...losses.terms import EXCLUDED, contrast, negatives
 from .hubness import banks
 from .igfe import COSINE_SCALE, IGFEConfig, ImageGuided
 from .pairs import Pairs
@@ -26,8 +27,6 @@ from .retrievers import AutoRetriever
 from .shared_space import USUAL_SPREAD
 from .transformer import mean_of
 from .votes import FittedVote
-
-EXCLUDED = -1e4
 
 
 class IGFERetrieverConfig(IGFEConfig):
@@ -81,20 +80,20 @@ class IGFERetriever(ImageGuided):
         images, states, spans = self.image_vectors(batch), self.narrowed(batch), batch.extra["spans"]
         texts, items = self._texts(states, spans), batch.extra["items"]
         own = torch.eye(len(items), dtype=torch.bool, device=items.device)
-        negative = (items[:, None] != items).all(2)  # another caption of the same image is no negative
+        negative = negatives(items)
         with torch.autocast(texts.device.type, enabled=False):
             towers = self._tower_logits(batch)
             logits = self._images(images) @ texts.T + towers
-        loss = _contrast(logits, own | negative)
+        loss = contrast(logits, negative)
         if self.instruct is None:
             return loss
         hardness, chosen = logits.detach().masked_fill(~negative, EXCLUDED), torch.zeros_like(own)
         for side in range(2):
             chosen.scatter_(side, hardness.topk(min(self.config.negatives, len(own)), side).indices, True)
-        image, text = (chosen := own | (chosen & negative)).nonzero().T
+        image, text = (own | (chosen & negative)).nonzero().T
         tokens = Packed(states, F.pad(spans.sum(1).cumsum(0), (1, 0)), text)[torch.arange(len(text), device=own.device)]
         guided = self.own_vote(images[image], tokens, spans[text])[:, 0]
-        return loss + _contrast(towers.index_put((image, text), guided, accumulate=True), chosen)
+        return loss + contrast(towers.index_put((image, text), guided, accumulate=True), chosen & negative)
 
     def start(self, data: Data) -> None:
         super().start(data)
@@ -130,9 +129,3 @@ class IGFERetriever(ImageGuided):
         """[rows, rows] the towers' vote, centred in place of the hubness correction that `auto` has."""
         images, texts = (self._towers(batch, text=text) for text in (False, True))
         return (images - images.mean(0)) @ (texts - texts.mean(0)).T
-
-
-def _contrast(logits: Tensor, allowed: Tensor) -> Tensor:
-    """The cross-entropy of finding the diagonal among the `allowed` cells, by rows and by columns."""
-    logits = logits.masked_fill(~allowed, EXCLUDED)
-    return -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().mean() / 2

@@ -1,6 +1,5 @@
 """Closed-form heads for retrieval. Each embeds images and texts apart, and a pair's score is their dot product."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,20 +12,10 @@ from .pairs import Pairs, unit_images, unit_windows
 from .regression import Fitted
 
 
-class Retriever(ClosedFormHead):
-    tasks = ("retrieval",)
-
-    @property
-    def rescores(self) -> bool:
-        return False
-
-    def forward(self, batch: Batch) -> Tensor:
-        return torch.linalg.vecdot(self.embed_images(batch), self.embed_texts(batch))[:, None]
-
-
-class CosineRetriever(Retriever):
+class CosineRetriever(ClosedFormHead):
     """The mean cosine over the text towers, with a long text's windows averaged."""
 
+    tasks = ("retrieval",)
     needs = ("tower",)
 
     def fit(self, data: Data) -> dict[str, Tensor]:
@@ -37,10 +26,11 @@ class AutoRetrieverConfig(LayersConfig):
     layers: Layers = LayerChoice("auto")
 
 
-class AutoRetriever(Retriever):
+class AutoRetriever(ClosedFormHead):
     """The space of `shared_space.py`, with each side's hubness as one more column."""
 
     Config = AutoRetrieverConfig
+    tasks = ("retrieval",)
     needs = ("texts",)
     borrows = True
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from featcache.cli import app
 from featcache.data.readers.reading import read_table
 from featcache.heads.batch import Data, Problem, Rows
 from featcache.heads.data.stored_columns import Packed, Padded
-from featcache.heads.registry import RETRIEVERS
+from featcache.heads.registry import RETRIEVERS, find_head
 from featcache.heads.training import galleries
 from featcache.heads.training.fitting import fit_head
 from featcache.heads.training.validation import ranked_rows, score_rows, validation_score
@@ -308,3 +309,53 @@ def test_a_table_without_labels_picks_among_the_pairs(album, pair_cache, tmp_pat
         rows = cache.table[cache.table["image"] != "0.png"]
         run = featcache.train_heads(cache, "cosine", table=rows[columns].drop_duplicates(), out=tmp_path / name)
         assert (run.record.task, run.record.rows["train"]) == (cache.task, (rows["split"] == "train").sum())
+
+
+def test_unlabelled_captioned_images_are_still_unlabelled_to_a_classifier(album, tiny_hf_clip, tmp_path):
+    captions = album.table.drop_duplicates("image")[["image", "text"]].reset_index(drop=True)
+    options = {"backbones": tiny_hf_clip, "root": album.root, "precision": "fp32"}
+    labelled = captions.assign(label=["cat"] * 32 + ["dog"] * 4 + ["owl"] * 4)
+    cache = featcache.extract(captions, tmp_path / "cache", **options)
+    direct = featcache.extract(labelled, tmp_path / "direct", **options)
+    assert (
+        len(
+            featcache.load_model(featcache.train_heads(direct, "auto", out=tmp_path / "a")).predict(
+                cache=cache, split="test"
+            )
+        )
+        == 40
+    )
+
+    run = featcache.train_heads(cache, "auto", table=labelled[["image", "label"]], out=tmp_path / "b")
+    assert set(run.predictions()["image"]) == set(direct.table.query("split == 'test'")["image"])
+    partly = cache.table.assign(label=labelled["label"].where(labelled.index > 9, "YES"))
+    assert featcache.train_heads(cache, "auto", table=partly, out=tmp_path / "c").record.classes == [
+        "cat",
+        "dog",
+        "owl",
+    ]
+    CliRunner().invoke(app, ["export", str(cache.path), str(tmp_path / "t.csv")])
+    assert pd.read_csv(tmp_path / "t.csv")["label"].isna().all()
+    assert featcache.audit(cache, label_next=5).table["label_next"].count() == 5
+    assert featcache.extract(labelled, cache.path, **options).table["split"].equals(direct.table["split"])
+
+
+@pytest.mark.parametrize("variant", ["auto", "igfe"])
+def test_explain_gives_a_map_and_the_similarity(album, run, variant):
+    [one] = featcache.explain(run, album.root / "1.png", texts="a rose", variant=variant)
+    expected = featcache.load_model(run, variant).similarity(album.root / "1.png", "a rose").item()
+    assert float(one.label.removeprefix("similarity ")) == pytest.approx(expected, abs=0.05)
+    assert np.nanmax(one.maps["prediction"]) in (0, 1)
+
+
+def test_the_papers_ablation_leaves_out_the_losses_and_its_table_has_both_directions(album, tmp_path):
+    run = featcache.train_heads(album, preset="igfe-ablation", seeds=1, settings={"epochs": 1}, out=tmp_path / "run")
+    assert run.results.index.tolist() == ["paper-model", "no-instructor"]
+    assert all(title in (run.path / "results.tex").read_text() for title in ("Image R@1", "Text R@1"))
+
+
+def test_the_manuals_own_head_learns_with_the_default_loss():
+    data = captioned(known=0.2)
+    kind = find_head(Path(__file__).parents[3] / "docs/examples/two_maps.py", data.problem.task).kind
+    head = fit_head(kind, kind.Config(epochs=10, lr=1e-2), data, 0).head
+    assert validation_score(head, data.val) > 0.7 > 0.3 > recall("cosine", data)
