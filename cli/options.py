@@ -20,6 +20,7 @@ VariantOption = Annotated[
 ]
 OwnHead = Annotated[str | None, Option(metavar="FILE.py", help="The code of the variant's head, if it is your own.")]
 Download = Annotated[bool, Option("--download", help="Fetch the run's encoders, if this machine lacks them.")]
+NoFinal = Annotated[bool, Option("--no-final", help="Use the head that was scored, not its final fit.")]
 Root = Annotated[Path | None, Option(metavar="DIR", help="Where the images are [default: by the table].")]
 Recipe = Annotated[str | None, Option(metavar="default|paper", help="paper uses the settings of each head's paper.")]
 NewRun = Annotated[Path | None, Option(metavar="RUN", help="The new run's folder [default: one under runs/].")]

@@ -10,7 +10,19 @@ from typer import Argument, Option
 
 from featcache.errors import FeatcacheError
 
-from .options import Columns, Device, Download, Encoding, Json, OwnHead, Root, RunPath, VariantOption, assignments
+from .options import (
+    Columns,
+    Device,
+    Download,
+    Encoding,
+    Json,
+    NoFinal,
+    OwnHead,
+    Root,
+    RunPath,
+    VariantOption,
+    assignments,
+)
 
 commands = typer.Typer()
 
@@ -37,7 +49,7 @@ def predict(
         float | None,
         Option(metavar="SHARE", help="As --none-of-these, keeping this share of known images [default: 0.95]."),
     ] = None,
-    no_final: Annotated[bool, Option("--no-final", help="Use the head that was scored, not its final fit.")] = False,
+    no_final: NoFinal = False,
     root: Root = None,
     column: Columns = None,
     encoding: Encoding = None,

@@ -15,14 +15,15 @@ def with_detected_words(index: Index, writer: Writer, progress: Progress) -> Ind
     detector, table = index.manifest.detector, index.table
     if detector is None or index.manifest.task.paired:
         return index
-    if (table["words"] != "").any():
-        progress.note(f"The table has words of its own, so the objects that {detector.name} found are not its words.")
-        return index
     shelf, words = writer.shelf(detector.shelf("vectors")), np.full(len(table), "", object)
     positions = shelf.find(index.rows["picture"])
     usable = (index.rows["reason"] == "").to_numpy() & (positions >= 0)
     confidences = shelf.read(positions[usable], np.float32)[0]
     words[usable] = ["|".join(names) for names in found_objects(confidences, detector.objects)]
+    given = (table["words"] != "").to_numpy()
+    if (given & usable & (table["words"].to_numpy(object) != words)).any():  # an exported table has only the detected
+        progress.note(f"The table has words of its own, so the objects that {detector.name} found are not its words.")
+        return index
     progress.note(
         f"Taking the objects that {detector.name} found as the words, as the table has none; "
         f"it found some in {(words != '').sum():,} of {usable.sum():,} rows."

@@ -20,8 +20,8 @@ SHOWN, SETS, OF_A_SET, SWAPS = 96, 12, 6, 10
 def audit_page(audit: Audit, cache: Cache, root: Path, progress: Progress) -> str:
     table, suspect = audit.table, audit.having(WRONG).sort_values("wrong_label", ascending=False, kind="stable")
     galleries = {
-        "wrong": suspect[suspect["split"] != "test"],
-        "test": suspect[suspect["split"] == "test"],
+        "wrong": suspect[suspect["split"] == "train"],
+        "test": suspect[suspect["split"] != "train"],
         "outliers": audit.having(OUTLIER).sort_values("outlier", ascending=False, kind="stable"),
         "next": table.dropna(subset="label_next").sort_values("label_next"),
     }

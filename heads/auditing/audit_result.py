@@ -51,8 +51,8 @@ class Audit:
         grounds = [f"The probabilities add up to about {counted(probabilities.sum(), 'wrong label')}."]
         if (matching := (self.table["label"] == self.table["looks_like"])[probabilities.index].mean()) < ROUGH:
             grounds.append(f"They are rough, as the other images predict only {matching:.0%} of the labels.")
-        if tests := (suspect["split"] == "test").sum():
-            grounds.append(f"Among the suspects, {counted(tests, 'test row')} must be judged by eye.")
+        if tests := (suspect["split"] != "train").sum():
+            grounds.append(f"Among the suspects, {counted(tests, 'held-out row')} must be judged by eye.")
         if len(unjudged):
             grounds.append(f"{counted(len(unjudged), 'row')} could not be judged, as no other group has the class.")
         verb = "is" if len(suspect) == 1 else "are"

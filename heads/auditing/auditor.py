@@ -65,8 +65,9 @@ def audit(
     opinions = Judge(cache, task, chosen, progress).opinions(frame.assign(**{GROUP: groups}))
     points = image_points(cache, frame.index.to_numpy(), chosen)
     distances = outlier_scores(points, _members(frame, opinions), groups)
-    ranks = _ranks(frame, opinions, points, cache.copies[frame.index], distances > FAR, label_next)
-    result = Audit(_table(cache, frame, opinions, distances, ranks))
+    tested = np.isin(groups, groups[(frame["label"] != "") & (frame["split"] == "test")])  # these could never train
+    ranks = _ranks(frame, opinions, points, cache.copies[frame.index], (distances > FAR) | tested, label_next)
+    result = Audit(_table(cache, frame, opinions, distances, ranks, groups, progress))
     if path is not None:
         result = replace(result, path=path, page=page_beside(path))
         page = audit_page(result, cache, Path(root or cache.root).expanduser(), progress)
@@ -117,11 +118,11 @@ def _members(frame: pd.DataFrame, opinions: Opinions) -> Tensor:
 
 
 def _ranks(
-    frame: pd.DataFrame, opinions: Opinions, points: Tensor, copies: np.ndarray, far: np.ndarray, wanted: int
+    frame: pd.DataFrame, opinions: Opinions, points: Tensor, copies: np.ndarray, unfit: np.ndarray, wanted: int
 ) -> pd.Series:
-    """Each row's place among those to label next, or NA. No outlier is chosen, and no copy of another's image."""
+    """Each row's place among those to label next, or NA. No `unfit` row is chosen, and no copy of an image."""
     labelled = (frame["label"] != "").to_numpy()
-    candidate = ~labelled & ~far & ~np.isin(copies, copies[labelled]) & ~pd.Index(copies).duplicated()
+    candidate = ~labelled & ~unfit & ~np.isin(copies, copies[labelled]) & ~pd.Index(copies).duplicated()
     ranks = pd.Series(pd.NA, range(len(frame)), "Int64")
     if wanted and candidate.any():
         learned = points[torch.from_numpy(labelled & (frame["split"] != "test").to_numpy())]
@@ -132,7 +133,13 @@ def _ranks(
 
 
 def _table(
-    cache: Cache, frame: pd.DataFrame, opinions: Opinions, distances: np.ndarray, ranks: pd.Series
+    cache: Cache,
+    frame: pd.DataFrame,
+    opinions: Opinions,
+    distances: np.ndarray,
+    ranks: pd.Series,
+    groups: np.ndarray,
+    progress: Progress,
 ) -> pd.DataFrame:
     """The user's labels as they are, then the findings, then the user's other columns."""
     rows, judged, manifest = frame.reset_index(drop=True), opinions.rows, cache.index.manifest
@@ -145,7 +152,8 @@ def _table(
         UNJUDGED: judged["unjudged"],
     }
     # Unlabelled rows wait in test. With an empty cell they are split once they have labels, and can train.
-    waiting = (rows["label"] == "") & (rows["split"] == "test") & (ranks.notna() | manifest.own_split)
+    wanted = np.isin(groups, groups[ranks.notna()])  # a row would follow the rest of its group into test
+    waiting = (rows["label"] == "") & (rows["split"] == "test") & (wanted | manifest.own_split)
     found = rows[["image", "label"]].assign(
         split=rows["split"].mask(waiting, ""),
         wrong_label=judged["wrong_label"].round(6),
@@ -159,4 +167,7 @@ def _table(
     # A column that the user has emptied must stay, or the cache's would take its place.
     filled = {name for each in (rows, cache.table) for name in each if (each[name] != "").any()}
     others = [name for name in rows if name in filled and name not in found]
-    return pd.concat([found, rows[others]], axis=1)
+    own = [] if "wrong_label" in rows else [name for name in found.columns[3:] if name in filled and name in rows]
+    for name in own:  # with `wrong_label` they are an earlier audit's
+        progress.warn(f"The audit has a column `{name}` too, so yours is called `{name}_` in its table.")
+    return pd.concat([found, rows[others], rows[own].add_suffix("_")], axis=1)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from featcache.data.tables.name_lists import translated
+from featcache.data.tables.name_lists import in_order
 
 
 def copy_sets(rows: pd.DataFrame, copies: np.ndarray) -> pd.DataFrame:
@@ -14,6 +14,6 @@ def copy_sets(rows: pd.DataFrame, copies: np.ndarray) -> pd.DataFrame:
     repeated = np.bincount(copies)[copies] > 1
     numbers = pd.Series(pd.NA, rows.index, "Int64")
     numbers[repeated] = pd.factorize(copies[repeated])[0] + 1
-    labels = translated(rows["label"], lambda cell: "|".join(sorted(cell.split("|"))))
+    labels = in_order(rows["label"])
     known = pd.DataFrame({"mixed_labels": labels, "mixed_splits": rows["split"]}).where(labels != "")
     return (known.groupby(copies).transform("nunique") > 1).assign(copy_set=numbers)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featcache.data.tables.name_lists import count_names, multi_hot
+from featcache.data.tables.name_lists import count_names, in_order, multi_hot
 from featcache.data.tables.table import NO_LABELS
 from featcache.progress import Progress
 from featcache.store import Cache
@@ -84,10 +84,13 @@ class Judge:
                     rows.loc[~labelled, "looks_like"] = self._written(probabilities, earlier.classes)
                 del head
             if has_tests:
-                # A test label is never changed: one that follows the model would flatter it.
-                columns = self._columns(self._judge_tests(frame[labelled], earlier)).drop(columns="suggested_label")
+                columns = self._columns(self._judge_tests(frame[labelled], earlier))
                 _fill(rows, tests, columns[is_test[labelled]])
                 advance(1)
+        for column in ("suggested_label", "looks_like"):  # the same labels in another order are no change
+            rows[column] = rows[column].mask(in_order(rows[column]) == in_order(labels), labels)
+        # A held-out label that follows the model would flatter its scores, and void the promise of `--max-error`.
+        rows["suggested_label"] = rows["suggested_label"].where(frame["split"].to_numpy() == "train", labels)
         return Opinions(rows, probabilities, counts)
 
     def _can_judge(self, rows: pd.DataFrame) -> bool:

@@ -18,6 +18,8 @@ def resplit(cache: Cache, frame: pd.DataFrame, task: Task, draw: int) -> pd.Data
     """
     stored = cache.table["split"].groupby(cache.image_keys).first()
     is_stored = frame["split"].to_numpy() == stored[cache.image_keys[frame.index]].to_numpy()
+    # A row that was labelled since has had to be split since.
+    is_stored |= (cache.table["label"].iloc[frame.index] == "").to_numpy() & (cache.table["label"] != "").any()
     if not cache.index.manifest.own_split or not is_stored[frame["label"] != ""].all():
         raise FeatcacheError(
             "--draws makes other splits only if featcache made the cache's, from a table without `split`; add --shots "

@@ -20,7 +20,7 @@ from ..runs.record import Abstention
 ANSWERED, UNSURE, NONE_OF_THESE, UNREADABLE = "answered", "unsure", "none of these", "unreadable"
 KEEP_KNOWN = 0.95
 READ_ROWS = 4096
-_MORE_ROWS = "label more rows, or train with --folds 5 or --final, which hold more of them out"
+_MORE_ROWS = "label more rows, or hold more of them out with --folds 5"
 
 
 def cached_directions(cache: Cache, backbones: Sequence[str], positions: np.ndarray) -> np.ndarray:
@@ -58,6 +58,11 @@ class Abstainer:
         self._gaussians: Gaussians | None = None
         self._most_novelty, self._least_confidence = np.inf, -np.inf
         rows = load_arrays(run, HeldOut, stored.held_out)
+        if not len(rows):
+            raise FeatcacheError(
+                f"The run {run} has no held-out row that shares no group with a training row, so no threshold can be "
+                "set; train it again with --folds 5, or with validation rows of other subjects."
+            )
         if keep_known is not None:
             self._gaussians, known = load_arrays(run, Gaussians, str(stored.gaussians)), rows.only(rows.known)
             self._usual = known.signs.T

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
+from featcache.data.tables.name_lists import in_order
 from featcache.store.index import COPY
 
 from ..data.outliers import WILD
@@ -96,6 +98,16 @@ def on_scoring(study: Study, scorer: Scorer, results: Sequence[Result], splits: 
         yield f"Val is inflated by {leaked:,} validation rows that share {shared} with a training row."
 
 
+def _relabelled(study: Study) -> int:
+    """How many held-out rows an edited table gives another label, where it keeps most of them as they were."""
+    if not study.edited or study.task.paired:
+        return 0
+    labels = pd.concat([study.validation, study.test])["label"]
+    before = study.cache.table["label"].iloc[labels.index]
+    changed = (in_order(labels).to_numpy() != in_order(before).to_numpy())[(before != "").to_numpy()]
+    return int(changed.sum()) * bool(2 * changed.sum() < len(changed))
+
+
 def on_data(study: Study, scorer: Scorer, held_out: Mapping[str, str]) -> Iterator[str]:
     """The rows and classes that were altered, left out or never checked."""
     if study.cache.index.manifest.has_images and COPY not in study.cache.index.rows:
@@ -107,9 +119,14 @@ def on_data(study: Study, scorer: Scorer, held_out: Mapping[str, str]) -> Iterat
         )
     if aside := len(study.cache.failures):
         yield f"{aside:,} rows were set aside at extraction and are in no score; `featcache inspect` lists them."
+    if changed := _relabelled(study):
+        yield (
+            f"{changed:,} validation or test rows have another label than in the cache. If a model suggested those "
+            "labels, they flatter the scores, and the error rate of --max-error does not hold."
+        )
     classes = np.array(scorer.classes, object)
     if len(untrained := classes[scorer.counts == 0]):
-        yield f"Classes with no training rows are never predicted: {len(untrained):,}, such as {untrained[0]!r}."
+        yield f"Classes with no training rows are never scored right: {len(untrained):,}, such as {untrained[0]!r}."
     if len(scorer.frame) and len(unscored := classes[(scorer.counts > 0) & ~scorer.truth.any(0)]):
         yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {unscored[0]!r}."
     yield from (f"Rows whose {column} is {value!r} were held out of training." for column, value in held_out.items())

@@ -55,7 +55,7 @@ def test_the_table_trains_the_same_unchanged_and_is_clean_once_corrected(importe
     assert through.record.results[0].scores == plain.record.results[0].scores
     assert (found.having("wrong label")["split"] != "test").sum() > 3
     again = featcache.audit(cache, table=found.table.assign(label=found.table["suggested_label"]))
-    assert set(again.having("wrong label")["split"]) <= {"test"}
+    assert set(again.having("wrong label")["split"]) <= {"val", "test"}
 
 
 def test_the_command_leaves_the_cache_and_the_users_files_alone(imported, blobs):

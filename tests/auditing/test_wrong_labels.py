@@ -49,7 +49,7 @@ def test_missing_and_spurious_labels_are_found_among_several(imported):
     labels, true_labels = (["|".join(names[row]) or "[]" for row in flags] for flags in (given, truth))
     features = np.pad(6.0 * truth, ((0, 0), (0, 5))) + random.normal(size=(300, 8))
     table = featcache.audit(imported(features, label=labels)).table
-    wrong, known = (given != truth).any(1), (table["split"] != "test").to_numpy()
+    wrong, known = (given != truth).any(1), (table["split"] == "train").to_numpy()
     assert average_precision_score(wrong, table["wrong_label"]) > 0.9
     assert table["wrong_label"].sum() == pytest.approx(wrong.sum(), rel=0.25)
     assert (table["suggested_label"] == true_labels)[wrong & known].mean() > 0.8

@@ -77,6 +77,9 @@ def test_they_are_the_words_of_a_table_that_has_none(album, cache):
     assert [name for _, name in album.encoded].count("tiny_detr") == 2  # the new image, and the broken one
     assert later.objects()[:2] == [cache.objects()[1]] * 2
     assert are_words(later)
+    album.table["words"] = later.index.table["words"][:-1]  # as exported, before a row was added
+    assert are_words(album.extract())
+    del album.table["words"]
     assert are_words(featcache.import_features(album.table, {"x": np.eye(13)}, album.cache))
 
     album.table["words"] = ["fur"] + [""] * 12

@@ -108,7 +108,8 @@ def test_without_validation_rows_two_ranks_make_both_passes_as_one_process_does(
         "auto-frozen",
         "auto-tuned",
     ]
-    assert sorted(path.name for path in (tmp_path / "run-2").iterdir() if path.is_dir()) == ["backbones", "variants"]
+    folders = {path.name for path in (tmp_path / "run-2").iterdir() if path.is_dir()}
+    assert folders == {"backbones", "thresholds", "variants"}
     torch.testing.assert_close(*(tuned_weights(tmp_path / f"run-{n}") for n in (1, 2)), atol=1e-4, rtol=1e-2)
 
 

@@ -142,7 +142,7 @@ def test_a_run_without_held_out_rows_says_so(cache, tmp_path):
     table = cache.table.drop_duplicates("label")[["image"]].assign(split="train")
     model = load_model(train_heads(cache, "auto", table=table, out=tmp_path / "run"))
     for asked in ({"max_error": 0.2}, {"none_of_these": True}):
-        with pytest.raises(FeatcacheError, match="has 0; "):
+        with pytest.raises(FeatcacheError, match="has no held-out row"):
             model.predict(cache=cache, **asked)
 
 

@@ -55,7 +55,11 @@ def require_labels(table: Table, name: str) -> None:
 def _possible_labels(table: Table) -> list[str]:
     """The user's other columns that could hold classes, by their header or because their values repeat."""
     frame, groups = table.frame, subject_columns(table.frame, table.group)
-    counts = {name: frame[name].nunique() for name in frame.columns if name not in (*COLUMNS, "language", *groups)}
+    counts = {
+        name: frame[name].nunique()
+        for name in frame.columns
+        if name not in (*COLUMNS, "language", "wrong_label", *groups)
+    }
     return [name for name, count in counts.items() if count > 1 and (is_label_like(name) or 2 * count <= len(frame))]
 
 

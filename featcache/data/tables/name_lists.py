@@ -138,3 +138,8 @@ def words_of(texts: pd.Series) -> pd.Series:
 def _words(token: str) -> str:
     letters = (char if unicodedata.category(char)[0] in "LMN" else " " for char in tidy(token).lower())
     return "|".join(_IDEOGRAPH.sub(r" \1 ", "".join(letters)).split())
+
+
+def in_order(labels: pd.Series) -> pd.Series:
+    """Each cell's labels sorted, so that equal sets of labels are equal strings."""
+    return translated(labels, lambda cell: "|".join(sorted(cell.split("|"))))
