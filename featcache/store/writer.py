@@ -15,13 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from featcache.atomic_files import TEMPORARY, published
 from featcache.errors import FeatcacheError
 from featcache.progress import Progress
-from featcache.store.checksummed import Damaged, refuse_link
+from featcache.store.checksummed import Damaged
 from featcache.store.index import FORMAT, INDEX, LOCKS, MARKER, SHARDS, Index, check_format, is_cache, read_index
+from featcache.store.locks import exclusive
 from featcache.store.merging import merge
 from featcache.store.shards import SHARD_BYTES, SHARD_NAME, Shard, Shelf, Strings, narrowed, offsets_of
 
@@ -52,15 +52,16 @@ def writing(cache: Path, progress: Progress, *, rank: int | None = None) -> Iter
         with ExitStack() as locks:
             (cache / LOCKS).mkdir(parents=True, exist_ok=True)
             if rank is None:
-                locks.enter_context(_lock(cache / LOCKS / "writer", progress))
-                for path in sorted((cache / LOCKS).glob("rank-*")):  # no more can appear now
-                    locks.enter_context(_lock(path, progress))
+                locks.enter_context(exclusive(cache / LOCKS / "writer", progress))
+                ranks = {path.name.partition(".")[0] for path in (cache / LOCKS).glob("rank-*")}
+                for name in sorted(ranks):  # no more can appear now
+                    locks.enter_context(exclusive(cache / LOCKS / name, progress))
                 _lay_out(cache)
                 for leftover in (*cache.glob(f"*{TEMPORARY}"), *(cache / SHARDS).glob(f"*{TEMPORARY}")):
                     leftover.unlink()
             else:
-                with _lock(cache / LOCKS / "writer", progress):
-                    locks.enter_context(_lock(cache / LOCKS / f"rank-{rank}", progress))
+                with exclusive(cache / LOCKS / "writer", progress):
+                    locks.enter_context(exclusive(cache / LOCKS / f"rank-{rank}", progress))
                     _lay_out(cache)
             writer = Writer(cache, progress)
             try:
@@ -100,6 +101,7 @@ class Writer:
                     self._shards[name][path] = Shard.open(path)
                 except Damaged as damage:
                     self._progress.warn(f"The shard {path.name} {damage.cause}: what it held is computed again.")
+                if path not in self._shards[name]:  # the error kept it mapped, and Windows would not have deleted it
                     path.unlink(missing_ok=True)
         return self._shards[name]
 
@@ -179,22 +181,6 @@ class Writer:
 def stored_bytes(items: int, values: int) -> int:
     """What items that hold `values` numbers in all take in a shard, as float16."""
     return 40 * items + 2 * values
-
-
-@contextmanager
-def _lock(path: Path, progress: Progress) -> Iterator[None]:
-    """Hold a lock of the operating system, which is released if this process dies."""
-    refuse_link(path)
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=1)
-    except Timeout:
-        progress.note(f"Waiting for another process that is writing to {path.parent.parent}.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _refuse_other_folder(cache: Path) -> None:

@@ -10,12 +10,12 @@ from typing import Self
 import platformdirs
 import safetensors.torch
 import torch
-from filelock import FileLock
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from featcache.atomic_files import published
 from featcache.progress import Progress
+from featcache.store.locks import system_lock
 from featcache.store.stage_files import STAGES
 
 from ..digest import digest
@@ -82,7 +82,7 @@ class StageStore:
         with ExitStack() as held:
             with suppress(OSError):  # without the lock, the worst is that two processes do the same work
                 self.folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(lock))
+                held.enter_context(system_lock(lock))
             if stored := self._read(path):
                 self.reused += 1
                 with suppress(OSError):
