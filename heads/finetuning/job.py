@@ -1,6 +1,7 @@
 """The steps of a fine-tuning: the frozen head, the stage with live encoders, and the stages after it."""
 
 import copy
+import gc
 import time
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -119,6 +120,7 @@ class Job:
         saved = Saved.of(encoders, cache, run, set(cache.image_keys[self.training.index]))
         folder = kept / "features" if kept and kept.is_dir() else None
         tuned = saved.encoded(self.study, self.frame, self.root, folder, self.progress)
+        gc.collect()  # a model in a cycle keeps its file mapped, and Windows could then not rename or delete `run`
         return tuned, saved.described(tuned.cache)
 
     def finish(self, first: Fit, tuned: Study, choices: Choices) -> Fit:
