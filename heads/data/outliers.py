@@ -19,7 +19,7 @@ def tame(image: Tensor, labels: Tensor) -> np.ndarray:
     class has at least three rows.
     """
     centre, distances = _distances(image)
-    usual = distances.kthvalue(max(1, int(0.75 * len(image)))).values
+    usual = distances.sort().values[max(1, int(0.75 * len(image))) - 1]  # MPS lacks kthvalue in torch 2.8
     far = (distances > WILD * usual) & (usual > 0)
     for column in labels[far].any(0).nonzero()[:, 0]:
         if len(members := labels[:, column].nonzero()[:, 0]) > 2:
