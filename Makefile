@@ -1,13 +1,23 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 
-.PHONY: demo test bench lint types
+.PHONY: demo test test-device bench lint types
 
 demo: .venv/installed
 	$(BIN)/featcache demo
 
 test: .venv/installed
 	$(BIN)/python -m pytest
+
+# The heads' own tests on the stand-in for a GPU. `test` runs a shorter check on it.
+test-device: .venv/installed
+	$(BIN)/python -m pytest -p tests.platforms.stand_in_device tests/heads/test_training.py \
+		tests/heads/matchers/test_matching.py tests/heads/matchers/test_retrieval.py
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/everything.py
