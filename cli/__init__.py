@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 
 import typer
@@ -34,6 +35,8 @@ def main() -> None:
     # Importing torch makes a million lasting objects, which the collector would walk many times, and again at exit.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class's name, as on Windows when redirected
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="featcache")
     except FeatcacheError as error:

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock
 from pydantic import TypeAdapter
 
 from featcache.data.tables.table_files import write_table
 from featcache.errors import FeatcacheError
+from featcache.store.locks import system_lock
 
 from ..reports.evidence import Evidence
 from ..reports.run_page import RunPage
@@ -73,8 +73,8 @@ def _claimed(draft: Path) -> Iterator[None]:
     with ExitStack() as held:
         held.callback(lock.unlink, missing_ok=True)
         try:
-            held.enter_context(FileLock(lock, timeout=0))
-        except (OSError, NotImplementedError):  # a file system without locks
+            held.enter_context(system_lock(lock, timeout=0))
+        except OSError:  # a file system without locks
             lock.unlink(missing_ok=True)
         yield
 
@@ -83,13 +83,15 @@ def _clear_abandoned(home: Path) -> None:
     """Delete the drafts of runs that were killed."""
     for draft in home.glob(UNFINISHED + "[0-9a-f]" * 32):
         lock = draft.with_name(f"{draft.name}.lock")
-        with suppress(OSError, NotImplementedError):  # its run is still going, or it is someone else's
+        with suppress(OSError):  # its run is still going, or it is someone else's
             if lock.is_symlink() or draft.is_symlink():
                 continue
-            if lock.exists() or time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
-                with FileLock(lock, timeout=0):
+            if lock.exists():
+                with system_lock(lock, timeout=0):
                     shutil.rmtree(draft)
                 lock.unlink(missing_ok=True)
+            elif time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
+                shutil.rmtree(draft)
 
 
 def write_results(folder: Path, record: Record, predictions: pd.DataFrame) -> None:

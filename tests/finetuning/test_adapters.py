@@ -311,7 +311,7 @@ def test_lift(cache, album, tmp_path, monkeypatch, predicts_as_recorded):
     run = featcache.finetune(cache, recipe="lift", settings={"epochs": 2}, out=tmp_path / "run")
     [(start, trainer)] = starts
     names = featcache.open_cache(cache).class_vectors("tiny_clip", trainer.head.problem.classes)[0]
-    np.testing.assert_allclose(start, names / np.linalg.norm(names, axis=1, keepdims=True), atol=1e-6)
+    np.testing.assert_allclose(start.cpu(), names / np.linalg.norm(names, axis=1, keepdims=True), atol=1e-6)
     assert (type(trainer.optimizer.torch), trainer.live.encoders.patches) == (torch.optim.SGD, {})
     assert run.results.index.tolist() == ["lift-tuned"]
     saved = load_backbone(str(run.path / "backbones/tiny_clip"))

@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise, starmap
 import torch
 from torch import Tensor
 
+from featcache.devices import solving_device
+
 from ....base import ClosedFormHead
 from ....batch import Batch, Data, Problem
 from ....config import LayerChoice, Layers, LayersConfig, WordsConfig
@@ -42,8 +44,7 @@ class Auto(ClosedFormHead):
         return 6000 if sample_suffices(problem.rows, len(problem.classes)) else super().mixed_width(problem)
 
     def fit(self, data: Data) -> dict[str, Tensor]:
-        on_apple = data.train.device.type == "mps"  # which lacks float64 and an eigensolver
-        examples = Examples(data, torch.device("cpu") if on_apple else data.train.device)
+        examples = Examples(data, solving_device(data.train.device))
         descriptions = Descriptions(examples)
         fitted, scores, untuned = dict[str, Tensor](), dict[str, Tensor](), data.untuned_fit
         for name, learner in self._learners(examples, descriptions):
