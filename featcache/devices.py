@@ -8,7 +8,7 @@ import torch
 from featcache.errors import FeatcacheError
 
 CPU = torch.device("cpu")
-OLD_GPU_BUILD = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
+OLD_GPU_BUILD = "install the builds of torch and torchvision for CUDA 12.6 (cu126), as PyTorch's site describes"
 """Torch's builds for CUDA 12.6 are the last that have kernels for all of Maxwell, Pascal and Volta."""
 
 
@@ -53,5 +53,5 @@ def _missing_kernels(gpu: torch.device) -> str | None:
     built = [(kind, int(n)) for kind, n in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     if not built or any(n <= own and (kind == "compute" or n // 10 == major) for kind, n in built):
         return None
-    fix = f"run `{OLD_GPU_BUILD}`" if own < 75 else "install a build of torch for a newer CUDA"
+    fix = OLD_GPU_BUILD if own < 75 else "install a build of torch for a newer CUDA"
     return f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(gpu)}; {fix}"
