@@ -29,6 +29,7 @@ def inputs(size):
 
     return {
         "photos": f"inputs.pictures('photos', {by(32, 512)}, 640)",
+        "unseen": f"inputs.pictures('unseen', {by(32, 512)}, 636)",
         "camera": f"inputs.pictures('camera', {by(8, 256)}, 2400)",
         "thumbnails": f"inputs.pictures('thumbnails', {by(1000, 100_000)}, 32)",
         "captions": f"inputs.captioned('captions', {by(64, 3000)})",
@@ -163,10 +164,10 @@ def results(size: str) -> Iterator[Case]:
     )
     yield Case(
         "predict, new images",
-        "predict photo-run photos/table.csv --out out.csv",
-        "featcache.load_model('photo-run').predict('photos/table.csv').to_csv('out.csv')",
+        "predict photo-run unseen/table.csv --out out.csv",
+        "featcache.load_model('photo-run').predict('unseen/table.csv').to_csv('out.csv')",
         "stock loop",
-        "stock.extract('resnet18', 'photos/table.csv')",
+        "stock.extract('resnet18', 'unseen/table.csv')",
         "heads.inference.model",
         "timm",
     )
