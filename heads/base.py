@@ -29,6 +29,8 @@ class Head(nn.Module):
     """The inputs that the head requires, besides image vectors and labels."""
     uses: ClassVar[tuple[Need, ...]] = ()
     """The optional inputs, which the head is given if the cache has them."""
+    learns: ClassVar[bool] = True
+    """Whether it needs training rows."""
     as_stored: ClassVar[tuple[str, ...]] = ()
     """The keys of `Batch.extra` that the head accepts in float16. Converting tokens can cost more than a small head."""
     paper: ClassVar[Mapping[str, Any]] = {}

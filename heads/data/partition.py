@@ -55,14 +55,15 @@ class Partition:
         labelled = self.frame[frame["label"] != ""]
         self.test = labelled[labelled["split"] == "test"]
         self.development = _without(labelled[labelled["split"] != "test"], hold_out or {})
-        if not (folds and len(self.development)) and not (self.development["split"] == "train").any():
+        zero_shot = task.ranks and self.development.empty and len(self.test) and not folds  # `cosine` learns nothing
+        if not (zero_shot or (folds and len(self.development)) or (self.development["split"] == "train").any()):
             raise FeatcacheError(
                 f"There are no labelled training rows to go with {cache.path}; add labelled rows, "
                 "or mark some of them as train in the table's `split` column."
             )
         self.fold_of, self.validated_on = self._folds(folds, learned, validates)
         """For each development row, the fold in which it validates, or -1; and where the validation rows come from."""
-        self.folds = list(range(self.fold_of.max() + 1))
+        self.folds = list(range(self.fold_of.max(initial=-1) + 1))
         self.final = 0 if self.validated_on == "given" else ALL_ROWS
         """The fold whose heads are scored and kept."""
         self.fitted_folds = list(dict.fromkeys([*self.folds, self.final]))
@@ -71,7 +72,7 @@ class Partition:
 
     def _folds(self, folds: int | None, learned: Collection[str], validates: bool) -> tuple[np.ndarray, Validation]:
         rows = self.development
-        if not validates:
+        if not validates or rows.empty:
             return np.full(len(rows), -1), "none"
         if not folds and (given := (rows["split"] == "val").to_numpy()).any():
             borrowed = self.cache.index.manifest.val_from_train and not self.edited

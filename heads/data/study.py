@@ -126,6 +126,8 @@ class Study(Partition):
 
     def lacks(self, kind: type[Head], backbones: Sequence[str]) -> str | None:
         """Why a head cannot train here, with the fix. It is None if the head can train."""
+        if kind.learns and self.training.empty:
+            return "needs training rows, and every row is in test; mark some as train, or empty their `split`"
         reasons = (unmet(need, self, backbones) for need in kind.needs)
         return next((f"needs {reason}" for reason in reasons if reason), None)
 
@@ -238,6 +240,8 @@ class Study(Partition):
 
     def _images(self, backbones: tuple[str, ...], fold: int, extra: tuple[str, ...]) -> tuple[Data, str]:
         frames = self.parts(fold)
+        if self.development.empty:  # for a head that learns nothing, any row shows the features' shapes
+            frames = self.test[:1], frames[1]
         counts = count_names(frames[0]["label"])
         if len(counts) < (2 if self.task.exclusive or (self.task.outputs and not self.task.ranks) else 1):
             found = f"only the label {counts.index[0]!r}" if len(counts) else "none of the labels"

@@ -125,7 +125,7 @@ def on_data(study: Study, scorer: Scorer, held_out: Mapping[str, str]) -> Iterat
             "labels, they flatter the scores, and the error rate of --max-error does not hold."
         )
     classes = np.array(scorer.classes, object)
-    if len(untrained := classes[scorer.counts == 0]):
+    if len(untrained := classes[scorer.counts == 0]) and not study.task.ranks:
         yield f"Classes with no training rows are never scored right: {len(untrained):,}, such as {untrained[0]!r}."
     if len(scorer.frame) and len(unscored := classes[(scorer.counts > 0) & ~scorer.truth.any(0)]):
         yield f"Classes with no scored rows are in no score: {len(unscored):,}, such as {unscored[0]!r}."

@@ -17,6 +17,7 @@ class CosineRetriever(ClosedFormHead):
 
     tasks = ("retrieval",)
     needs = ("tower",)
+    learns = False
 
     def fit(self, data: Data) -> dict[str, Tensor]:
         return {}

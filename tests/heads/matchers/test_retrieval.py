@@ -359,3 +359,15 @@ def test_the_manuals_own_head_learns_with_the_default_loss():
     kind = find_head(Path(__file__).parents[3] / "docs/examples/two_maps.py", data.problem.task).kind
     head = fit_head(kind, kind.Config(epochs=10, lr=1e-2), data, 0).head
     assert validation_score(head, data.val) > 0.7 > 0.3 > recall("cosine", data)
+
+
+def test_cosine_scores_a_table_that_is_all_test(album, run, tmp_path):
+    table = album.table.query("split == 'test'")
+    alone = featcache.train_heads(album, table=table, out=tmp_path / "run")
+    assert (alone.results.index.tolist(), alone.record.rows["train"]) == (["cosine"], 0)
+    assert_allclose(alone.results.loc["cosine", SCORES], run.results.loc["cosine", SCORES])
+    assert (alone.path / "report.html").exists()
+    with pytest.raises(FeatcacheError, match="every row is in test"):
+        featcache.train_heads(album, "auto", table=table)
+    with pytest.raises(FeatcacheError, match="every row is in test"):
+        featcache.finetune(album, table=table)
