@@ -55,4 +55,4 @@ def test_training_goes_on_and_says_what_to_install(install, imported, caplog):
     install(CUDA_13, (7, 0))
     with caplog.at_level("INFO", "featcache"):
         assert list(train_heads("cache", "auto").results.index) == ["auto"]
-    assert "no kernels for the Tesla; run `pip install" in caplog.text
+    assert "no kernels for the Tesla; install the builds" in caplog.text
