@@ -64,6 +64,7 @@ def split_index(
     splits = frame["split"].where(frame["split"] != "", stored)  # a row that is set aside keeps its place
     splits[usable] = part.frame["split"].array
     manifest = replace(manifest, group=table.group, reading=table.options, val_from_train=bool(borrowed.any()))
+    manifest = replace(manifest, implied_labels=table.implied_labels)
     unsplit = (table.frame["split"][frame["label"] != ""] == "").all()
     manifest = replace(manifest, own_split=bool(unsplit and (not previous or (earlier and earlier.manifest.own_split))))
     return Index(manifest, frame.assign(split=splits), rows, _former(frame, rows, earlier))

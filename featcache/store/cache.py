@@ -63,6 +63,11 @@ class Cache:
     @cached_property
     def table(self) -> pd.DataFrame:
         """The usable rows in the user's order, with their splits."""
+        return self.labelled_table.assign(label="") if self.index.manifest.implied_labels else self.labelled_table
+
+    @cached_property
+    def labelled_table(self) -> pd.DataFrame:
+        """`table` as it is trained on: for retrieval each matching pair has YES, even if the user wrote no labels."""
         return self.index.table[self._usable].reset_index(drop=True)
 
     @cached_property

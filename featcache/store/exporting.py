@@ -25,10 +25,7 @@ def export(cache: Cache, out: str | Path) -> None:
     """Write `out`: everything if it ends in .h5 or .hdf5, else the usable rows with their splits, as a table."""
     out = Path(out)
     if out.suffix.lower() not in (".h5", ".hdf5"):
-        table = _with_objects(cache)
-        if cache.task.ranks and ((table["label"] == "") == (table["text"] == "")).all():
-            table = table.assign(label="")  # it reads back the same, and leaves room for classes
-        write_table(table, out)
+        write_table(_with_objects(cache), out)
         return
     if out.resolve().is_relative_to(cache.path.resolve()):
         raise FeatcacheError(f"{out} is inside the cache; export to another folder.")

@@ -116,6 +116,8 @@ class Manifest:
     """Whether `--text none` was given."""
     val_from_train: bool | None = None
     """Whether the stored validation rows are ones that the user marked as train. Format 1 does not say."""
+    implied_labels: bool = False
+    """`Table.implied_labels`"""
     own_split: bool = False
     """Whether featcache made the whole split, as no table that the cache remembers gave a labelled row one."""
     class_names: dict[str, str] = field(default_factory=dict)

@@ -43,7 +43,7 @@ def overviews(folder: Path) -> list[dict[str, Any]]:
 
 def summary(cache: Cache) -> dict[str, Any]:
     """The overview, with splits, classes, encoders and failures in full. Verifies every shard."""
-    table, manifest, classes = cache.table, cache.index.manifest, _class_counts(cache.table)
+    table, manifest, classes = cache.labelled_table, cache.index.manifest, _class_counts(cache.table)
     shards, damaged = {}, []
     for name in manifest.shards:
         try:

@@ -26,7 +26,9 @@ def chosen_rows(
     cache: Cache, source: str | Path | pd.DataFrame | None, progress: Progress, known_task: str | None = None
 ) -> tuple[pd.DataFrame, Task]:
     """The rows to work on and their task: those of an edited table, or without one the cache's."""
-    frame, task = (cache.table, cache.task) if source is None else edited_rows(cache, source, progress, known_task)
+    frame, task = (
+        (cache.labelled_table, cache.task) if source is None else edited_rows(cache, source, progress, known_task)
+    )
     if cache.index.manifest.val_from_train is None and task.family == "multi":  # format 1 has a negative as empty
         labels = with_negatives(frame["label"], frame["label"] == NO_LABELS, frame["split"], "The cache", progress)
         frame = frame.assign(label=labels)
@@ -41,6 +43,8 @@ def edited_rows(
     `known_task` is that of the run which wrote the table. Its labels alone may look like another task's.
     """
     table = _read(cache, source, progress)
+    if table.implied_labels and cache.task.ranks:  # its rows are the pairs, which may be new ones
+        table = replace(table, given=table.given | {"label"})
     name = "The table" if isinstance(source, pd.DataFrame) else str(source)
     task = table.task if "label" in table.given and table.task.family != cache.task.family else cache.task
     task = task if known_task is None else task_named(known_task)
@@ -48,18 +52,8 @@ def edited_rows(
         raise FeatcacheError(f"{name} is no table for the task {task}; drop `task` from the plan.")
     if task is not cache.task:
         progress.note(f"The table's labels make this a {task.long_name} task, though the cache's do not.")
-    if (
-        cache.task.ranks
-        and not task.paired
-        and (left := table.frame["label"] == "YES").any()
-        and "NO" not in {*table.frame["label"]}
-    ):
-        progress.note(
-            f"{left.sum():,} rows still have the YES of retrieval, which is no class, so they are unlabelled."
-        )
-        table = replace(table, frame=table.frame.assign(label=table.frame["label"].mask(left, "")))
     cache = as_read_for(task, cache)
-    edited, cached = (frame.assign(image=_portable(frame)) for frame in (table.frame, cache.table))
+    edited, cached = (frame.assign(image=_portable(frame)) for frame in (table.frame, cache.labelled_table))
 
     known = edited["image"].isin(cached["image"])
     if len(strangers := edited["image"][~known & ~edited["image"].isin(_portable(cache.failures))]):
@@ -105,7 +99,7 @@ def edited_rows(
     first = first.drop_duplicates()
     positions = np.asarray(first.index)[pd.Index(first).get_indexer(pd.Index(frame["image"]))]
     table = replace(table, frame=frame.fillna("")[[*cached, *(c for c in given if c not in cached)]], task=task)
-    previous = splits_to_keep(cache.table, list(cache.image_keys))
+    previous = splits_to_keep(cache.labelled_table, list(cache.image_keys))
     groups = linked_by_text(
         row_groups(cache.copies[positions], table.frame, cache.index.manifest.group), table.frame, task, [SHARE, SHARE]
     )

@@ -16,10 +16,11 @@ def resplit(cache: Cache, frame: pd.DataFrame, task: Task, draw: int) -> pd.Data
 
     A user's own split may be by time or by site, which a random one would break, so it is never replaced.
     """
+    labels = cache.labelled_table["label"]
     stored = cache.table["split"].groupby(cache.image_keys).first()
     is_stored = frame["split"].to_numpy() == stored[cache.image_keys[frame.index]].to_numpy()
     # A row that was labelled since has had to be split since.
-    is_stored |= (cache.table["label"].iloc[frame.index] == "").to_numpy() & (cache.table["label"] != "").any()
+    is_stored |= (labels.iloc[frame.index] == "").to_numpy() & (labels != "").any()
     if not cache.index.manifest.own_split or not is_stored[frame["label"] != ""].all():
         raise FeatcacheError(
             "--draws makes other splits only if featcache made the cache's, from a table without `split`; add --shots "

@@ -12,7 +12,7 @@ from featcache.data.tables.table import Table
 
 def assemble(rows: Rows, source: Source, home: Path) -> Table:
     """Build the table. Paths are relative to the folder `home`, unless the user or the reader gave another root."""
-    frame, task, given = clean(rows, replace(source, task=source.task or rows.task))
+    frame, task, given, implied = clean(rows, replace(source, task=source.task or rows.task))
     reason = "the file's format is for that task" if rows.task else inferred_task_reason(frame["label"], task)
     reason = "it was asked for" if source.task else reason
     if rows.files is None:
@@ -24,4 +24,4 @@ def assemble(rows: Rows, source: Source, home: Path) -> Table:
     else:
         files, root = rows.files[frame.index], rows.root or home
     group = rows.group if rows.group in frame else None
-    return Table(frame.reset_index(drop=True), task, root, files.tolist(), None, given, group, reason)
+    return Table(frame.reset_index(drop=True), task, root, files.tolist(), None, given, group, reason, implied)

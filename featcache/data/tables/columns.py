@@ -29,8 +29,8 @@ _ANSWERS = {
 }
 
 
-def clean(rows: Rows, source: Source) -> tuple[pd.DataFrame, Task, frozenset[str]]:
-    """Return the `frame`, the `task` and the `given` columns of a `Table`."""
+def clean(rows: Rows, source: Source) -> tuple[pd.DataFrame, Task, frozenset[str], bool]:
+    """Return the `frame`, the `task`, the `given` columns and `implied_labels` of a `Table`."""
     frame, task = _data_rows(rows.cells, source), source.task
     named = rows.named_classes or "label" not in frame
     if "label" not in frame and "prediction" not in frame and not (task and task.paired) and not source.declines_labels:
@@ -47,6 +47,7 @@ def clean(rows: Rows, source: Source) -> tuple[pd.DataFrame, Task, frozenset[str
     frame.loc[accented, "text"] = frame["text"][accented].str.normalize("NFC")
 
     task = task or _paired_task(frame)
+    implied = bool(task and task.ranks and (frame["label"] == "").all())
     if task and task.ranks:
         frame = _matching_pairs(frame, source)
     elif task and task.paired:
@@ -68,7 +69,8 @@ def clean(rows: Rows, source: Source) -> tuple[pd.DataFrame, Task, frozenset[str
     if "language" in frame:
         frame["language"] = translated(frame["language"], tidy)
         _refuse_look_alikes(frame["language"], Names.split(frame["language"]), source)
-    return frame[[*COLUMNS, *(name for name in frame.columns if name not in COLUMNS)]], task, frozenset(given)
+    others = [name for name in frame.columns if name not in COLUMNS]
+    return frame[[*COLUMNS, *others]], task, frozenset(given), implied
 
 
 def inferred_task_reason(labels: pd.Series, task: Task) -> str:

@@ -46,5 +46,7 @@ class Table:
     """The column that names each row's group, or "none" for no column. If it is None, `subjects.py` looks for one."""
     task_reason: str = ""
     """Why the task is this one, as a clause that follows "as"."""
+    implied_labels: bool = False
+    """Whether the source had no labels, and each YES only says that a row has a text."""
     options: dict[str, Any] = field(default_factory=dict)
     """The `columns` and `uncertain` options of `read_table`, so that an edited copy can be read in the same way."""

@@ -328,7 +328,7 @@ def test_unlabelled_captioned_images_are_still_unlabelled_to_a_classifier(album,
 
     run = featcache.train_heads(cache, "auto", table=labelled[["image", "label"]], out=tmp_path / "b")
     assert set(run.predictions()["image"]) == set(direct.table.query("split == 'test'")["image"])
-    partly = cache.table.assign(label=labelled["label"].where(labelled.index > 9, "YES"))
+    partly = cache.table.assign(label=labelled["label"].where(labelled.index > 9, cache.table["label"]))
     assert featcache.train_heads(cache, "auto", table=partly, out=tmp_path / "c").record.classes == [
         "cat",
         "dog",
@@ -359,6 +359,13 @@ def test_the_manuals_own_head_learns_with_the_default_loss():
     kind = find_head(Path(__file__).parents[3] / "docs/examples/two_maps.py", data.problem.task).kind
     head = fit_head(kind, kind.Config(epochs=10, lr=1e-2), data, 0).head
     assert validation_score(head, data.val) > 0.7 > 0.3 > recall("cosine", data)
+
+
+def test_a_table_of_captions_may_pair_the_cached_images_and_texts_anew(album, tmp_path):
+    table = album.table.query("split == 'test'")[["image", "text", "split"]]
+    table["text"] = np.roll(table["text"], 3)
+    run = featcache.train_heads(album, table=table, out=tmp_path / "run")
+    assert run.predictions(["image", "text"]).to_numpy().tolist() == table[["image", "text"]].to_numpy().tolist()
 
 
 def test_cosine_scores_a_table_that_is_all_test(album, run, tmp_path):
