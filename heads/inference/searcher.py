@@ -101,9 +101,9 @@ class Searcher:
     def _matched(self, asked: Side, gallery: Side, top: int) -> Tensor:
         problem = self._head.problem
         if problem.task.ranks or problem.towers:
-            return next(scored_blocks(asked, gallery, max(top, SHORTLIST if problem.task.ranks else PAIR_SHORTLIST)))[
-                1
-            ][0]
+            shortlist = max(top, SHORTLIST if problem.task.ranks else PAIR_SHORTLIST)
+            [(_, scores)] = scored_blocks(asked, gallery, shortlist)
+            return scores[0]
         every = torch.arange(len(gallery), device=self._device)
         return gallery.pair_scores(every, asked, torch.zeros_like(every))
 

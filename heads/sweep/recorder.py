@@ -108,8 +108,8 @@ class Recorder:
         (folder / "margins.safetensors").write_bytes(safetensors.numpy.save(arrays))
         self._predictions[f"prediction:{variant.row}"] = scorer.written(margins)
         self._estimates[variant.row] = estimates
-        for first_seed in first.margins[1][: not scorer.task.ranks]:
-            self._twins.add(variant.row, first_seed)
+        if (seeds := first.margins[1]) and not scorer.task.ranks:
+            self._twins.add(variant.row, seeds[0])
         self._results.append(_with_hooks(replace(result, resolved=dict(fit.resolved), uses=list(fit.uses)), fit.head))
         self._tallies.clear()
 

@@ -19,11 +19,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...config import LayersConfig
-from .baselines import Matcher, side_biases
+from .baselines import Matcher, weighed_with_biases
 from .bridge import bridged, how_english, if_mixed, readable_towers
 from .hubness import balanced_evidence, banks, hubness
 from .pairs import Pairs
-from .regression import Fitted, logistic, pair_dots, two_way_ridge
+from .regression import Fitted, pair_dots, two_way_ridge
 
 TWO_WAY_PENALTY = 1.0
 
@@ -57,10 +57,7 @@ class AutoMatcher(Matcher):
         if labels is not None or fitted / "balanced":
             evidence = torch.cat([evidence, *_balanced(fitted / "balanced", pairs, towers)], 1)
 
-        first = None if labels is None else logistic(Fitted({}), evidence, labels)
-        of_texts = side_biases(fitted / "texts", pairs.texts.values(), pairs.text, pairs.text_groups, labels, first)
-        of_images = side_biases(fitted / "pictures", [pairs.joined], pairs.image, pairs.image_groups, labels, first)
-        return logistic(fitted, torch.cat([evidence, of_texts, of_images], 1), labels)
+        return weighed_with_biases(fitted, pairs, evidence, [pairs.joined])
 
 
 def _balanced(fitted: Fitted, pairs: Pairs, towers: Sequence[str]) -> Iterator[Tensor]:

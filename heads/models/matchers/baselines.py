@@ -89,6 +89,18 @@ class AlwaysNo(Matcher):
         return torch.full(pairs.text.shape, -20.0, device=pairs.text.device)
 
 
+def weighed_with_biases(fitted: Fitted, pairs: Pairs, evidence: Tensor, images: Iterable[Tensor]) -> Tensor:
+    """[rows] logits from `evidence` [rows, columns], and from the biases of texts and images that it leaves over.
+
+    `images` are the spaces [images, width] in which an image's bias is predicted.
+    """
+    labels = pairs.labels
+    first = None if labels is None else logistic(Fitted({}), evidence, labels)
+    of_texts = side_biases(fitted / "texts", pairs.texts.values(), pairs.text, pairs.text_groups, labels, first)
+    of_images = side_biases(fitted / "pictures", images, pairs.image, pairs.image_groups, labels, first)
+    return logistic(fitted, torch.cat([evidence, of_texts, of_images], 1), labels)
+
+
 def side_biases(
     fitted: Fitted,
     spaces: Iterable[Tensor],

@@ -17,9 +17,9 @@ from torch import Tensor
 from featcache.store.detections import CONFIDENT
 
 from ...batch import Batch, Data
-from .baselines import Matcher, side_biases
+from .baselines import Matcher, weighed_with_biases
 from .pairs import Pairs
-from .regression import Fitted, logistic, pair_dots, two_way_ridge
+from .regression import Fitted, pair_dots, two_way_ridge
 
 PENALTY = 1.0
 
@@ -47,10 +47,7 @@ class DetectorMatcher(Matcher):
             columns.append(pair_dots(texts, pairs.text, images, pairs.image))
             columns.append(two_way_ridge(fitted / "two-way" / n, texts, images, *rows, PENALTY, *groups))
         evidence = torch.stack(columns, 1)
-        first = None if labels is None else logistic(Fitted({}), evidence, labels)
-        of_texts = side_biases(fitted / "texts", pairs.texts.values(), pairs.text, pairs.text_groups, labels, first)
-        of_images = side_biases(fitted / "images", objects, pairs.image, pairs.image_groups, labels, first)
-        return logistic(fitted, torch.cat([evidence, of_texts, of_images], 1), labels)
+        return weighed_with_biases(fitted, pairs, evidence, objects)
 
 
 def _found(confidences: Tensor) -> Tensor:

@@ -138,16 +138,22 @@ def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
     return torch.cat([torch.linalg.vecdot(left[a].movedim(0, -2), right[b]).movedim(-1, 0) for a, b in parts])
 
 
+def inverse_root(covariance: Tensor, penalty: Tensor) -> Tensor:
+    """W such that Wᵀ (covariance + penalty I) W is the identity."""
+    identity = torch.eye(len(covariance), device=covariance.device)
+    lower = torch.linalg.cholesky(covariance + penalty * identity)
+    return torch.linalg.solve_triangular(lower, identity, upper=False).T
+
+
 def _whitened(vectors: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, a basis B, and U = (vectors - mean) B, such that U Uᵀ is ridge regression's hat matrix.
 
     `penalty` is relative to the centred vectors' mean squared length.
     """
     mean = vectors.mean(0)
-    centred, identity = vectors - mean, torch.eye(len(mean), device=mean.device)
+    centred = vectors - mean
     spread = centred.square().sum(1).mean().clamp(min=1e-8)
-    lower = torch.linalg.cholesky(dots(centred.T, centred.T) + penalty * spread * identity)
-    basis = torch.linalg.solve_triangular(lower, identity, upper=False).T
+    basis = inverse_root(dots(centred.T, centred.T), penalty * spread)
     return mean, basis, dots(centred, basis.T)
 
 

@@ -26,7 +26,7 @@ from ...batch import MIXED
 from ...group_blocks import sums
 from .hubness import balanced
 from .pairs import Pairs, evenly
-from .regression import Fitted
+from .regression import Fitted, inverse_root
 
 SideName = Literal["images", "texts"]
 DIFFERENCE_PENALTY = 2.0
@@ -170,10 +170,7 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _whitening(covariance: Tensor, penalty: float) -> Tensor:
-    """W such that Wᵀ (covariance + the penalty) W is the identity."""
-    identity = torch.eye(len(covariance), device=covariance.device)
-    ridge = penalty * covariance.trace().clamp(min=1e-2) / PENALTY_WIDTH
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(covariance + ridge * identity), identity, upper=False).T
+    return inverse_root(covariance, penalty * covariance.trace().clamp(min=1e-2) / PENALTY_WIDTH)
 
 
 def _scores(learners: Sequence[Learner], images: Tensor, texts: Tensor) -> Tensor:
@@ -183,14 +180,14 @@ def _scores(learners: Sequence[Learner], images: Tensor, texts: Tensor) -> Tenso
     )
 
 
-def held_out(matches: Matches, every: bool = False) -> Iterator[tuple[Tensor, Matches]]:
+def _held_out(matches: Matches) -> Iterator[tuple[Tensor, Matches]]:
     """Yield a mask of some groups' images, and the matches that have neither those images nor their texts.
 
-    Unless `every` image is to be held out, large data gets a few small folds, which are enough to weigh the learners.
+    Large data gets a few small folds, which are enough to weigh the learners.
     """
     numbers = matches.groups.unique(return_inverse=True)[1]
-    count = FOLDS if every else max(FOLDS, len(numbers) // FOLD_IMAGES)
-    for fold in range(count if every else min(FOLDS, math.ceil(HELD_OUT_IMAGES * count / len(numbers)))):
+    count = max(FOLDS, len(numbers) // FOLD_IMAGES)
+    for fold in range(min(FOLDS, math.ceil(HELD_OUT_IMAGES * count / len(numbers)))):
         held = numbers % count == fold
         kept = ~held[matches.image] & ~torch.isin(matches.text, matches.text[held[matches.image]])
         kept = kept if 2 * kept.sum() > (~held[matches.image]).sum() else ~held[matches.image]  # few, common texts
@@ -203,7 +200,7 @@ def _weights(matches: Matches, images: Tensor, texts: Tensor, learners: Sequence
     from scipy.optimize import minimize
 
     galleries = []
-    for held, rest in held_out(matches):
+    for held, rest in _held_out(matches):
         if len(rows := evenly(held[matches.image].nonzero()[:, 0], FOLD_TEXTS)):
             (shown, image), (written, text) = (
                 s[rows].unique(return_inverse=True) for s in (matches.image, matches.text)
